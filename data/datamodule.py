@@ -1,0 +1,79 @@
+"""A Lightning data module made of pipelines."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from restrike._lightning import pl
+from restrike.data.pipeline import Pipeline
+
+Pipelines = Pipeline | Sequence[Pipeline] | Mapping[str, Pipeline]
+
+
+class PipelineDataModule(pl.LightningDataModule):
+    """Feeds a trainer from pipelines. Each stage takes one `Pipeline`, or a list or dict of them.
+
+    Pass them in, or subclass and override `train_pipeline` and its siblings, which run after `setup`:
+
+        class Photos(PipelineDataModule):
+            def train_pipeline(self):
+                return Pipeline(readers.file("photos"), [ops.Decode(), ops.Resize((64, 64))], batch_size=32)
+
+    The trainer shards the pipelines and saves their positions.
+    """
+
+    def __init__(
+        self,
+        train: Pipelines | None = None,
+        val: Pipelines | None = None,
+        test: Pipelines | None = None,
+        predict: Pipelines | None = None,
+    ) -> None:
+        super().__init__()
+        self._pipelines = {"train": train, "val": val, "test": test, "predict": predict}
+        for stage, pipelines in self._pipelines.items():
+            if pipelines is not None:
+                _iterators(pipelines, stage)  # Iterators cost nothing, and a mistake shows where it was made.
+
+    def train_pipeline(self) -> Pipelines | None:
+        return self._pipelines["train"]
+
+    def val_pipeline(self) -> Pipelines | None:
+        return self._pipelines["val"]
+
+    def test_pipeline(self) -> Pipelines | None:
+        return self._pipelines["test"]
+
+    def predict_pipeline(self) -> Pipelines | None:
+        return self._pipelines["predict"]
+
+    def train_dataloader(self) -> Any:
+        return _iterators(self.train_pipeline(), "train")
+
+    def val_dataloader(self) -> Any:
+        pipelines = self.val_pipeline()
+        return [] if pipelines is None else _iterators(pipelines, "val")
+
+    def test_dataloader(self) -> Any:
+        return _iterators(self.test_pipeline(), "test")
+
+    def predict_dataloader(self) -> Any:
+        return _iterators(self.predict_pipeline(), "predict")
+
+
+def _iterators(pipelines: Any, stage: str) -> Any:
+    if isinstance(pipelines, Pipeline):
+        return pipelines.iterator()
+    if isinstance(pipelines, Mapping):
+        return {name: _iterators(pipeline, stage) for name, pipeline in pipelines.items()}
+    if isinstance(pipelines, list | tuple):
+        iterators = [_iterators(pipeline, stage) for pipeline in pipelines]
+        return tuple(iterators) if isinstance(pipelines, tuple) else iterators
+    if pipelines is None:
+        raise ValueError(
+            f"This data module has no {stage} pipeline. Pass PipelineDataModule({stage}=...), "
+            f"or override {stage}_pipeline() to return one."
+        )
+    raise TypeError(
+        f"The {stage} pipeline is a {type(pipelines).__name__}. Give a Pipeline, or a list or dict of them. "
+        f"For any other kind of loader, override {stage}_dataloader()."
+    )

@@ -1,0 +1,184 @@
+"""A position in a pipeline, and the batches from there on."""
+
+import copy
+from collections.abc import Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from restrike.data import checks
+from restrike.data.fingerprint import Fingerprint, describe_change, fingerprint
+from restrike.data.loading import Loader
+from restrike.data.outputs import CONVERTERS
+from restrike.data.prefetch import Prefetcher
+from restrike.data.schedule import Position, Schedule
+
+if TYPE_CHECKING:
+    from restrike.data.pipeline import Pipeline
+
+_STATE_FORMAT = 1
+_STATE_KEYS = ("format", "epoch", "consumed", "seed", "shuffle", "fingerprint")
+
+
+class PipelineIterator:
+    """Yields one shard's batches. Each `for` runs one epoch, or what is left of it. Made by `Pipeline.iterator`.
+
+    The position is `(epoch, consumed)`. After an epoch's last batch it stays at the end of that epoch. It moves to
+    the start of the next one when `next` raises `StopIteration` or a new `for` begins, so a loop that stops at
+    `len()` is not followed by an empty one.
+
+    Attributes:
+        prefetch_next_epoch: Whether loading runs on past the end of an epoch. Turn it off if every pass starts
+            with `seek(0)`.
+    """
+
+    def __init__(
+        self,
+        pipeline: "Pipeline",
+        output: str = "torch",
+        shard_id: int = 0,
+        num_shards: int = 1,
+        device: Any = None,
+        *,
+        filler: bool = False,
+    ) -> None:
+        if pipeline.batch_size is None:
+            raise ValueError(
+                "This pipeline has no batch_size. Pass one to Pipeline(...), or use pipeline.replace(batch_size=...)."
+            )
+        checks.one_of("output", output, tuple(CONVERTERS))
+        if output == "numpy" and device is not None:
+            raise ValueError(f"device={device!r} means nothing to NumPy. Leave it out, or use output='torch'.")
+        self.pipeline = pipeline
+        self.output = output
+        self.num_shards = checks.whole_number("num_shards", num_shards, least=1)
+        self.shard_id = checks.whole_number("shard_id", shard_id, least=0, most=self.num_shards - 1)
+        self.device = device
+        self.filler = filler
+        self.prefetch_next_epoch = True
+        self._schedule = Schedule(
+            size=len(pipeline.reader),
+            batch_size=pipeline.batch_size,
+            shuffle=pipeline.shuffle,
+            seed=pipeline.seed,
+            last_batch=pipeline.last_batch,
+            shard_id=self.shard_id,
+            num_shards=self.num_shards,
+            filler=bool(filler),
+        )
+        self._loader = Loader(pipeline, pipeline.batch_size)
+        self._position = Position(0, 0)
+        self._prefetcher: Prefetcher | None = None
+
+    @property
+    def epoch(self) -> int:
+        return self._position.epoch
+
+    @property
+    def consumed(self) -> int:
+        """Samples of this epoch that were handed out, over all shards. Prefetched ones and padding do not count."""
+        return self._position.consumed
+
+    @property
+    def remaining(self) -> int:
+        """Batches that this shard still yields in this epoch."""
+        return self._schedule.batches_left(self.consumed)
+
+    def __len__(self) -> int:
+        """Batches that this shard yields in a whole epoch."""
+        return self._schedule.batches_left(0)
+
+    def __iter__(self) -> "PipelineIterator":
+        self._position = self._schedule.rolled_over(self._position)
+        return self
+
+    def __next__(self) -> dict[str, Any]:
+        if not self.remaining:
+            self._position = Position(self.epoch + 1, 0)
+            raise StopIteration
+        try:
+            batch = CONVERTERS[self.output](self._load(), self.device)
+        except BaseException:
+            self.close()
+            raise
+        self._position = self._schedule.after_step(self._position)
+        return batch
+
+    def seek(self, epoch: int, consumed: int = 0) -> None:
+        """Moves to any position at no cost. Prefetched batches are kept if they are still the next ones."""
+        self._position = Position(
+            checks.whole_number("epoch", epoch, least=0),
+            checks.whole_number("consumed", consumed, least=0, most=self._schedule.size),
+        )
+        if self._prefetcher is not None:
+            self._prefetcher.keep_only_from(self._schedule.rolled_over(self._position))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position, and what it is a position in, as plain values that JSON can hold."""
+        return {
+            "format": _STATE_FORMAT,
+            "epoch": self.epoch,
+            "consumed": self.consumed,
+            "seed": self.pipeline.seed,
+            "shuffle": self.pipeline.shuffle,
+            "fingerprint": dict(self._fingerprint),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Moves to a saved position. Threads, shards and batch size may differ; data, seed and shuffle may not."""
+        _check_format(state)
+        changes = [
+            f"{name} was {state[name]} and is now {getattr(self.pipeline, name)}"
+            for name in ("seed", "shuffle")
+            if state[name] != getattr(self.pipeline, name)
+        ]
+        if data_change := describe_change(state["fingerprint"], self._fingerprint):
+            changes.append(f"the data changed: {data_change}")
+        if changes:
+            raise ValueError(
+                f"The saved position belongs to another pipeline: {'; '.join(changes)}. Undo the change, or start "
+                "the data afresh by not loading this state; with a Trainer, pass resume_data=False."
+            )
+        self.seek(state["epoch"], state["consumed"])
+
+    def close(self) -> None:
+        """Stops the threads and waits for them. The position is kept, and the next batch starts them again."""
+        prefetcher, self._prefetcher = self._prefetcher, None
+        if prefetcher is not None:
+            prefetcher.close()
+
+    def __enter__(self) -> "PipelineIterator":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_prefetcher": None}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PipelineIterator":
+        # All but the position is immutable, and the reader may hold gigabytes.
+        return copy.copy(self)
+
+    @cached_property
+    def _fingerprint(self) -> Fingerprint:
+        return fingerprint(self.pipeline.reader)
+
+    def _load(self) -> dict[str, Any]:
+        if self._loader.num_threads == 0:
+            return self._loader.load_batch(self._schedule.rows_at(self._position))
+        if self._prefetcher is None or self._prefetcher.forked:
+            self._prefetcher = Prefetcher(self._loader, self._schedule, self.pipeline.prefetch)
+        return self._prefetcher.take(self._position, cross_epochs=self.prefetch_next_epoch)
+
+
+def _check_format(state: Any) -> None:
+    cure = "Pass what the state_dict() of a pipeline's iterator returned."
+    if not isinstance(state, Mapping):
+        raise TypeError(f"state is a {type(state).__name__}, not a dict. {cure}")
+    if "format" in state and checks.whole_number("state['format']", state["format"], least=1) > _STATE_FORMAT:
+        raise ValueError(
+            f"This state has format {state['format']}, from a newer Restrike; this one reads format {_STATE_FORMAT}. "
+            "Upgrade Restrike."
+        )
+    if missing := [key for key in _STATE_KEYS if key not in state]:
+        raise ValueError(f"state lacks the keys {missing}. {cure}")

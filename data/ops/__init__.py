@@ -1,0 +1,1 @@
+"""Ops: callables `op(sample, rng) -> sample` that a pipeline applies in turn."""

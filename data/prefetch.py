@@ -1,0 +1,149 @@
+"""Loads batches ahead of their consumer, in threads."""
+
+import os
+import queue
+import threading
+import time
+import weakref
+from collections import deque
+from typing import Any
+
+from restrike.data.loading import Loader
+from restrike.data.schedule import BatchRows, Position, Schedule
+
+# A thread that is inside OpenCV or torch when the interpreter ends can abort the process, so abandoned threads get
+# a moment to finish their sample. One that is stuck is then left behind.
+_GRACE_SECONDS = 1.0
+
+
+class Prefetcher:
+    """A running pool of threads, and the batches that they have been given, in order."""
+
+    def __init__(self, loader: Loader, schedule: Schedule, depth: int) -> None:
+        self._loader, self._schedule, self._depth = loader, schedule, depth
+        # The pool refers to nothing here, so dropping the last reference to an iterator stops its threads.
+        self._pool = _Pool()
+        self._finalizer = weakref.finalize(self, self._pool.stop, _GRACE_SECONDS)
+
+    @property
+    def forked(self) -> bool:
+        """Whether the threads belong to a parent process, and so do not exist in this one."""
+        return self._pool.forked
+
+    def take(self, position: Position, *, cross_epochs: bool) -> dict[str, Any]:
+        """Waits for the batch at `position`, with those after it under way."""
+        self._pool.grow_to(self._loader.num_threads)
+        self.keep_only_from(position)
+        jobs = self._pool.jobs
+        if not jobs:
+            self._submit(position)
+        while len(jobs) <= self._depth:
+            following = self._schedule.rolled_over(self._schedule.after_step(jobs[-1].position))
+            if following.epoch != position.epoch and not cross_epochs:
+                break
+            self._submit(following)
+        batch = jobs[0].result()
+        jobs.popleft()
+        return batch
+
+    def keep_only_from(self, position: Position) -> None:
+        """Abandons the work under way unless it starts at `position`."""
+        if self._pool.jobs and self._pool.jobs[0].position != position:
+            self._pool.cancel_jobs()
+
+    def close(self) -> None:
+        self._pool.stop(timeout=None)
+        self._finalizer.detach()
+
+    def _submit(self, position: Position) -> None:
+        self._pool.submit(_BatchJob(self._loader, position, self._schedule.rows_at(position)))
+
+
+class _BatchJob:
+    """One batch, cut into a part for each thread. The thread that finishes last assembles it."""
+
+    def __init__(self, loader: Loader, position: Position, rows: BatchRows) -> None:
+        self.position = position
+        self.cancelled = False
+        self._loader, self._rows = loader, rows
+        self._indices = loader.indices_to_load(rows)
+        self.num_parts = self._parts_left = max(1, min(loader.num_threads, len(self._indices)))
+        self._samples: dict[int, dict[str, Any]] = {}
+        self._errors: dict[int, BaseException] = {}
+        self._lock = threading.Lock()
+        self._outcome: queue.SimpleQueue[dict[str, Any] | BaseException] = queue.SimpleQueue()
+
+    def run_part(self, part: int) -> None:
+        # Errors of every kind are passed on, since a thread that died would leave the consumer waiting for ever.
+        for row in range(part, len(self._indices), self.num_parts):
+            if self.cancelled:
+                return
+            try:
+                self._samples[row] = self._loader.load_sample(self._rows.epoch, self._indices[row])
+            except BaseException as error:
+                self._errors[row] = error
+                break
+        with self._lock:
+            self._parts_left -= 1
+            last = self._parts_left == 0
+        if last and not self.cancelled:
+            self._outcome.put(self._assemble())
+
+    def result(self) -> dict[str, Any]:
+        outcome = self._outcome.get()
+        if isinstance(outcome, BaseException):
+            raise outcome
+        return outcome
+
+    def _assemble(self) -> dict[str, Any] | BaseException:
+        if self._errors:
+            return self._errors[min(self._errors)]  # The first by row, whichever thread was quicker.
+        try:
+            return self._loader.assemble(self._rows, [self._samples.pop(row) for row in range(len(self._indices))])
+        except BaseException as error:
+            return error
+
+
+class _Pool:
+    """Daemon threads. `ThreadPoolExecutor` would not do: it finishes all queued work before the process may exit."""
+
+    def __init__(self) -> None:
+        self.jobs: deque[_BatchJob] = deque()
+        self._parts: queue.SimpleQueue[tuple[_BatchJob, int] | None] = queue.SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        self._process_id = os.getpid()
+
+    @property
+    def forked(self) -> bool:
+        return self._process_id != os.getpid()
+
+    def grow_to(self, num_threads: int) -> None:
+        while len(self._threads) < num_threads:
+            self._threads.append(threading.Thread(target=self._work, name="restrike-data", daemon=True))
+            self._threads[-1].start()
+
+    def submit(self, job: _BatchJob) -> None:
+        self.jobs.append(job)
+        for part in range(job.num_parts):
+            self._parts.put((job, part))
+
+    def cancel_jobs(self) -> None:
+        while self.jobs:
+            self.jobs.pop().cancelled = True
+
+    def stop(self, timeout: float | None) -> None:
+        if self.forked:
+            return
+        self.cancel_jobs()
+        self._parts.put(None)
+        deadline = None if timeout is None else time.monotonic() + timeout
+        for thread in self._threads:
+            # The garbage collector may run this in one of the pool's own threads.
+            if thread.is_alive() and thread is not threading.current_thread():
+                thread.join(None if deadline is None else max(0.0, deadline - time.monotonic()))
+
+    def _work(self) -> None:
+        while (task := self._parts.get()) is not None:
+            _BatchJob.run_part(*task)
+            del task  # An idle thread should keep no batch alive.
+        self._parts.put(None)  # Passes the word to the next thread.

@@ -1,0 +1,67 @@
+"""Samples from a map-style dataset, such as torch's or torchvision's."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from restrike.data import checks
+from restrike.data.fingerprint import Fingerprint, fingerprint
+from restrike.data.values import as_numpy
+
+# The names that `readers.file` gives and the image ops read, for the (image, label) pairs of most datasets.
+_DEFAULT_FIELDS = ("image", "label")
+
+
+def dataset(dataset: Any, fields: Sequence[str] | None = None) -> "DatasetReader":
+    """Reads a map-style dataset. Tensors and PIL images become NumPy arrays.
+
+    Dicts keep their keys. The items of a tuple are named by `fields`; with none given, a pair is `image` and `label`,
+    and a lone value is `image`.
+
+    The dataset is called from several threads at once. If it draws from a global random generator, its samples are
+    not reproducible: move that step into an op, or use a DataLoader.
+
+    >>> dataset([(0.5, 1), (0.25, 0)], fields=["x", "y"])[1]
+    {'x': 0.25, 'y': 0}
+    """
+    return DatasetReader(dataset, fields)
+
+
+class DatasetReader:
+    def __init__(self, dataset: Any, fields: Sequence[str] | None) -> None:
+        checks.random_access("dataset", dataset)
+        if fields is not None and not _are_field_names(fields):
+            raise ValueError(
+                f"fields={fields!r} cannot name a sample's items. Pass a list of different strings, such as ['x', 'y']."
+            )
+        self._dataset = dataset
+        self._fields = None if fields is None else tuple(fields)
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return {field: as_numpy(value) for field, value in self._named(self._dataset[index]).items()}
+
+    def fingerprint(self) -> Fingerprint:
+        return fingerprint(self._dataset)
+
+    def _named(self, item: Any) -> Mapping[str, Any]:
+        if isinstance(item, tuple) and hasattr(item, "_asdict") and self._fields is None:
+            return item._asdict()
+        if isinstance(item, Mapping):
+            if self._fields is not None:
+                raise ValueError(f"the dataset gives dicts, with the keys {list(item)}. Leave `fields` out.")
+            return item
+        values = item if isinstance(item, tuple | list) else (item,)
+        fields = self._fields or _DEFAULT_FIELDS[: len(values)]
+        if len(fields) != len(values):
+            raise ValueError(
+                f"the dataset gave {len(values)} values for the fields {list(fields)}. "
+                "Name each one: readers.dataset(dataset, fields=[...])."
+            )
+        return dict(zip(fields, values, strict=True))
+
+
+def _are_field_names(fields: Any) -> bool:
+    strings = isinstance(fields, list | tuple) and all(isinstance(field, str) for field in fields)
+    return strings and 0 < len(fields) == len(set(fields))

@@ -1,0 +1,73 @@
+"""Which samples one shard loads at each position."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from restrike.data.order import sample_indices, shard_rows
+
+
+class Position(NamedTuple):
+    epoch: int
+    consumed: int
+
+
+class BatchRows(NamedTuple):
+    """The samples of one batch. Those after the first `counted` are padding."""
+
+    epoch: int
+    indices: np.ndarray
+    counted: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schedule:
+    """The arithmetic of an epoch. Steps may start at any position, since the batch size may change on a resume."""
+
+    size: int
+    batch_size: int
+    shuffle: bool
+    seed: int
+    last_batch: str
+    shard_id: int
+    num_shards: int
+    filler: bool
+
+    def __post_init__(self) -> None:
+        if self.last_batch == "drop" and self.size < self.step_size:
+            raise ValueError(
+                f"last_batch='drop' leaves no batch: one step takes batch_size x num_shards = {self.batch_size} x "
+                f"{self.num_shards} = {self.step_size} samples, and the reader has {self.size}. "
+                "Lower batch_size, or use last_batch='partial' or 'fill'."
+            )
+
+    @property
+    def step_size(self) -> int:
+        return self.batch_size * self.num_shards
+
+    def batches_left(self, consumed: int) -> int:
+        full_steps, tail = divmod(self.size - consumed, self.step_size)
+        if tail == 0 or self.last_batch == "drop":
+            return full_steps
+        has_rows = bool(shard_rows(tail, self.batch_size, self.shard_id, self.num_shards))
+        return full_steps + (has_rows or self.filler or self.last_batch == "fill")
+
+    def after_step(self, position: Position) -> Position:
+        return Position(position.epoch, min(position.consumed + self.step_size, self.size))
+
+    def rolled_over(self, position: Position) -> Position:
+        """The start of the next epoch if this shard has had its last batch, else `position` itself."""
+        finished = position.consumed > 0 and not self.batches_left(position.consumed)
+        return Position(position.epoch + 1, 0) if finished else position
+
+    def rows_at(self, position: Position) -> BatchRows:
+        epoch, consumed = position
+        own = shard_rows(self.size - consumed, self.batch_size, self.shard_id, self.num_shards)
+        # Padding comes from this very step, so that a resumed run loads no consumed sample.
+        loaded = own or range(1)
+        positions = range(consumed + loaded.start, consumed + loaded.stop)
+        indices = sample_indices(positions, self.size, seed=self.seed, epoch=epoch, shuffle=self.shuffle)
+        if self.last_batch == "fill" and len(indices) < self.batch_size:
+            indices = np.resize(indices, self.batch_size)
+        return BatchRows(epoch, indices, len(own))

@@ -1,0 +1,74 @@
+"""Stacks samples into the arrays of a batch."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from restrike.data.values import is_numeric
+
+# JAX takes a host buffer without copying it only at this alignment.
+_ALIGNMENT = 64
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """A new array. Buffers are never pooled, so a batch stays valid for as long as it is held."""
+    memory = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+
+
+def stack_samples(samples: Sequence[dict[str, Any]], name_row: Callable[[int], str]) -> dict[str, Any]:
+    """Numbers and arrays become one array per field, and anything else a list."""
+    fields = samples[0].keys()
+    for row, sample in enumerate(samples):
+        if sample.keys() != fields:
+            raise ValueError(
+                f"Cannot batch {name_row(0)}, which has the fields {list(fields)}, with {name_row(row)}, which has "
+                f"{list(sample)}. Give every sample the same fields."
+            )
+    return {field: _stack_field(field, [sample[field] for sample in samples], name_row) for field in fields}
+
+
+def _stack_field(field: str, values: list[Any], name_row: Callable[[int], str]) -> Any:
+    shapes = [getattr(value, "shape", ()) if is_numeric(value) else None for value in values]
+    for row, shape in enumerate(shapes):
+        if shape != shapes[0]:
+            raise ValueError(
+                f"Cannot batch the field {field!r}: it is {_describe(values[0])} in {name_row(0)} and "
+                f"{_describe(values[row])} in {name_row(row)}. Add an op that makes them alike, such as ops.Resize "
+                "for images, or one that wraps the value in a list, which is passed on unstacked."
+            )
+    if shapes[0] is None:
+        return values
+    stacked = aligned_empty((len(values), *shapes[0]), _common_dtype(values))
+    for row, value in enumerate(values):
+        try:
+            stacked[row] = value
+        except OverflowError as error:
+            raise ValueError(
+                f"Cannot batch the field {field!r}: {value} in {name_row(row)} does not fit {stacked.dtype}. "
+                "Give it as a string, or as a NumPy number of a type that holds it."
+            ) from error
+    return stacked
+
+
+def _common_dtype(values: list[Any]) -> np.dtype:
+    dtypes = {_dtype(value) for value in values}
+    # NumPy would make float64 of a field that holds both 0 and 0.5.
+    inexact = {dtype for dtype in dtypes if dtype.kind in "fc"}
+    return np.result_type(*(inexact or dtypes)).newbyteorder("=")
+
+
+def _dtype(value: Any) -> np.dtype:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype
+    if isinstance(value, bool):
+        return np.dtype(bool)
+    return np.dtype(np.float32 if isinstance(value, float) else np.int64)
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, np.ndarray) and is_numeric(value):
+        return f"an array of shape {value.shape}"
+    return f"a {type(value).__name__}"
