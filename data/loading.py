@@ -79,8 +79,8 @@ class Loader:
         return min(cores, _MOST_DEFAULT_THREADS)
 
     def _name_sample(self, index: int) -> str:
-        describe = getattr(self._reader, "describe", None)
-        return f"sample {index} ({describe(index)})" if callable(describe) else f"sample {index}"
+        name = getattr(self._reader, "sample_name", None)
+        return f"sample {index} ({name(index)})" if callable(name) else f"sample {index}"
 
     def _name_stage(self, op_position: int | None) -> str:
         if op_position is None:

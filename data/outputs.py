@@ -21,7 +21,7 @@ def _to_torch(batch: dict[str, Any], device: Any) -> dict[str, Any]:
 
 
 def _to_jax(batch: dict[str, Any], device: Any) -> dict[str, Any]:
-    import jax
+    import jax  # type: ignore[import-not-found, unused-ignore]
 
     for field, value in batch.items():
         if isinstance(value, np.ndarray):

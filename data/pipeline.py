@@ -14,7 +14,7 @@ Op = Callable[[dict[str, Any], np.random.Generator], dict[str, Any]]
 
 
 class Reader(Protocol):
-    """Random access to samples. `fingerprint()` and `describe(index)` are optional extras."""
+    """Random access to samples. `fingerprint()` and `sample_name(index)` are optional extras."""
 
     def __len__(self) -> int: ...
 

@@ -1,5 +1,6 @@
 """Loads batches ahead of their consumer, in threads."""
 
+import contextlib
 import os
 import queue
 import threading
@@ -14,6 +15,8 @@ from restrike.data.schedule import BatchRows, Position, Schedule
 # A thread that is inside OpenCV or torch when the interpreter ends can abort the process, so abandoned threads get
 # a moment to finish their sample. One that is stuck is then left behind.
 _GRACE_SECONDS = 1.0
+# An endless wait would miss a Ctrl-C that lands just before it begins, or on another thread.
+_SIGNAL_CHECK_SECONDS = 0.1
 
 
 class Prefetcher:
@@ -90,7 +93,10 @@ class _BatchJob:
             self._outcome.put(self._assemble())
 
     def result(self) -> dict[str, Any]:
-        outcome = self._outcome.get()
+        outcome = None
+        while outcome is None:
+            with contextlib.suppress(queue.Empty):
+                outcome = self._outcome.get(timeout=_SIGNAL_CHECK_SECONDS)
         if isinstance(outcome, BaseException):
             raise outcome
         return outcome

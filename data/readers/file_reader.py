@@ -51,10 +51,10 @@ class FileReader:
         return len(self._files)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        with open(self.describe(index), "rb") as image:
+        with open(self.sample_name(index), "rb") as image:
             return {"image": image.read(), "label": self._files[index][1]}
 
-    def describe(self, index: int) -> str:
+    def sample_name(self, index: int) -> str:
         """The path of a sample's file."""
         return os.path.join(self._root, self._files[index][0])
 
