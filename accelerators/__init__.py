@@ -1,0 +1,7 @@
+"""Hardware: whether it is there, its devices, and its random state."""
+
+from restrike.accelerators.accelerator import Accelerator
+from restrike.accelerators.cpu import CPUAccelerator
+from restrike.accelerators.gpu import GPUAccelerator
+
+__all__ = ["Accelerator", "CPUAccelerator", "GPUAccelerator"]

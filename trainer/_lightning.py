@@ -24,3 +24,64 @@ if TYPE_CHECKING:
     import pytorch_lightning as pl
 else:
     pl = importlib.import_module(NAMESPACE)
+
+_loops, _connectors = pl.loops, pl.trainer.connectors
+_data = _connectors.data_connector
+
+# Loops, whose counters and attributes stock callbacks, the Tuner and the checkpoint connector read and write.
+StockFitLoop = pl.loops.fit_loop._FitLoop
+StockEpochLoop = pl.loops.training_epoch_loop._TrainingEpochLoop
+StockEvaluationLoop = pl.loops.evaluation_loop._EvaluationLoop
+StockPredictionLoop = pl.loops.prediction_loop._PredictionLoop
+ModuleModes = pl.utilities.model_helpers._ModuleMode
+no_grad_as_lightning_does = _loops.utilities._no_grad_context
+without_gradient_sync = _loops.utilities._block_parallel_sync_behavior
+verify_dataloader_idx = _loops.utilities._verify_dataloader_idx_requirement
+
+# Setting up loaders.
+request_loaders = _data._request_dataloader
+check_iterable = _data._check_dataloader_iterable
+turn_off_shuffling = _data._resolve_overfit_batches
+process_loader = _data._process_dataloader
+limited_batches = _data._parse_num_batches
+set_sampler_epoch = _data._set_sampler_epoch
+add_worker_seeding = _data._auto_add_worker_init_fn
+is_shuffled = _data._is_dataloader_shuffled
+unflatten = pl.utilities.combined_loader.tree_unflatten
+IndexRecorder = pl.overrides.distributed._IndexBatchSamplerWrapper
+
+# What `self.log` writes to.
+StockLoggerConnector = pl.trainer.connectors.logger_connector.logger_connector._LoggerConnector
+StockResults = pl.trainer.connectors.logger_connector.result._ResultCollection
+ResultMetric = pl.trainer.connectors.logger_connector.result._ResultMetric
+ResultMetadata = pl.trainer.connectors.logger_connector.result._Metadata
+ResultSync = pl.trainer.connectors.logger_connector.result._Sync
+
+StockCheckpointConnector = pl.trainer.connectors.checkpoint_connector._CheckpointConnector
+flags_from_environment = pl.utilities.argparse._parse_env_variables
+
+# Public, but gathered here because their home depends on the namespace.
+MisconfigurationException = pl.utilities.exceptions.MisconfigurationException
+SIGTERMException = pl.utilities.exceptions.SIGTERMException
+PossibleUserWarning = pl.utilities.warnings.PossibleUserWarning
+CombinedLoader = pl.utilities.CombinedLoader
+RunningStage = pl.trainer.states.RunningStage
+TrainerFn = pl.trainer.states.TrainerFn
+WarningCache = pl.utilities.rank_zero.WarningCache
+has_len_all_ranks = pl.utilities.data.has_len_all_ranks
+is_overridden = pl.utilities.model_helpers.is_overridden
+is_param_in_hook_signature = pl.utilities.signature_utils.is_param_in_hook_signature
+move_data_to_device = pl.utilities.move_data_to_device
+rank_zero_info = pl.utilities.rank_zero.rank_zero_info
+rank_zero_warn = pl.utilities.rank_zero.rank_zero_warn
+WEIGHT_AVERAGING: tuple[type, ...] = tuple(filter(None, [getattr(pl.callbacks, "WeightAveraging", None)]))  # 2.5.5+
+
+
+def check_namespace(thing: object) -> None:
+    """Refuse an object built on the other namespace's classes, which Lightning would not recognise."""
+    other = next(namespace for namespace in NAMESPACES if namespace != NAMESPACE)
+    if any(base.__module__.startswith(f"{other}.") for base in type(thing).__mro__):
+        raise TypeError(
+            f"{type(thing).__name__} is built on `{other}`, but Restrike was loaded with `{NAMESPACE}`. "
+            f"Set RESTRIKE_LIGHTNING={other} in the environment, or import everything from `{NAMESPACE}`."
+        )

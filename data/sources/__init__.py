@@ -1,0 +1,35 @@
+"""Adapts every kind of loader to the one protocol that the loops use. Internal, and it imports torch."""
+
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from restrike.data.iterator import PipelineIterator
+from restrike.data.sources.evaluation import EvaluationSource
+from restrike.data.sources.map_loader import MapLoaderSource
+from restrike.data.sources.parts import is_map_style
+from restrike.data.sources.pipeline import PipelineSource
+from restrike.data.sources.protocol import ResumeError, ResumeWarning, Shard, Source
+from restrike.data.sources.stateful import StatefulSource, has_state
+from restrike.data.sources.stream import StreamSource
+from restrike.data.sources.workers import is_torchdata, iterates_as_torch_does
+
+__all__ = ["EvaluationSource", "ResumeError", "ResumeWarning", "Shard", "Source", "has_state", "training_source"]
+
+
+def training_source(loader: Any, name: str, shard: Shard, saved_kind: str | None = None) -> Source:
+    """The most exact way to resume `loader`. `saved_kind` is what it was taken for in the run being resumed."""
+    if isinstance(loader, PipelineIterator):
+        return PipelineSource(loader, name)
+    if is_torchdata(loader) and is_map_style(loader) and not has_state(loader.dataset):
+        # Its own state would lose what its workers draw; it is used only if the user has loaded one.
+        if (saved_kind == StatefulSource.kind) if saved_kind else (loader.next_iter_state is not None):
+            return StatefulSource(loader, name)
+        return MapLoaderSource(loader, name, shard)
+    if has_state(loader):
+        return StatefulSource(loader, name)
+    if iterates_as_torch_does(loader) and is_map_style(loader):
+        return MapLoaderSource(loader, name, shard)
+    if isinstance(loader, DataLoader) and loader.num_workers == 0 and has_state(loader.dataset):
+        return StatefulSource(loader, name)
+    return StreamSource(loader, name, shard)

@@ -1,0 +1,14 @@
+import torch
+
+from restrike._lightning import pl
+from restrike.accelerators.accelerator import Accelerator
+
+
+class GPUAccelerator(Accelerator, pl.accelerators.CUDAAccelerator):
+    """NVIDIA GPUs, through CUDA."""
+
+    def get_random_state(self, device: torch.device) -> torch.Tensor:
+        return torch.cuda.get_rng_state(device)
+
+    def set_random_state(self, state: torch.Tensor, device: torch.device) -> None:
+        torch.cuda.set_rng_state(state, device)

@@ -1,0 +1,113 @@
+"""What a loader remembers from pass to pass in plain attributes: generators, counters, lists shuffled in place."""
+
+import copy
+import weakref
+from typing import Any
+
+import numpy as np
+import torch
+
+from restrike.data.sources import generators
+from restrike.data.sources.parts import Part, is_map_style, parts_of
+
+MAX_BYTES = 256 * 2**20  # per attribute; anything larger is taken to be data, not position
+_SCALARS = frozenset({int, float, str, bool, type(None)})
+
+# Each object's attributes when it was first seen, by id. A sampler may outlive many loaders.
+_first_values: dict[int, dict[str, Any]] = {}
+
+
+class Attributes:
+    """Saves the attributes that have changed since the loader was first seen. The rest is its configuration."""
+
+    def __init__(self, loader: object) -> None:
+        self._loader = loader
+        self.capture()
+
+    def capture(self) -> dict[str, Any]:
+        state = {}
+        for part in self._parts():
+            for name, value in _generators_of(part):
+                state[f"{part.path}.{name}"] = generators.get_state(value)
+            for name, first in self._watched(part).items():
+                value = vars(part.owner).get(name, first)
+                if not _same(value, first) and _size(value) <= MAX_BYTES:
+                    state[f"{part.path}.{name}"] = _copy(value)
+        return state
+
+    def restore(self, state: dict[str, Any]) -> None:
+        for part in self._parts():
+            for name, value in _generators_of(part):
+                if (key := f"{part.path}.{name}") in state:
+                    generators.set_state(value, state[key])
+            for name, first in self._watched(part).items():
+                wanted, value = state.get(f"{part.path}.{name}", first), vars(part.owner).get(name)
+                if not _same(value, wanted) and _size(value) <= MAX_BYTES:
+                    vars(part.owner)[name] = _copy(wanted)
+
+    def _parts(self) -> list[Part]:
+        # A pipeline keeps its position by itself.
+        return [part for part in parts_of(self._loader) if not type(part.owner).__module__.startswith("restrike.")]
+
+    def _watched(self, part: Part) -> dict[str, Any]:
+        if part.holds_samples:
+            return {}
+        if id(part.owner) not in _first_values:
+            samples = getattr(self._loader, "dataset", None) if is_map_style(self._loader) else None
+            # None and flags usually mark lazy set-up, such as an open file, which a new process must do again.
+            _first_values[id(part.owner)] = {
+                name: _copy(value)
+                for name, value in vars(part.owner).items()
+                if not name.startswith("__")
+                and value is not samples
+                and not isinstance(value, bool | None)
+                and _size(value) <= MAX_BYTES
+            }
+            weakref.finalize(part.owner, _first_values.pop, id(part.owner))
+        return _first_values[id(part.owner)]
+
+
+def _generators_of(part: Part) -> list[tuple[str, Any]]:
+    return [(name, value) for name, value in vars(part.owner).items() if generators.is_generator(value)]
+
+
+def _is_flat(value: Any) -> bool:
+    return type(value) in (list, tuple, set) and set(map(type, value)) <= _SCALARS
+
+
+def _size(value: Any, depth: int = 4) -> float:
+    """Roughly the bytes in plain data; infinite for anything else."""
+    if type(value) in _SCALARS or isinstance(value, np.number):
+        return 8
+    if type(value) is np.ndarray and value.ndim <= 1 and not value.dtype.hasobject:
+        return value.nbytes
+    if type(value) is torch.Tensor and value.ndim <= 1 and not value.requires_grad:
+        return value.numel() * value.element_size()
+    if _is_flat(value):
+        return 8 * len(value)
+    if depth == 0 or type(value) not in (list, tuple, dict):
+        return float("inf")
+    total = 0.0
+    for member in (list(value), *value.values()) if isinstance(value, dict) else value:
+        total += 64 + _size(member, depth - 1)
+        if total > MAX_BYTES:
+            break
+    return total
+
+
+def _copy(value: Any) -> Any:
+    return copy.copy(value) if _is_flat(value) else copy.deepcopy(value)
+
+
+def _same(left: Any, right: Any) -> bool:
+    if type(left) is not type(right):
+        return False
+    if isinstance(left, np.ndarray):
+        return np.array_equal(left, right)
+    if isinstance(left, torch.Tensor):
+        return torch.equal(left.cpu(), right.cpu())
+    if isinstance(left, dict):
+        return list(left) == list(right) and all(map(_same, left.values(), right.values()))
+    if isinstance(left, list | tuple) and not (_is_flat(left) and _is_flat(right)):
+        return len(left) == len(right) and all(map(_same, left, right))
+    return bool(left == right)

@@ -1,0 +1,72 @@
+"""Evaluation data: every pass starts from the first sample, so there is no position to save."""
+
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from restrike.data.fingerprint import describe_change, fingerprint
+from restrike.data.iterator import PipelineIterator
+from restrike.data.sources.attributes import Attributes
+from restrike.data.sources.parts import is_map_style
+from restrike.data.sources.protocol import ResumeWarning, Shard
+from restrike.data.sources.workers import Workers, iterates_as_torch_does, stop_iterator
+from restrike.data.sources.wrapped import close_inner_loaders, rewind_inner_loaders
+
+
+class EvaluationSource:
+    """With `resumable`, as for validation during `fit`, its state is what decides the randomness of later passes."""
+
+    kind = "evaluation"
+
+    def __init__(self, loader: Any, name: str, shard: Shard, *, resumable: bool) -> None:
+        self.name = name
+        self._loader = loader
+        self._attributes = Attributes(loader if resumable else None)
+        self._fingerprint = self._listing() if resumable else None
+        # Workers that are started for each pass take their seeds from the global generator, which is saved anyway.
+        persistent = resumable and iterates_as_torch_does(loader) and loader.persistent_workers
+        self._workers = Workers(loader, shard.rank) if persistent else None
+        self._iterator: Iterator[Any] = iter(())
+        if isinstance(loader, PipelineIterator):
+            loader.prefetch_next_epoch = False
+
+    def start(self, epoch: int, limit: int | None) -> None:
+        if self._workers:
+            self._workers.begin_pass(epoch)
+            self._iterator = self._workers.open()
+        else:
+            rewind_inner_loaders(self._loader, 0)
+            self._iterator = iter(self._loader)
+
+    def __next__(self) -> Any:
+        return next(self._iterator)
+
+    def state_dict(self, consumed: int) -> dict[str, Any]:
+        return {
+            "fingerprint": self._fingerprint,
+            "attributes": self._attributes.capture(),
+            "workers": self._workers and self._workers.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any], *, finished: bool) -> int:
+        saved = state["fingerprint"]
+        if saved and self._fingerprint and (change := describe_change(saved, self._fingerprint)):
+            message = f"The data of {self.name} has changed: {change}. Its results will differ from the saved run's."
+            warnings.warn(message, ResumeWarning, stacklevel=2)
+            return 0
+        self._attributes.restore(state["attributes"])
+        if self._workers and state["workers"]:
+            self._workers.load_state_dict(state["workers"])
+        return 0
+
+    def close(self) -> None:
+        stop_iterator(self._iterator)
+        self._iterator = iter(())
+        if self._workers:
+            self._workers.close()
+        close_inner_loaders(self._loader)
+
+    def _listing(self) -> dict[str, int | str] | None:
+        if isinstance(self._loader, PipelineIterator):
+            return fingerprint(self._loader.pipeline.reader)
+        return fingerprint(self._loader.dataset) if is_map_style(self._loader) else None

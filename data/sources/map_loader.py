@@ -1,0 +1,74 @@
+"""Exact resume for a torch DataLoader over a map-style data set."""
+
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from restrike.data.fingerprint import describe_change, fingerprint
+from restrike.data.sources.attributes import Attributes
+from restrike.data.sources.index_orders import PlainOrder, SamplerOrder
+from restrike.data.sources.protocol import ResumeError, ResumeWarning, Shard
+from restrike.data.sources.workers import Workers
+
+
+class MapLoaderSource:
+    kind = "map-style DataLoader"
+
+    def __init__(self, loader: DataLoader[Any], name: str, shard: Shard) -> None:
+        self.name = name
+        self._loader = loader
+        self._fingerprint = fingerprint(loader.dataset)
+        self._attributes = Attributes(loader)
+        self._order = (
+            PlainOrder(loader, name) if PlainOrder.fits(loader) else SamplerOrder(loader, name, self._attributes)
+        )
+        self._workers = Workers(loader, shard.rank)
+        self._workers.draw_base_seed()
+        self._batches: Iterator[Any] | None = None
+
+    def start(self, epoch: int, limit: int | None) -> None:
+        self._workers.begin_pass(epoch)
+        self._order.start(epoch)
+        self._batches = self._workers.open(self._order.indices())
+
+    def __next__(self) -> Any:
+        if self._batches is None:
+            self._batches = self._workers.open(self._order.indices())
+        return next(self._batches)
+
+    def state_dict(self, consumed: int) -> dict[str, Any]:
+        return {
+            "fingerprint": self._fingerprint,
+            "attributes": self._attributes.capture(),
+            "workers": self._workers.state_dict(),
+            "has_workers": self._loader.num_workers > 0,
+            "order_kind": self._order.kind,
+            "order": self._order.state_dict(consumed),
+        }
+
+    def load_state_dict(self, state: dict[str, Any], *, finished: bool) -> int:
+        if change := describe_change(state["fingerprint"], self._fingerprint):
+            raise ResumeError(f"The data of {self.name} has changed: {change}.")
+        self._attributes.restore(state["attributes"])
+        self._workers.load_state_dict(state["workers"])
+        if state["has_workers"] != (self._loader.num_workers > 0):
+            self._warn(
+                "it went from loading with workers to without, or back, so what its data set draws at random differs"
+            )
+        if finished:
+            return 0
+        if state["order_kind"] != self._order.kind:
+            raise ResumeError(f"{self.name} was {state['order_kind']} and is now {self._order.kind}.")
+        if self._loader.num_workers > 0 and not getattr(self._loader, "in_order", True):
+            self._warn("with in_order=False, timing decides which batches had been trained on")
+        return self._order.load_state_dict(state["order"])
+
+    def close(self) -> None:
+        self._batches = None
+        self._workers.close()
+        self._order.close()
+
+    def _warn(self, reason: str) -> None:
+        warnings.warn(f"{self.name} does not resume bit for bit: {reason}.", ResumeWarning, stacklevel=3)

@@ -1,0 +1,45 @@
+"""The one protocol through which every kind of data reaches the loops."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+
+class ResumeError(ValueError):
+    """The run in a checkpoint cannot be continued as things now stand."""
+
+
+class ResumeWarning(UserWarning):
+    """A resume is slower or less exact than the contract promises."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shard:
+    """This process's place among those that share a loader."""
+
+    rank: int = 0
+    count: int = 1
+
+
+class Source(Protocol):
+    """Batches in passes, and a position that can be saved."""
+
+    name: str
+    kind: str  # saved with the state, which only a source of the same kind can load
+
+    def start(self, epoch: int, limit: int | None) -> None:
+        """Begin a new pass. At most `limit` batches are taken; with None the consumer reads one batch ahead."""
+
+    def __next__(self) -> Any:
+        """The next batch of this pass; StopIteration at its end."""
+
+    def state_dict(self, consumed: int) -> dict[str, Any]:
+        """The position after the first `consumed` batches of this pass, whatever was fetched beyond them."""
+
+    def load_state_dict(self, state: dict[str, Any], *, finished: bool) -> int:
+        """Return to a saved position, and say how many batches of the pass lie before it.
+
+        `next` then continues that pass. With `finished`, `start` is called instead.
+        """
+
+    def close(self) -> None:
+        """Stop threads and workers. `state_dict` and `start` still work afterwards."""

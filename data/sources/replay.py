@@ -1,0 +1,113 @@
+"""A pass over any iterable, recorded so that another process can run it again to the same point."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any
+
+from restrike.data.sources import random_state
+from restrike.data.sources.attributes import Attributes
+from restrike.data.sources.workers import stop_iterator
+
+# Iterators over items that already exist draw no random numbers, so they need no stream of their own.
+_READY_MADE = (type(iter([])), type(iter(())), type(iter(range(0))), type(iter(deque())))
+
+
+class Replay:
+    """The first item draws from the global generators, as it would without us: that is where most shuffles happen.
+
+    Later items draw from a private stream, since on the global one their draws would interleave with the model's.
+    """
+
+    def __init__(self, open_pass: Callable[[], Iterator[Any]], attributes: Attributes, epoch: int) -> None:
+        self._open_pass = open_pass
+        self._attributes = attributes
+        self._epoch = epoch
+        self._origin: dict[str, Any] | None = None
+        self._iterator: Iterator[Any] | None = None
+        self._stream: random_state.Stream | None = None
+        self._ahead: deque[Any] = deque()
+        self._attempts = 0  # calls of `next` on the iterator, the one that found its end included
+        self._ended = False
+        self.position = 0
+
+    def __iter__(self) -> "Replay":
+        return self
+
+    def __next__(self) -> Any:
+        if self._iterator is None and self._origin is not None:
+            self.rerun()
+        if self._ahead:
+            item = self._ahead.popleft()
+        elif self._ended:
+            raise StopIteration
+        else:
+            item = self._draw()
+        self.position += 1
+        return item
+
+    def state_dict(self, consumed: int) -> dict[str, Any]:
+        return {
+            "epoch": self._epoch,
+            "origin": self._origin,
+            "attempts": self._attempts,
+            "ended": self._ended,
+            "consumed": consumed,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._epoch, self._origin = state["epoch"], state["origin"]
+        self._attempts, self._ended, self.position = state["attempts"], state["ended"], state["consumed"]
+
+    def rerun(self) -> None:
+        """Draw all that the saved run drew, and keep what it had not consumed."""
+        if self._origin is None:
+            return
+        present = self._attributes.capture()
+        self._attributes.restore(self._origin["attributes"])
+        with random_state.Stream(self._origin["random"]):
+            items = islice(self._open(), self._attempts)
+            first = list(islice(items, 1))
+        with self._stream or random_state.Stream(self._origin["random"]):
+            self._ahead.extend(first[self.position :])
+            self._ahead.extend(islice(items, max(self.position - 1, 0), None))
+        self._attributes.restore(present)
+
+    def close(self) -> None:
+        stop_iterator(self._iterator)
+        self._iterator = None
+        self._ahead.clear()
+
+    def _draw(self) -> Any:
+        self._attempts += 1
+        try:
+            if self._iterator is None:
+                self._origin = {"random": random_state.capture(), "attributes": self._attributes.capture()}
+                return next(self._open())
+            if self._stream is None:
+                return next(self._iterator)
+            with self._stream:
+                return next(self._iterator)
+        except StopIteration:
+            self._ended = True
+            raise
+
+    def _open(self) -> Iterator[Any]:
+        assert self._origin is not None
+        self._iterator = self._open_pass()
+        if not isinstance(self._iterator, _READY_MADE):
+            self._stream = random_state.Stream.branched(self._origin["random"], self._epoch)
+        return _Forward(self._iterator)
+
+
+class _Forward:
+    """Hides an iterator's own `__iter__`, which in hand-written ones often starts the pass again."""
+
+    def __init__(self, iterator: Iterator[Any]) -> None:
+        self._iterator = iterator
+
+    def __iter__(self) -> "_Forward":
+        return self
+
+    def __next__(self) -> Any:
+        return next(self._iterator)

@@ -1,0 +1,124 @@
+"""Resume through a loader's, or its data set's, own `state_dict` and `load_state_dict`."""
+
+import copy
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from restrike.data.sources import random_state
+from restrike.data.sources.protocol import ResumeError, ResumeWarning
+from restrike.data.sources.workers import stop_iterator
+from restrike.data.sources.wrapped import close_inner_loaders
+
+
+def has_state(thing: object) -> bool:
+    return callable(getattr(thing, "state_dict", None)) and callable(getattr(thing, "load_state_dict", None))
+
+
+class StatefulSource:
+    kind = "loader with its own state"
+
+    def __init__(self, loader: Any, name: str) -> None:
+        self.name = name
+        self._loader = loader
+        self._holder = loader if has_state(loader) else loader.dataset
+        self._iterator: Iterator[Any] | None = None
+        self._origin: random_state.RandomState | None = None
+        self._stream: random_state.Stream | None = None  # keeps a batch read ahead off the global generators
+        self._epoch = self._position = 0
+        self._limit: int | None = None
+        self._snapshots: dict[int, dict[str, Any]] = {}
+        self._to_redo = 0
+        self._restored = False
+
+    def start(self, epoch: int, limit: int | None) -> None:
+        if self._restored:
+            self._reopen()
+        self._epoch, self._limit, self._position = epoch, limit, 0
+        self._stream, self._snapshots = None, {}
+        self._origin = random_state.capture()
+        self._iterator = iter(self._loader)
+
+    def __next__(self) -> Any:
+        if self._restored:
+            self._reopen()
+        assert self._iterator is not None and self._origin is not None
+        if self._position not in self._snapshots and (self._limit is None or self._is_cut_at(self._position + 1)):
+            self._snapshots[self._position] = self._snapshot()
+            self._snapshots.pop(self._position - 2, None)
+        if self._stream is None:
+            batch = next(self._iterator)
+            self._stream = random_state.Stream.branched(self._origin, self._epoch)
+        else:
+            with self._stream:
+                batch = next(self._iterator)
+        self._position += 1
+        return batch
+
+    def state_dict(self, consumed: int) -> dict[str, Any]:
+        # After a pass that a limit cut short, some loaders go on and others start again. Doing its last step over is
+        # the one way to leave each kind as the unbroken run left it.
+        redo = int(self._is_cut_at(consumed) and consumed - 1 in self._snapshots)
+        return {
+            **(self._snapshots.get(consumed - redo) or self._snapshot()),
+            "redo": redo,
+            "consumed": consumed,
+            "epoch": self._epoch,
+            "limit": self._limit,
+            "origin": self._origin,
+            "layout": self._layout(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any], *, finished: bool) -> int:
+        if state["layout"] != self._layout():
+            raise ResumeError(
+                f"{self.name} had {state['layout']} and now has {self._layout()}. Its own state cannot be split anew."
+            )
+        if isinstance(self._loader, DataLoader) and self._loader.num_workers:
+            warnings.warn(
+                f"{self.name} resumes from its own state, which leaves out its workers' global generators. If its "
+                "data set draws from those, keep a generator in the data set's state instead.",
+                ResumeWarning,
+                stacklevel=2,
+            )
+        self._holder.load_state_dict(copy.deepcopy(state["own"]))
+        self._epoch, self._limit, self._origin = state["epoch"], state["limit"], state["origin"]
+        self._stream = state["stream"] and random_state.Stream(state["stream"])
+        self._position, self._to_redo, self._restored = state["consumed"], state["redo"], True
+        self._snapshots = {self._position - self._to_redo: {"own": state["own"], "stream": state["stream"]}}
+        return self._position
+
+    def close(self) -> None:
+        if self._iterator is not None and self._position not in self._snapshots:
+            self._snapshots[self._position] = self._snapshot()
+        stop_iterator(self._iterator)
+        self._iterator = None
+        if isinstance(self._loader, DataLoader):
+            self._loader._iterator = None
+        close_inner_loaders(self._loader)
+
+    def _reopen(self) -> None:
+        with random_state.Stream(self._origin or random_state.capture()):
+            self._iterator = iter(self._loader)
+            if self._to_redo:
+                with self._stream or random_state.Stream(random_state.capture()):
+                    next(self._iterator, None)
+        self._restored = False
+
+    def _snapshot(self) -> dict[str, Any]:
+        with random_state.Stream(random_state.capture()):  # torchdata draws a seed if it has no iterator yet
+            own = copy.deepcopy(self._holder.state_dict())
+        return {"own": own, "stream": self._stream and self._stream.state}
+
+    def _is_cut_at(self, position: int) -> bool:
+        if position != self._limit:
+            return False
+        try:
+            return position < len(self._loader)
+        except (TypeError, NotImplementedError):
+            return True
+
+    def _layout(self) -> dict[str, Any]:
+        return {"batch_size": self._loader.batch_size} if isinstance(self._loader, DataLoader) else {}

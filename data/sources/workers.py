@@ -1,0 +1,146 @@
+"""Opens a torch DataLoader so that what its workers draw is decided by state that we can save."""
+
+import copy
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, get_worker_info
+
+from restrike.data.sources import generators, random_state
+from restrike.data.sources.parts import is_map_style, parts_of
+
+# Each item is what the loader's sampler would give, and the number from which its batch is seeded.
+NumberedIndices = Iterator[tuple[int, Any]]
+
+
+class Workers:
+    """Iterates a shallow copy of the loader, whose sampler and generator are ours."""
+
+    def __init__(self, loader: DataLoader[Any], rank: int) -> None:
+        self._loader = loader
+        self._rank = rank
+        self._base_seed_from: torch.Tensor | None = None  # the generator state from which torch draws its base seed
+        self._passes = 0
+        self._indices = _Indices()
+        self._copy: DataLoader[Any] | None = None
+        self._iterator: Any = None
+
+    def draw_base_seed(self) -> None:
+        """Take from the generator what `iter(loader)` would take, so that the model's own draws match Lightning's."""
+        generator = self._loader.generator or torch.default_generator
+        self._base_seed_from = generator.get_state()
+        random_state.draw_seed(generator)
+
+    def begin_pass(self, epoch: int) -> None:
+        drawn_for_this_pass = self._passes == 0 and epoch == 0
+        if self._base_seed_from is None or not (drawn_for_this_pass or self._loader.persistent_workers):
+            self.draw_base_seed()
+        self._passes += 1
+
+    def open(self, indices: NumberedIndices | None = None) -> Iterator[Any]:
+        """Iterate the pass over `indices`, or else over the loader's own sampler."""
+        loader = self._loader
+        if not loader.persistent_workers or self._copy is None:
+            self.close()
+            self._copy = copy.copy(loader)
+            slot = "sampler" if loader.batch_sampler is None else "batch_sampler"
+            vars(self._copy).update({slot: self._indices, "generator": self._base_generator(), "_iterator": None})
+            if is_torchdata(loader):  # the position is ours to restore, not the loader's
+                vars(self._copy).update(next_iter_state=None, _initial_iter_for_state_dict=False)
+        if indices is None:
+            indices = enumerate(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
+        self._indices.items = self._seeded(indices) if loader.num_workers else (index for _, index in indices)
+        self._iterator = iter(self._copy)
+        if is_torchdata(loader):  # its `state_dict()` would otherwise start a pass of its own
+            loader._iterator = self._iterator
+        return self._iterator
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"base_seed_from": self._base_seed_from, "passes": self._passes}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._base_seed_from, self._passes = state["base_seed_from"], state["passes"]
+
+    def close(self) -> None:
+        stop_iterator(self._iterator)
+        if self._loader._iterator is self._iterator:
+            self._loader._iterator = None
+        self._copy = self._iterator = None
+        self._indices.items = iter(())
+
+    def _base_generator(self) -> torch.Generator:
+        assert self._base_seed_from is not None
+        generator = torch.Generator()
+        generator.set_state(self._base_seed_from)
+        return generator
+
+    def _seeded(self, indices: NumberedIndices) -> Iterator[Any]:
+        pass_seed = random_state.mix(random_state.draw_seed(self._base_generator()), self._passes, self._rank)
+        # Once a stream has ended in one worker, timing decides which worker gets which task. So there, only each
+        # worker's first task is seeded; and a new worker is seeded by torch already.
+        every_batch = is_map_style(self._loader)
+        first_tasks = self._loader.num_workers if self._loader.persistent_workers and self._passes > 1 else 0
+        for number, index in indices:
+            seeded = every_batch or number < first_tasks
+            yield _SeededIndex(index, random_state.mix(pass_seed, number)) if seeded else index
+
+
+def iterates_as_torch_does(loader: object) -> bool:
+    """False for a subclass with its own `__iter__`, whose batches need not match the sampler's one to one."""
+    return isinstance(loader, DataLoader) and (type(loader).__iter__ is DataLoader.__iter__ or is_torchdata(loader))
+
+
+def is_torchdata(loader: object) -> bool:
+    return type(loader).__module__.startswith("torchdata.stateful_dataloader")
+
+
+def stop_workers(loader: DataLoader[Any]) -> None:
+    iterator, loader._iterator = getattr(loader, "_iterator", None), None
+    stop_iterator(iterator)
+
+
+def stop_iterator(iterator: Any) -> None:
+    shut_down: Callable[[], None] | None = getattr(iterator, "_shutdown_workers", None)
+    if shut_down is not None:
+        shut_down()
+
+
+class _Indices:
+    def __init__(self) -> None:
+        self.items: Iterator[Any] = iter(())
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.items
+
+
+class _SeededIndex:
+    """Unpickles as the bare index, and seeds the process that unpickles it.
+
+    A worker unpickles each index just before it loads that batch. So every batch gets randomness of its own, and
+    `get_worker_info().dataset` is still the user's object rather than a wrapper.
+    """
+
+    def __init__(self, index: Any, seed: int) -> None:
+        self._arguments = (index, seed)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _seed_worker, self._arguments
+
+
+def _seed_worker(index: Any, seed: int) -> Any:
+    random_state.seed_all(seed)
+    for number, generator in enumerate(_generators_in_this_worker()):
+        generators.reseed(generator, random_state.mix(seed, number))
+    return index
+
+
+@functools.cache
+def _generators_in_this_worker() -> list[Any]:
+    worker = get_worker_info()
+    assert worker is not None
+    if isinstance(worker.dataset, torch.utils.data.IterableDataset):
+        return []  # its generators may decide how the workers split the stream
+    parts = parts_of(worker.dataset, holds_samples=True)
+    return [value for part in parts for value in vars(part.owner).values() if generators.is_generator(value)]

@@ -1,0 +1,17 @@
+from typing import Any
+
+import torch
+
+from restrike._lightning import pl
+from restrike.plugins.training_type import TrainingTypePlugin
+
+
+class SingleDevicePlugin(TrainingTypePlugin, pl.strategies.SingleDeviceStrategy):
+    """Runs everything on one device: `device`, or else the one that the Trainer's flags choose."""
+
+    def __init__(self, device: torch.device | str | int | None = None, *args: Any, **kwargs: Any) -> None:
+        super().__init__("cpu" if device is None else device, *args, **kwargs)
+        self.requested_device = None if device is None else self.root_device
+
+    def place_on(self, device: torch.device) -> None:
+        self._root_device = device

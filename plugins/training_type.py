@@ -1,0 +1,56 @@
+from dataclasses import dataclass
+from typing import Any
+
+from restrike._lightning import pl
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepResult:
+    """What a plugin did with one host batch."""
+
+    outputs: Any = None  # handed to the `on_train_batch_end` hooks
+    updates: int = 1  # how many times the weights were updated; 0 if gradients were only accumulated
+
+
+class TrainingTypePlugin(pl.strategies.Strategy):
+    """A Lightning `Strategy` that may also reshape loaders, take over optimization, and save state of its own.
+
+    Each `on_reset_*_dataloader` hook gets one loader, after sharding and before anything is counted:
+
+        class Tripled(SingleDevicePlugin):
+            def on_reset_train_dataloader(self, dataloader):
+                return DataLoader(dataloader.dataset, 3 * dataloader.batch_size, sampler=dataloader.sampler)
+    """
+
+    #: How many updates `optimize` makes for one batch; `estimated_stepping_batches` counts with it.
+    updates_per_batch: int = 1
+
+    def on_reset_train_dataloader(self, dataloader: Any) -> Any:
+        return dataloader
+
+    def on_reset_val_dataloader(self, dataloader: Any) -> Any:
+        return dataloader
+
+    def on_reset_test_dataloader(self, dataloader: Any) -> Any:
+        return dataloader
+
+    def on_reset_predict_dataloader(self, dataloader: Any) -> Any:
+        return dataloader
+
+    def optimize(self, batch: Any, batch_idx: int) -> StepResult:
+        """Override to do the forward pass, backward pass, accumulation and updates for one host batch.
+
+        The loop then does none of these. It advances `global_step` and step schedulers by the result's `updates`.
+        """
+        raise NotImplementedError(f"{type(self).__name__} leaves optimization to the Trainer's loop.")
+
+    @property
+    def takes_over_optimization(self) -> bool:
+        return type(self).optimize is not TrainingTypePlugin.optimize
+
+    def state_dict(self) -> dict[str, Any]:
+        """Whatever this plugin needs, on this rank, to go on exactly: tensors, arrays and plain Python values."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore what `state_dict` gave. Called on resume, once the model and the optimizers are restored."""

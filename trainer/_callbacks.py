@@ -1,0 +1,64 @@
+"""The part of the facade that deals with stock callbacks: what their `state_dict` omits, and what they cannot know."""
+
+from typing import Any
+
+from restrike._lightning import pl
+
+ModelCheckpoint = pl.callbacks.ModelCheckpoint
+_UNSAVED = ("_last_global_step_saved", "_last_checkpoint_saved", "_defer_save_until_validation", "current_score")
+
+
+def callbacks_of(trainer: pl.Trainer, kind: Any = object) -> list[Any]:
+    return [callback for callback in trainer.callbacks if isinstance(callback, kind)]  # type: ignore[attr-defined]
+
+
+def model_checkpoint_memory(trainer: pl.Trainer, saver: object, hook: str | None) -> dict[str, Any]:
+    """What each ModelCheckpoint will remember once `saver`, which is saving from `hook`, has finished."""
+    memory = {}
+    for callback in callbacks_of(trainer, ModelCheckpoint):
+        values = {name: getattr(callback, name) for name in _UNSAVED if hasattr(callback, name)}
+        if callback is saver:
+            values["_last_global_step_saved"] = trainer.global_step
+            values["_last_checkpoint_saved"] = callback.best_model_path or callback.last_model_path
+            if hook == "on_validation_end" and "_defer_save_until_validation" in values:
+                values["_defer_save_until_validation"] = False
+        memory[callback.state_key] = {"dirpath": str(callback.dirpath), "values": values}
+    return memory
+
+
+def recall_model_checkpoint_memory(trainer: pl.Trainer, memory: dict[str, Any]) -> None:
+    for callback in callbacks_of(trainer, ModelCheckpoint):
+        if saved := memory.get(callback.state_key):
+            vars(callback).update(saved["values"])
+            if saved["dirpath"] != str(callback.dirpath):
+                callback._last_checkpoint_saved = ""
+
+
+def save_if_stepped_over(trainer: pl.Trainer, callback: ModelCheckpoint, updates: int) -> None:
+    """ModelCheckpoint tests `global_step % n`, which several updates in one batch can jump across."""
+    every = callback._every_n_train_steps
+    if every and 0 < trainer.global_step % every < updates and not callback._should_skip_saving_checkpoint(trainer):
+        candidates = callback._monitor_candidates(trainer)
+        callback._save_topk_checkpoint(trainer, candidates)
+        callback._save_last_checkpoint(trainer, candidates)
+
+
+def has_fired(callback: pl.callbacks.EarlyStopping) -> bool:
+    reason = getattr(callback, "stopping_reason_message", None)  # from Lightning 2.6
+    return bool(reason or callback.stopped_epoch or callback.wait_count >= max(callback.patience, 1))
+
+
+def show_resumed_position(trainer: pl.Trainer, batches_done: int) -> None:
+    """Start the bar at `batches_done`, with a rate that counts only the batches run from here on."""
+    bar = trainer.progress_bar_callback
+    if not isinstance(bar, pl.callbacks.TQDMProgressBar | pl.callbacks.RichProgressBar) or not bar.is_enabled:
+        return
+    # With only `max_steps` for a limit, Lightning's total is the steps that are left.
+    total = min(trainer.num_training_batches, batches_done + bar.total_train_batches)
+    if isinstance(bar, pl.callbacks.TQDMProgressBar):
+        meter = bar.train_progress_bar
+        meter.total = None if total == float("inf") else total
+        meter.n = meter.initial = meter.last_print_n = batches_done
+        meter.refresh()
+    elif bar.progress is not None and bar.train_progress_bar_id is not None:
+        bar.progress.reset(bar.train_progress_bar_id, total=total, completed=batches_done)

@@ -1,0 +1,108 @@
+"""Describes where a fit is, so that `Resumption` can return there."""
+
+import copy
+from typing import TYPE_CHECKING, Any
+
+from restrike._callbacks import callbacks_of, has_fired
+from restrike._lightning import pl
+from restrike.checkpoints import module_state
+from restrike.checkpoints.metrics import capture_metrics
+from restrike.data.sources import random_state
+from restrike.hardware import random_state_keeper
+from restrike.loops.loaders import Loaders
+from restrike.loops.stages import Stage
+
+if TYPE_CHECKING:
+    from restrike.loops.fit import FitLoop
+
+Point = dict[str, Any]
+
+
+class Bookmark:
+    """Most checkpoints describe the present. Three kinds need a point noted earlier:
+
+    - inside validation, the start of that validation, because a partial pass is run again;
+    - after a step or time limit cut an epoch short, the cut, because a longer run goes on from there;
+    - after `fit`, its end, because what the process has drawn since is no part of the run.
+    """
+
+    def __init__(self, loop: "FitLoop") -> None:
+        self._loop = loop
+        module = loop.trainer.lightning_module
+        self._first_switches = {} if module is None else module_state.capture_switches(module)
+        self.hook_random_states: dict[str, Any] = {}
+        self.cut: Point | None = None
+        self.pinned: Point | None = None
+        self._before_validation: Point | None = None
+
+    def note_random_state(self, hook: str) -> None:
+        """A start hook that is called again on resume draws again what it drew."""
+        self.hook_random_states = {**self.hook_random_states, hook: self._random_state()}
+        self.cut = None
+
+    def note_validation(self) -> None:
+        self._before_validation = self._present()
+
+    def note_cut(self) -> None:
+        loop = self._loop
+        if self.cut is None:
+            stoppers = callbacks_of(loop.trainer, pl.callbacks.EarlyStopping)
+            self.cut = {
+                **self._present(),
+                "schedule": module_state.capture_schedule(loop.trainer),
+                "early_stopping": {stopper.state_key: copy.deepcopy(stopper.state_dict()) for stopper in stoppers},
+            }
+            if loop.stage is Stage.BATCH_END:  # which is over, but for closing the batch
+                self.cut.update(stage=Stage.BATCH.value, batch_is_open=True)
+
+    def pin(self) -> None:
+        self.pinned = self._present()
+
+    def state_dict(self) -> dict[str, Any]:
+        loop, trainer = self._loop, self._loop.trainer
+        point = self.pinned
+        if point is None and loop.stage is Stage.VALIDATION:
+            assert self._before_validation is not None
+            closing = loop.validation.closing_state()
+            if closing is None:
+                point = {**self._before_validation, "averages_swapped_in": loop.validation.averages_swapped_in}
+            else:
+                point = {**self._present(), "switches": self._before_validation["switches"], "validation": closing}
+        stoppers = callbacks_of(trainer, pl.callbacks.EarlyStopping) if trainer.should_stop else []
+        return {
+            "point": point or self._present(),
+            "cut": self.cut,
+            "gradients": module_state.capture_gradients(loop.facade),
+            "stopped_by": [stopper.state_key for stopper in stoppers if has_fired(stopper)],
+        }
+
+    def _present(self) -> Point:
+        loop, facade, trainer = self._loop, self._loop.facade, self._loop.trainer
+        inside_step = loop.step_before_batch is not None
+        # A batch that has not yet changed the weights is trained on again.
+        redo = loop.step_before_batch == trainer.global_step
+        switches = module_state.capture_switches(trainer.lightning_module)
+        return {
+            "stage": (Stage.BATCH_END if inside_step and not redo else loop.stage).value,
+            "untold": loop.event.untold() if loop.event else [],
+            "inside_step": inside_step,
+            "counters": facade.counters(without_open_batch=redo),
+            "random": self._random_state(),
+            "hook_random_states": self.hook_random_states,
+            "train": _loaders_state(loop.loaders, held_back=int(redo)),
+            "val": _loaders_state(loop.validation.loaders),
+            "validation_memory": facade.validation.memory(),
+            "seconds_since_validation": facade.seconds_since_validation if facade.seconds_between_validations else 0.0,
+            "logs": facade.logs.state_dict(),
+            "metrics": capture_metrics(trainer),
+            "switches": {name: on for name, on in switches.items() if self._first_switches.get(name, on) != on},
+        }
+
+    def _random_state(self) -> dict[str, Any]:
+        trainer = self._loop.trainer
+        device_state = random_state_keeper(trainer).get_random_state(trainer.strategy.root_device)
+        return {"host": random_state.capture(), "device": device_state}
+
+
+def _loaders_state(loaders: Loaders | None, held_back: int = 0) -> dict[str, Any] | None:
+    return None if loaders is None else {"request": loaders.request, "feed": loaders.feed.state_dict(held_back)}

@@ -1,0 +1,66 @@
+"""Rewrites state with only the types that `torch.load(weights_only=True)` accepts, and back."""
+
+from collections import OrderedDict, deque
+from typing import Any
+
+import numpy as np
+import torch
+
+_TAG = "restrike.type"
+_AS_THEY_ARE = (bool, int, float, str, type(None))
+_LONG = 256  # from here on a list of integers is smaller, and much faster to load, as a tensor
+
+
+def encode(value: Any, unsupported: list[str], path: str = "") -> Any:
+    """A copy that shares no tensor with `value`. What cannot be rewritten is kept, and named in `unsupported`."""
+    kind = type(value)
+    if kind in _AS_THEY_ARE:
+        return value
+    if isinstance(value, torch.Tensor):
+        return value.detach().to("cpu", copy=True)
+    if kind in (dict, OrderedDict):
+        if all(type(key) in _AS_THEY_ARE and key != _TAG for key in value):
+            return kind((key, encode(member, unsupported, f"{path}.{key}")) for key, member in value.items())
+        return {_TAG: "dict", "items": encode(list(value.items()), unsupported, path)}
+    if kind in (list, tuple):
+        if len(value) >= _LONG and set(map(type, value)) == {int} and max(map(abs, value)) < 2**63:
+            return {_TAG: f"integer {kind.__name__}", "items": torch.from_numpy(np.array(value, dtype=np.int64))}
+        return kind(encode(member, unsupported, f"{path}[{place}]") for place, member in enumerate(value))
+    if kind in (set, frozenset, deque):
+        items = encode(list(value), unsupported, path)
+        return {_TAG: kind.__name__, "items": items, "maxlen": getattr(value, "maxlen", None)}
+    if kind is bytes:
+        return {_TAG: "bytes", "bytes": _byte_tensor(value)}
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "OV":
+        tag = "array" if isinstance(value, np.ndarray) else "numpy scalar"
+        return {_TAG: tag, "dtype": value.dtype.str, "shape": value.shape, "bytes": _byte_tensor(value.tobytes())}
+    unsupported.append(f"{path.lstrip('.')} (a {kind.__module__}.{kind.__qualname__})")
+    return value
+
+
+def decode(value: Any) -> Any:
+    kind = type(value)
+    if kind in (list, tuple):
+        return kind(map(decode, value))
+    if kind not in (dict, OrderedDict):
+        return value
+    match value.get(_TAG):
+        case None:
+            return kind((key, decode(member)) for key, member in value.items())
+        case "integer list":
+            return value["items"].tolist()
+        case "integer tuple":
+            return tuple(value["items"].tolist())
+        case "deque":
+            return deque(decode(value["items"]), value["maxlen"])
+        case "dict" | "set" | "frozenset" as tag:
+            return {"dict": dict, "set": set, "frozenset": frozenset}[tag](decode(value["items"]))
+        case "bytes":
+            return value["bytes"].cpu().numpy().tobytes()
+        case tag:
+            array = np.frombuffer(value["bytes"].cpu().numpy().tobytes(), value["dtype"]).reshape(value["shape"])
+            return array.copy() if tag == "array" else array[()]
+
+
+def _byte_tensor(data: bytes) -> torch.Tensor:
+    return torch.from_numpy(np.frombuffer(data, dtype=np.uint8).copy())

@@ -1,0 +1,116 @@
+"""Turns the hardware flags into an accelerator and a training-type plugin."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from restrike._facade import install_hardware
+from restrike._lightning import MisconfigurationException, pl
+from restrike.accelerators import Accelerator, CPUAccelerator, GPUAccelerator
+from restrike.plugins import GPUPlugin, SingleDevicePlugin
+
+_GPU_NAMES = ("gpu", "cuda")
+
+
+def resolve_flags(flags: dict[str, Any], gpus: int | str | list[int] | None) -> dict[str, Any]:
+    """The Trainer's arguments as Lightning knows them: `gpus=` translated, a plugin moved to `strategy=`."""
+    flags = {"accelerator": "auto", "devices": "auto", "strategy": "auto", **flags}
+    _move_plugin_to_strategy(flags)
+    if gpus is not None:
+        _translate_gpus(flags, gpus)
+    if isinstance(flags["strategy"], SingleDevicePlugin):
+        _follow_plugin(flags, flags["strategy"])
+    if isinstance(flags["accelerator"], str) and flags["accelerator"] in _GPU_NAMES:
+        _require_gpu(flags["accelerator"])
+    return flags
+
+
+def adopt_hardware(trainer: pl.Trainer, flags: dict[str, Any]) -> None:
+    """Put our accelerator and plugin in place of those that Lightning chose. The user's own objects stay."""
+    strategy, accelerator = trainer.strategy, trainer.accelerator
+    ours = {pl.accelerators.CPUAccelerator: CPUAccelerator, pl.accelerators.CUDAAccelerator: GPUAccelerator}
+    if accelerator is not flags["accelerator"] and type(accelerator) in ours:
+        accelerator = ours[type(accelerator)]()
+    if strategy is not flags["strategy"] and type(strategy) is pl.strategies.SingleDeviceStrategy:
+        plugin = GPUPlugin if isinstance(accelerator, GPUAccelerator) else SingleDevicePlugin
+        strategy = plugin()
+    devices = install_hardware(trainer, accelerator, strategy)
+    if isinstance(accelerator, Accelerator):
+        accelerator.training_type_plugin = strategy
+    if isinstance(strategy, SingleDevicePlugin):
+        _place(strategy, devices, flags.get("num_nodes", 1))
+
+
+def random_state_keeper(trainer: pl.Trainer) -> Accelerator:
+    """The accelerator to ask for the device's random state, also when the user passed one of Lightning's."""
+    if isinstance(trainer.accelerator, Accelerator):
+        return trainer.accelerator
+    return GPUAccelerator() if trainer.strategy.root_device.type == "cuda" else CPUAccelerator()
+
+
+def _move_plugin_to_strategy(flags: dict[str, Any]) -> None:
+    plugins = flags.get("plugins")
+    plugins = list(plugins) if isinstance(plugins, Iterable) and not isinstance(plugins, str) else [plugins]
+    strategies = [plugin for plugin in plugins if isinstance(plugin, pl.strategies.Strategy)]
+    if not strategies:
+        return
+    if flags["strategy"] != "auto" and flags["strategy"] not in strategies:
+        strategies.append(flags["strategy"])
+    if len(strategies) > 1:
+        names = " and ".join(repr(one) if isinstance(one, str) else type(one).__name__ for one in strategies)
+        raise _error(f"`plugins=` and `strategy=` together name {names}, but one training-type plugin runs. Keep one.")
+    flags["strategy"] = strategies[0]
+    flags["plugins"] = [plugin for plugin in plugins if plugin is not strategies[0]]
+
+
+def _translate_gpus(flags: dict[str, Any], gpus: int | str | list[int]) -> None:
+    accelerator, devices = flags["accelerator"], flags["devices"]
+    on_gpu = accelerator in _GPU_NAMES or isinstance(accelerator, pl.accelerators.CUDAAccelerator)
+    if gpus in (0, "0", "", []):
+        if on_gpu:
+            raise _error(f"gpus={gpus!r} asks for no GPU, but accelerator={accelerator!r} asks for one. Drop one.")
+        flags["accelerator"] = "cpu" if accelerator == "auto" else accelerator
+        return
+    if accelerator != "auto" and not on_gpu:
+        raise _error(f"gpus={gpus!r} conflicts with accelerator={accelerator!r}. Drop one of them.")
+    if devices not in ("auto", gpus):
+        raise _error(f"gpus={gpus!r} conflicts with devices={devices!r}. Drop one of them.")
+    flags.update(accelerator=accelerator if on_gpu else "gpu", devices=gpus)
+
+
+def _follow_plugin(flags: dict[str, Any], plugin: SingleDevicePlugin) -> None:
+    device = plugin.requested_device
+    wanted = "cuda" if isinstance(plugin, GPUPlugin) else device and device.type
+    if wanted == "cuda":
+        if flags["accelerator"] == "cpu":
+            raise _error(f"{type(plugin).__name__} runs on a GPU, but the flags choose the CPU. Drop one of them.")
+        _require_gpu("cuda")
+    if wanted and flags["accelerator"] == "auto" and plugin.accelerator is None:
+        flags["accelerator"] = wanted
+    if flags["devices"] == "auto":
+        flags["devices"] = [device.index] if device and device.type == "cuda" and device.index is not None else 1
+
+
+def _place(plugin: SingleDevicePlugin, devices: list[Any], nodes: int) -> None:
+    name, requested = type(plugin).__name__, plugin.requested_device
+    if len(devices) * nodes > 1:
+        raise _error(f"{name} runs on one device, but the flags choose {len(devices) * nodes}. Pass devices=1.")
+    if not isinstance(device := devices[0], torch.device):  # a custom accelerator may name devices its own way
+        return
+    if requested and (requested.type != device.type or requested.index not in (None, device.index or 0)):
+        raise _error(f"{name} was made for {requested}, but the flags choose {device}. Drop one of them.")
+    plugin.place_on(device)
+
+
+def _require_gpu(name: str) -> None:
+    if not GPUAccelerator.is_available() and not (name == "gpu" and pl.accelerators.MPSAccelerator.is_available()):
+        build = "" if torch.version.cuda else f" (torch {torch.__version__} is built without CUDA)"
+        raise _error(f"A GPU was asked for, but none was found{build}. Pass accelerator='cpu' to run without one.")
+
+
+def _error(message: str) -> Exception:
+    gpus = GPUAccelerator.auto_device_count()
+    available = "cpu" + (f", {gpus} CUDA GPU(s)" if gpus else "")
+    available += ", mps" if pl.accelerators.MPSAccelerator.is_available() else ""
+    return MisconfigurationException(f"{message} Available here: {available}.")

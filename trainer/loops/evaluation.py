@@ -1,0 +1,172 @@
+"""Validation and testing."""
+
+from collections import ChainMap
+from functools import partial
+from typing import Any
+
+from restrike._callbacks import callbacks_of
+from restrike._facade import EvaluationFacade, mode_of
+from restrike._lightning import (
+    WEIGHT_AVERAGING,
+    ModuleModes,
+    SIGTERMException,
+    TrainerFn,
+    is_overridden,
+    verify_dataloader_idx,
+)
+from restrike.loops.hooks import Event, only_displays
+from restrike.loops.loaders import Loaders, set_up_loaders
+from restrike.loops.steps import StepSignature, batch_transfer, fetch
+
+Outputs = list[dict[str, Any]]
+
+
+class EvaluationLoop:
+    def __init__(self, facade: EvaluationFacade) -> None:
+        self.facade = facade
+        self.trainer = facade.trainer
+        self.loaders: Loaders | None = None
+        self.event: Event | None = None  # the closing event that is being told, if any
+        self.averages_swapped_in = False
+        self._word = "test" if facade.trainer_fn == TrainerFn.TESTING else "validation"
+        self._outputs: Outputs = []
+
+    def run(self, closing: dict[str, Any] | None = None) -> Outputs:
+        """One pass; or, given `closing_state()` from a checkpoint, the hooks that its pass still had to call."""
+        return self.facade.without_gradients(partial(self._run, closing))  # type: ignore[no-any-return]
+
+    def set_up_data(self, saved: dict[str, Any] | None = None) -> None:
+        trainer, facade = self.trainer, self.facade
+        fitting = facade.trainer_fn == TrainerFn.FITTING
+        if fitting and facade.loaders is not None and not facade.reload_is_due:
+            return
+        limit = getattr(trainer, f"limit_{facade.stage.dataloader_prefix}_batches")
+        if limit == 0 or not is_overridden(f"{self._word}_step", trainer.lightning_module):
+            return
+        if fitting and (not trainer.sanity_checking or trainer.fit_loop.validates_this_epoch):  # type: ignore[attr-defined]
+            facade.note_reload()
+        self.close()
+        self.loaders = set_up_loaders(facade, facade.stage, facade.trainer_fn, saved)
+        facade.set_limits(self.loaders.limits)
+
+    def start_pass(self) -> None:
+        assert self.loaders is not None
+        self.facade.begin_pass()
+        self._outputs = []
+        if self.facade.trainer_fn == TrainerFn.FITTING:
+            self.facade.announce_epoch_to_samplers()
+        self.loaders.feed.limit_to(self.facade.max_batches)
+        self.loaders.feed.start(self.trainer.current_epoch)
+
+    def closing_state(self) -> dict[str, Any] | None:
+        """What is left of this pass once its batches are done. Before that None: a partial pass is run again."""
+        if self.event is None:
+            return None
+        return {"hook": self.event.name, "untold": self.event.untold(), "outputs": [dict(o) for o in self._outputs]}
+
+    def close(self) -> None:
+        if self.loaders is not None:
+            self.loaders.feed.close()
+
+    def _run(self, closing: dict[str, Any] | None) -> Outputs:
+        trainer, word = self.trainer, self._word
+        modes = ModuleModes()
+        if closing is None:
+            self.set_up_data()
+            if self.facade.loaders is None or sum(self.facade.max_batches) == 0:
+                return []
+            self.start_pass()
+            self._check_signatures()
+        modes.capture(trainer.lightning_module)
+        Event(trainer, f"on_{word}_model_eval", "module")()
+        if closing is None:
+            Event(trainer, f"on_{word}_start", "callbacks", "module", "strategy")()
+            Event(trainer, f"on_{word}_epoch_start")()
+            self.averages_swapped_in = bool(callbacks_of(trainer, WEIGHT_AVERAGING))
+            self._run_batches()
+        else:
+            self._outputs = closing["outputs"]
+        self._close_pass(closing)
+        if is_overridden(f"on_{word}_model_train", trainer.lightning_module):
+            Event(trainer, f"on_{word}_model_train", "module")()
+        else:
+            modes.restore(trainer.lightning_module)
+        outputs, self._outputs = self._outputs, []
+        if self.facade.verbose and trainer.is_global_zero:
+            self.facade.print_results(outputs)
+        return outputs
+
+    def _run_batches(self) -> None:
+        assert self.loaders is not None
+        trainer, facade, logs, word, feed = self.trainer, self.facade, self.facade.logs, self._word, self.loaders.feed
+        signature = StepSignature(trainer.lightning_module, f"{word}_step")
+        batch_start, batch_end = Event(trainer, f"on_{word}_batch_start"), Event(trainer, f"on_{word}_batch_end")
+        step, transfer = Event(trainer, f"{word}_step", "strategy"), batch_transfer(trainer)
+        action = f"[_EvaluationLoop].{facade.stage.dataloader_prefix}_next"
+        width = 3 if self._numbers_its_loaders() else 2  # whether hooks get `dataloader_idx`
+        previous_loader = 0
+        while not feed.done and (item := feed.latest if signature.takes_iterator else fetch(trainer, feed, action)):
+            if item[2] != previous_loader:
+                self._close_loader()
+                previous_loader = item[2]
+            if not signature.takes_iterator:
+                item = (transfer(item[0], item[2]), *item[1:])
+            facade.mark_last_batch(feed.done)
+            facade.batch_ready()
+            logs.on_batch_start(item[0], item[2] if width == 3 else None)
+            batch_start(*item[:width])
+            facade.batch_started()
+            try:
+                output = step(*signature.arguments(feed, item[:width]))
+            except StopIteration:  # from `next(dataloader_iter)`, or the step's own way to end the pass
+                break
+            facade.batch_processed()
+            if signature.takes_iterator:
+                item = feed.latest
+            batch_end(output, *item[:width])
+            logs.on_batch_end()
+            facade.batch_completed()
+            if not trainer.sanity_checking:
+                facade.log_step(item[2])
+            if trainer.received_sigterm and not feed.done:
+                raise SIGTERMException
+        self._close_loader()
+        feed.end_pass()
+        logs.leave_last_loader()
+
+    def _close_loader(self) -> None:
+        self.facade.logs.epoch_end_reached()
+        self._outputs.append(self.facade.logs.update_eval_epoch_metrics())
+
+    def _close_pass(self, closing: dict[str, Any] | None) -> None:
+        logs, word = self.facade.logs, self._word
+        epoch_end = Event(self.trainer, f"on_{word}_epoch_end", "all but savers", "module", "savers")
+        end = Event(self.trainer, f"on_{word}_end", "all but savers", "module", "strategy", "savers")
+        if closing is not None:
+            # A bar has nothing to close in this process.
+            end.where(lambda owner: not only_displays(owner))
+            (end if closing["hook"] == end.name else epoch_end).only(closing["untold"])
+        self.averages_swapped_in = False
+        if closing is None or closing["hook"] != end.name:
+            self.event = epoch_end
+            epoch_end()
+            logs.on_epoch_end()
+            overall = logs.update_eval_epoch_metrics()
+            logs.log_eval_end_metrics({**ChainMap(*self._outputs), **overall})
+            for outputs in self._outputs:
+                outputs.update(overall)
+        self.event = end
+        end()
+        self.event = None
+        logs.reset_results()
+
+    def _numbers_its_loaders(self) -> bool:
+        loaders = self.facade.loaders
+        return loaders is not None and mode_of(loaders) == "sequential" and len(loaders.flattened) > 1
+
+    def _check_signatures(self) -> None:
+        module, word, numbered = self.trainer.lightning_module, self._word, self._numbers_its_loaders()
+        signature = StepSignature(module, f"{word}_step")
+        signature.warn_if_experimental()
+        verify_dataloader_idx((f"{word}_step",), numbered and not signature.takes_iterator, self.facade.stage, module)
+        verify_dataloader_idx((f"on_{word}_batch_start", f"on_{word}_batch_end"), numbered, self.facade.stage, module)

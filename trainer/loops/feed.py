@@ -1,0 +1,177 @@
+"""Combines a stage's sources into the batches that a loop consumes, in each of `CombinedLoader`'s modes."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from restrike.data.sources import ResumeError, Source, random_state
+
+
+class _Cursor:
+    """One source, and how much of its pass has been handed on."""
+
+    def __init__(self, source: Source, retry_empty_pass: bool) -> None:
+        self.source = source
+        self.taken = 0
+        self.cycled = False
+        self._retry_empty_pass = retry_empty_pass
+        self._retry: tuple[int, int | None, random_state.RandomState] | None = None
+        self._ahead: list[Any] = []
+        self._ended = False
+
+    def start(self, epoch: int, limit: int | None) -> None:
+        self.taken, self._ahead, self._ended = 0, [], False
+        self._retry = (epoch, limit, random_state.capture()) if self._retry_empty_pass else None
+        self.source.start(epoch, limit)
+
+    def has_next(self) -> bool:
+        if not self._ahead and not self._ended:
+            retry, self._retry = self._retry, None
+            try:
+                self._ahead.append(next(self.source))
+            except StopIteration:
+                if retry is None:
+                    self._ended = True
+                    return False
+                # A loader that was stopped at its length only now finds the end of its previous epoch.
+                random_state.restore(retry[2])
+                self.source.start(*retry[:2])
+                return self.has_next()
+        return not self._ended
+
+    def take(self) -> Any:
+        self.taken += 1
+        return self._ahead.pop()
+
+    def close(self) -> None:
+        self._ahead = []
+        self.source.close()
+
+
+class Feed:
+    """Yields `(batch, batch_idx, dataloader_idx)`. It is also the `dataloader_iter` of steps that ask for one."""
+
+    def __init__(
+        self,
+        sources: list[Source],
+        limits: list[int | float],
+        mode: str,
+        assemble: Callable[[list[Any]], Any],
+        *,
+        training: bool,
+    ) -> None:
+        self._cursors = [_Cursor(source, retry_empty_pass=training) for source in sources]
+        self._mode = mode
+        self._assemble = assemble
+        self.training = training
+        self.limit_to(limits)
+        self.fetched = 0
+        self.done = False
+        self.latest: tuple[Any, int, int] = (None, 0, 0)
+        self._epoch = self._current = 0
+
+    def limit_to(self, limits: list[int | float]) -> None:
+        self._limits = limits
+        combine: Any = {"sequential": sum, "min_size": min}.get(self._mode, max)
+        self.total: int | float = combine(limits) if limits else 0
+        self.length = None if math.isinf(self.total) else int(self.total)
+
+    def start(self, epoch: int) -> None:
+        self._epoch, self._current, self.fetched = epoch, 0, 0
+        self.done, self.latest = self.total == 0, (None, 0, 0)
+        for cursor in self._cursors[:1] if self._mode == "sequential" else self._cursors:
+            cursor.cycled = False
+            cursor.start(epoch, self.length)
+
+    def __iter__(self) -> "Feed":
+        return self
+
+    def __next__(self) -> tuple[Any, int, int]:
+        if self.done:
+            raise StopIteration
+        try:
+            self.latest = self._next_in_turn() if self._mode == "sequential" else self._next_together()
+        except StopIteration:
+            self.done = True
+            raise
+        self.fetched += 1
+        self.done = self.fetched >= self.total
+        return self.latest
+
+    def look_ahead(self) -> None:
+        """With no length, the only way to know that a batch is the last is to fetch the next."""
+        if self.length is None and not self.done:
+            self.done = not self._has_next_together()
+
+    def count_from(self, fetched: int) -> None:
+        """Treat the pass that has just started as if `fetched` batches of it were done."""
+        self.fetched, self.done = fetched, fetched >= self.total
+
+    def end_pass(self) -> None:
+        self.latest = (None, 0, 0)
+
+    def state_dict(self, held_back: int = 0) -> dict[str, Any]:
+        """The position after all batches handed on, but for the last `held_back`."""
+        sources = []
+        for cursor in self._cursors:
+            taken = max(cursor.taken - held_back, 0) if self.training else 0
+            state = cursor.source.state_dict(taken)
+            sources.append({"kind": cursor.source.kind, "taken": taken, "cycled": cursor.cycled, "state": state})
+        return {
+            "epoch": self._epoch,
+            "fetched": self.fetched - held_back,
+            "done": self.done and not held_back,
+            "sources": sources,
+        }
+
+    def load_state_dict(self, state: dict[str, Any], *, finished: bool) -> None:
+        """Return to a saved position. Under another batch size, `fetched` is counted in the new batches."""
+        if len(state["sources"]) != len(self._cursors):
+            raise ResumeError(
+                f"The saved run had {len(state['sources'])} loader(s), and this one has {len(self._cursors)}."
+            )
+        self._epoch, self.fetched = state["epoch"], state["fetched"]
+        for cursor, saved in zip(self._cursors, state["sources"], strict=True):
+            source = cursor.source
+            if saved["kind"] != source.kind:
+                raise ResumeError(f"{source.name} was a {saved['kind']} and is now a {source.kind}.")
+            cursor.taken, cursor.cycled = source.load_state_dict(saved["state"], finished=finished), saved["cycled"]
+            if finished or cursor.taken == saved["taken"]:
+                continue
+            if len(self._cursors) > 1:
+                raise ResumeError(f"{source.name} has another batch size, and combined loaders cannot be split anew.")
+            self.fetched = cursor.taken
+        self.done = finished or self.fetched >= self.total or (state["done"] and self.length is None)
+
+    def close(self) -> None:
+        self.latest = (None, 0, 0)
+        for cursor in self._cursors:
+            cursor.close()
+
+    def _next_in_turn(self) -> tuple[Any, int, int]:
+        cursor = self._cursors[self._current]
+        while cursor.taken >= self._limits[self._current] or not cursor.has_next():
+            if self._current + 1 == len(self._cursors):
+                raise StopIteration
+            self._current += 1
+            cursor = self._cursors[self._current]
+            cursor.start(self._epoch, self.length)
+        return cursor.take(), cursor.taken - 1, self._current
+
+    def _has_next_together(self) -> bool:
+        if self._mode == "min_size":
+            return all(cursor.has_next() for cursor in self._cursors)
+        return any(not cursor.cycled and cursor.has_next() for cursor in self._cursors)
+
+    def _next_together(self) -> tuple[Any, int, int]:
+        if not self._has_next_together():
+            raise StopIteration
+        batches = []
+        for cursor in self._cursors:
+            if self._mode == "max_size_cycle" and not cursor.has_next():
+                cursor.cycled = True
+                cursor.start(self._epoch, self.length)
+                if not cursor.has_next():
+                    raise StopIteration
+            batches.append(cursor.take() if cursor.has_next() else None)
+        return self._assemble(batches), self.fetched, 0

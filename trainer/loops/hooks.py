@@ -1,0 +1,136 @@
+"""Hooks, resolved ahead of the steps that call them. A hook that nobody overrides costs nothing."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+from restrike._callbacks import callbacks_of
+from restrike._facade import HOOK_NAME_ATTRIBUTE
+from restrike._lightning import pl
+
+Audience = Literal["callbacks", "plain callbacks", "monitors", "all but savers", "savers", "module", "strategy"]
+
+# Lightning's own empty hooks. Taken now, so that a hook patched onto a base class later counts as an override.
+_EMPTY_HOOKS = frozenset(
+    function
+    for base in (pl.Callback, pl.core.hooks.ModelHooks, pl.strategies.Strategy)
+    for name, function in vars(base).items()
+    if name.startswith("on_") and "_model_" not in name
+)
+_NOT_PROFILED = nullcontext()
+
+
+@dataclass(frozen=True, eq=False)
+class Listener:
+    owner: Any
+    call: Callable[..., Any]
+
+
+def is_override(hook: Any) -> bool:
+    return callable(hook) and getattr(hook, "__func__", None) not in _EMPTY_HOOKS
+
+
+def only_displays(owner: Any) -> bool:
+    return isinstance(owner, pl.callbacks.ProgressBar | pl.callbacks.ThroughputMonitor)
+
+
+def is_profiled(trainer: pl.Trainer) -> bool:
+    return type(trainer.profiler) is not pl.profilers.PassThroughProfiler
+
+
+def profile(trainer: pl.Trainer, action: str) -> AbstractContextManager[Any]:
+    return trainer.profiler.profile(action) if is_profiled(trainer) else _NOT_PROFILED
+
+
+class Event:
+    """One hook, on each of its listeners in order. Returns what the module, or else the strategy, returned."""
+
+    def __init__(self, trainer: pl.Trainer, name: str, *audiences: Audience) -> None:
+        self.name = name
+        self._trainer = trainer
+        self._module_attributes = vars(trainer.lightning_module)  # nn.Module's __setattr__ is slow
+        self._answerer = trainer.strategy if audiences == ("strategy",) else trainer.lightning_module
+        self.listeners = [
+            self._listener(owner, hook)
+            for audience in audiences or ("callbacks", "module")
+            for owner in self._owners(audience)
+            if callable(hook := getattr(owner, name)) and (is_profiled(trainer) or is_override(hook))
+        ]
+        self.current: Listener | None = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.listeners:
+            return None
+        attributes, answer = self._module_attributes, None
+        outer_hook = attributes[HOOK_NAME_ATTRIBUTE]
+        attributes[HOOK_NAME_ATTRIBUTE] = self.name
+        for listener in self.listeners:
+            self.current = listener
+            result = listener.call(*args, **kwargs)
+            if listener.owner is self._answerer:
+                answer = result
+        self.current = None
+        attributes[HOOK_NAME_ATTRIBUTE] = outer_hook
+        return answer
+
+    def names(self) -> list[str]:
+        """The listeners, by names that hold in another process."""
+        return [self._name_of(listener.owner) for listener in self.listeners]
+
+    def untold(self) -> list[str]:
+        """The names of the listeners that come after the one now running."""
+        return [] if self.current is None else self.names()[self.listeners.index(self.current) + 1 :]
+
+    def only(self, names: list[str]) -> "Event":
+        return self.where(lambda owner: self._name_of(owner) in names)
+
+    def without(self, names: list[str]) -> "Event":
+        return self.where(lambda owner: self._name_of(owner) not in names)
+
+    def where(self, keep: Callable[[Any], bool]) -> "Event":
+        self.listeners = [listener for listener in self.listeners if keep(listener.owner)]
+        return self
+
+    def _owners(self, audience: Audience) -> Iterator[Any]:
+        if audience in ("module", "strategy"):
+            yield self._trainer.lightning_module if audience == "module" else self._trainer.strategy
+            return
+        for callback in callbacks_of(self._trainer):
+            saves = isinstance(callback, pl.callbacks.Checkpoint)
+            monitors = saves or isinstance(callback, pl.callbacks.EarlyStopping)
+            groups = {
+                "savers": saves,
+                "all but savers": not saves,
+                "monitors": monitors,
+                "plain callbacks": not monitors,
+            }
+            if groups.get(audience, True):
+                yield callback
+
+    def _listener(self, owner: Any, hook: Callable[..., Any]) -> Listener:
+        trainer = self._trainer
+        is_callback = owner is not trainer.lightning_module and owner is not trainer.strategy
+        if is_callback:
+            hook = partial(hook, trainer, trainer.lightning_module)
+        if is_profiled(trainer):
+            kind = "LightningModule" if owner is trainer.lightning_module else "Strategy"
+            label = f"[Callback]{owner.state_key}" if is_callback else f"[{kind}]{type(owner).__name__}"
+            hook = partial(_call_profiled, trainer.profiler, f"{label}.{self.name}", hook)
+        return Listener(owner, hook)
+
+    def _name_of(self, owner: Any) -> str:
+        if owner is self._trainer.lightning_module:
+            return "module"
+        if owner is self._trainer.strategy:
+            return "strategy"
+        twins = [other for other in callbacks_of(self._trainer) if other.state_key == owner.state_key]
+        return f"{owner.state_key}#{twins.index(owner) if owner in twins else 0}"
+
+
+def _call_profiled(
+    profiler: pl.profilers.Profiler, action: str, hook: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    with profiler.profile(action):
+        return hook(*args, **kwargs)

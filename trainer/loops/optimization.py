@@ -1,0 +1,129 @@
+"""The three ways to train on one batch: automatic, manual, and by the plugin."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from restrike._facade import FitFacade, as_hook, lightning_optimizers
+from restrike._lightning import MisconfigurationException, WarningCache, pl, without_gradient_sync
+from restrike.loops.hooks import Event
+from restrike.plugins import StepResult, TrainingTypePlugin
+
+
+def taken_over_by(trainer: pl.Trainer) -> TrainingTypePlugin | None:
+    strategy = trainer.strategy
+    return strategy if isinstance(strategy, TrainingTypePlugin) and strategy.takes_over_optimization else None
+
+
+class AutomaticOptimization:
+    def __init__(self, facade: FitFacade, warnings: WarningCache) -> None:
+        trainer = self._trainer = facade.trainer
+        self._facade = facade
+        self._warnings = warnings
+        self._training_step = Event(trainer, "training_step", "strategy")
+        self._backward = Event(trainer, "backward", "strategy")
+        self._before_zero_grad = Event(trainer, "on_before_zero_grad")
+        self._zero_grad = Event(trainer, "optimizer_zero_grad", "module")
+        self._optimizer_step = Event(trainer, "optimizer_step", "module")
+
+    def __call__(self, arguments: tuple[Any, ...], batch_idx: int) -> Any:
+        trainer, facade = self._trainer, self._facade
+        outputs: list[dict[str, Any]] = []
+
+        def closure(*_: Any, **__: Any) -> torch.Tensor | None:
+            with torch.enable_grad():
+                outputs.append(self._forward_and_backward(arguments, batch_idx))
+            return outputs[-1].get("loss")
+
+        accumulating = facade.accumulating
+        if accumulating and not trainer.strategy.handles_gradient_accumulation:
+            with without_gradient_sync(trainer.strategy):
+                closure()
+        else:
+            self._optimizer_step(trainer.current_epoch, batch_idx, lightning_optimizers(trainer)[0], closure)
+            facade.count_updates(0 if accumulating else 1)
+        if not outputs:
+            raise MisconfigurationException(
+                "The closure hasn't been executed. HINT: did you call `optimizer_closure()` in your `optimizer_step` "
+                "hook? It could also happen because the `optimizer.step(optimizer_closure)` call did not execute it "
+                "internally."
+            )
+        return outputs[-1]
+
+    def _forward_and_backward(self, arguments: tuple[Any, ...], batch_idx: int) -> dict[str, Any]:
+        trainer, facade = self._trainer, self._facade
+        optimizer, accumulation = trainer.optimizers[0], trainer.accumulate_grad_batches
+        loss, extra = self._loss_and_extra(self._training_step(*arguments))
+        trainer.strategy.post_training_step()
+        if loss is not None and accumulation != 1:
+            loss = loss / accumulation
+        outputs = {} if loss is None else {"loss": loss.detach().clone(), **extra}
+        if facade.skips_backward:
+            return outputs
+        if batch_idx % accumulation == 0 and not facade.carries_gradients:
+            self._before_zero_grad(optimizer)
+            self._zero_grad(trainer.current_epoch, batch_idx, optimizer)
+            facade.count_zero_grad()
+        if loss is not None:
+            self._backward(loss, optimizer)
+        return outputs
+
+    def _loss_and_extra(self, output: Any) -> tuple[torch.Tensor | None, dict[str, Any]]:
+        if isinstance(output, torch.Tensor):
+            return output, {}
+        if isinstance(output, Mapping):
+            if output.get("loss") is None:
+                raise MisconfigurationException(
+                    "In automatic_optimization, when `training_step` returns a dict, the 'loss' key needs to be present"
+                )
+            return output["loss"], {key: value for key, value in output.items() if key != "loss"}
+        if output is not None:
+            raise MisconfigurationException(
+                "In automatic optimization, `training_step` must return a Tensor, a dict, or None (where the step will "
+                "be skipped)."
+            )
+        if self._trainer.world_size > 1:
+            raise RuntimeError(
+                "Skipping the `training_step` by returning None in distributed training is not supported: the other "
+                "ranks would wait for this one's gradients. Return a loss multiplied by zero instead."
+            )
+        self._warnings.warn("`training_step` returned `None`. If this was on purpose, ignore this warning...")
+        return None, {}
+
+
+class ManualOptimization:
+    def __init__(self, facade: FitFacade) -> None:
+        self._facade = facade
+        self._training_step = Event(facade.trainer, "training_step", "strategy")
+
+    def __call__(self, arguments: tuple[Any, ...], batch_idx: int) -> Any:
+        with self._facade.counting_manual_steps():
+            output = self._training_step(*arguments)
+            self._facade.trainer.strategy.post_training_step()
+        if output is None:
+            return {}
+        if isinstance(output, torch.Tensor):
+            return {"loss": output.detach()}
+        if not isinstance(output, Mapping):
+            raise MisconfigurationException(
+                "In manual optimization, `training_step` must either return a Tensor or have no return."
+            )
+        return {key: value.detach() if key == "loss" else value for key, value in output.items()}
+
+
+class PluginOptimization:
+    def __init__(self, facade: FitFacade, plugin: TrainingTypePlugin) -> None:
+        self._facade = facade
+        self._plugin = plugin
+
+    def __call__(self, arguments: tuple[Any, ...], batch_idx: int) -> Any:
+        with as_hook(self._facade.trainer, "training_step"):  # so that `self.log` works in the steps that it runs
+            result = self._plugin.optimize(arguments[0], batch_idx)
+        if not isinstance(result, StepResult) or result.updates < 0:
+            raise TypeError(
+                f"{type(self._plugin).__name__}.optimize returned {result!r}. Return a "
+                "`StepResult(outputs=..., updates=...)` with the number of weight updates that it made."
+            )
+        self._facade.count_plugin_updates(result.updates)
+        return result.outputs

@@ -1,0 +1,106 @@
+"""Prediction."""
+
+from typing import Any
+
+import torch
+
+from restrike._callbacks import callbacks_of
+from restrike._facade import PredictionFacade, mode_of
+from restrike._lightning import ModuleModes, WarningCache, move_data_to_device, pl, verify_dataloader_idx
+from restrike.data import PipelineIterator
+from restrike.loops.hooks import Event
+from restrike.loops.loaders import Loaders, set_up_loaders
+from restrike.loops.steps import StepSignature, batch_transfer, fetch
+
+
+class PredictionLoop:
+    def __init__(self, facade: PredictionFacade) -> None:
+        self.facade = facade
+        self.trainer = facade.trainer
+        self.loaders: Loaders | None = None
+        self._warnings = WarningCache()
+
+    def run(self) -> Any:
+        return self.facade.without_gradients(self._run)
+
+    def set_up_data(self) -> None:
+        if self.trainer.limit_predict_batches != 0:
+            self.close()
+            self.loaders = set_up_loaders(self.facade, self.facade.stage, self.facade.trainer_fn)
+            self.facade.max_batches = self.loaders.limits
+
+    def start_pass(self) -> None:
+        assert self.loaders is not None and self.facade.loaders is not None
+        if mode_of(self.facade.loaders) != "sequential":
+            raise ValueError('`trainer.predict()` only supports the `CombinedLoader(mode="sequential")` mode.')
+        self.facade.begin_pass()
+        self.loaders.feed.start(self.trainer.current_epoch)
+
+    def close(self) -> None:
+        if self.loaders is not None:
+            self.loaders.feed.close()
+
+    def _run(self) -> Any:
+        trainer, facade, module = self.trainer, self.facade, self.trainer.lightning_module
+        self.set_up_data()
+        if facade.loaders is None or sum(facade.max_batches) == 0:
+            return None
+        self.start_pass()
+        signature, numbered = StepSignature(module, "predict_step"), facade.num_dataloaders > 1
+        signature.warn_if_experimental()
+        verify_dataloader_idx(("predict_step",), numbered and not signature.takes_iterator, facade.stage, module)
+        verify_dataloader_idx(("on_predict_batch_start", "on_predict_batch_end"), numbered, facade.stage, module)
+        modes = ModuleModes()
+        modes.capture(module)
+        Event(trainer, "on_predict_model_eval", "module")()
+        Event(trainer, "on_predict_start", "callbacks", "module", "strategy")()
+        Event(trainer, "on_predict_epoch_start")()
+        self._run_batches(signature, width=3 if numbered else 2)
+        Event(trainer, "on_predict_epoch_end")()
+        predictions = facade.predictions if facade.return_predictions else None
+        facade.end_pass()
+        Event(trainer, "on_predict_end", "callbacks", "module", "strategy")()
+        modes.restore(module)
+        return predictions
+
+    def _run_batches(self, signature: StepSignature, width: int) -> None:
+        assert self.loaders is not None
+        trainer, facade, feed = self.trainer, self.facade, self.loaders.feed
+        batch_start, batch_end = Event(trainer, "on_predict_batch_start"), Event(trainer, "on_predict_batch_end")
+        step, transfer = Event(trainer, "predict_step", "strategy"), batch_transfer(trainer)
+        writers = [] if signature.takes_iterator else callbacks_of(trainer, pl.callbacks.BasePredictionWriter)
+        written_at_end = any(writer.interval.on_epoch for writer in writers)
+        action = "[_PredictionLoop].predict_next"
+        while not feed.done and (item := feed.latest if signature.takes_iterator else fetch(trainer, feed, action)):
+            if writers:
+                self._note_indices(*item, written_at_end)
+            if not signature.takes_iterator:
+                item = (transfer(item[0], item[2]), *item[1:])
+            facade.batch_ready()
+            batch_start(*item[:width])
+            facade.batch_started()
+            try:
+                prediction = step(*signature.arguments(feed, item[:width]))
+            except StopIteration:
+                break
+            if prediction is None:
+                self._warnings.warn("predict returned None if it was on purpose, ignore this warning...")
+            facade.batch_processed()
+            if signature.takes_iterator:
+                item = feed.latest
+            batch_end(prediction, *item[:width])
+            facade.batch_completed()
+            if facade.return_predictions or written_at_end:
+                facade.keep(move_data_to_device(prediction, torch.device("cpu")), item[2])
+
+    def _note_indices(self, batch: Any, batch_idx: int, dataloader_idx: int, keep: bool) -> None:
+        assert self.facade.loaders is not None
+        if isinstance(self.facade.loaders.flattened[dataloader_idx], PipelineIterator):
+            indices = batch["index"].tolist()
+        elif recorded := self.facade.recorded_indices(dataloader_idx):
+            indices = recorded[batch_idx]
+        else:
+            return
+        self.facade.current_batch_indices = indices
+        if keep:
+            self.facade.epoch_batch_indices[dataloader_idx].append(indices)

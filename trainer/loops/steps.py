@@ -1,0 +1,75 @@
+"""What every loop does around a step: fetch a batch, move it to the device, and shape the step's arguments."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from restrike._facade import transfer_as_lightning_does
+from restrike._lightning import is_overridden, is_param_in_hook_signature, move_data_to_device, pl, rank_zero_warn
+from restrike.loops.feed import Feed
+from restrike.loops.hooks import Event, is_profiled
+
+_TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+
+
+class StepSignature:
+    def __init__(self, module: pl.LightningModule, step_name: str) -> None:
+        step = getattr(module, step_name)
+        self._name = step_name
+        self.takes_iterator = is_param_in_hook_signature(step, "dataloader_iter", explicit=True)
+        self._takes_batch_idx = is_param_in_hook_signature(step, "batch_idx", min_args=2)
+
+    def warn_if_experimental(self) -> None:
+        if self.takes_iterator:
+            rank_zero_warn(
+                f"Found `dataloader_iter` argument in the `{self._name}`. Note that the support for this signature is "
+                "experimental and the behavior is subject to change."
+            )
+
+    def arguments(self, feed: Feed, hook_arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The step's arguments, from the batch hooks': `(batch, batch_idx)`, and perhaps `dataloader_idx`."""
+        if self.takes_iterator:
+            return (feed,)
+        return hook_arguments if self._takes_batch_idx else (hook_arguments[0], *hook_arguments[2:])
+
+
+def fetch(trainer: pl.Trainer, feed: Feed, action: str) -> tuple[Any, int, int] | None:
+    """The next batch, or None at the end. Profilers time it as `action`."""
+    trainer.profiler.start(action)
+    try:
+        item = next(feed, None)
+        if feed.training:
+            feed.look_ahead()
+        return item
+    finally:
+        trainer.profiler.stop(action)
+
+
+def batch_transfer(trainer: pl.Trainer) -> Callable[[Any, int], Any]:
+    """A function of `(batch, dataloader_idx)` that gives the batch as the step should see it."""
+    strategy = trainer.strategy
+    owners = (trainer.lightning_module, getattr(trainer, "datamodule", None))
+    customised = (
+        is_profiled(trainer)
+        or any(is_overridden(hook, owner) for hook in _TRANSFER_HOOKS for owner in owners)
+        or getattr(strategy.batch_to_device, "__func__", None) is not pl.strategies.Strategy.batch_to_device
+        or type(strategy.precision_plugin) not in (pl.plugins.Precision, pl.plugins.MixedPrecision)
+        or strategy.root_device.type != "cpu"
+    )
+    if customised:
+        return partial(transfer_as_lightning_does, trainer, Event(trainer, "batch_to_device", "strategy"))
+    return _to_host
+
+
+def _to_host(batch: Any, dataloader_idx: int) -> Any:
+    kind = type(batch)
+    if kind is torch.Tensor:
+        return batch.cpu()
+    # New containers, as in Lightning: a step that edits its batch must not edit the loader's.
+    if kind is list or kind is tuple:
+        return kind([_to_host(member, dataloader_idx) for member in batch])
+    if kind is dict:
+        return {key: _to_host(member, dataloader_idx) for key, member in batch.items()}
+    return move_data_to_device(batch, torch.device("cpu"))

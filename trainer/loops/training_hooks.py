@@ -1,0 +1,46 @@
+"""Everything that a training batch calls, resolved once."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from restrike._callbacks import ModelCheckpoint, callbacks_of, save_if_stepped_over
+from restrike._facade import FitFacade
+from restrike._lightning import WarningCache
+from restrike.loops.hooks import Event, Listener
+from restrike.loops.optimization import AutomaticOptimization, ManualOptimization, PluginOptimization, taken_over_by
+from restrike.loops.schedulers import Schedulers
+from restrike.loops.steps import StepSignature, batch_transfer
+
+
+class TrainingHooks:
+    def __init__(self, facade: FitFacade, warnings: WarningCache) -> None:
+        trainer = facade.trainer
+        self.callbacks = callbacks_of(trainer)
+        self.signature = StepSignature(trainer.lightning_module, "training_step")
+        self.transfer = batch_transfer(trainer)
+        self.schedulers = Schedulers(facade)
+        self.batch_start = Event(trainer, "on_train_batch_start", "callbacks", "module", "strategy")
+        self.batch_end = Event(trainer, "on_train_batch_end", "all but savers", "module", "savers")
+        self._automatic = AutomaticOptimization(facade, warnings)
+        self._manual = ManualOptimization(facade)
+        self._module = trainer.lightning_module
+        self._by_plugin = None
+        if plugin := taken_over_by(trainer):
+            self._by_plugin = PluginOptimization(facade, plugin)
+            self.batch_end.listeners = [_minding_jumps(facade, listener) for listener in self.batch_end.listeners]
+
+    def optimize(self, arguments: tuple[Any, ...], batch_idx: int) -> Any:
+        optimization = self._by_plugin or (self._automatic if self._module.automatic_optimization else self._manual)
+        return optimization(arguments, batch_idx)
+
+
+def _minding_jumps(facade: FitFacade, listener: Listener) -> Listener:
+    if not isinstance(listener.owner, ModelCheckpoint):
+        return listener
+    return Listener(listener.owner, partial(_save_also_after_jump, facade, listener.owner, listener.call))
+
+
+def _save_also_after_jump(facade: FitFacade, callback: ModelCheckpoint, hook: Callable[..., Any], *args: Any) -> None:
+    hook(*args)
+    save_if_stepped_over(facade.trainer, callback, facade.steps_in_batch)

@@ -1,0 +1,119 @@
+"""The Trainer: Lightning's, with our loops, plugins and checkpoints put in."""
+
+import math
+import os
+from typing import Any
+
+from restrike._facade import install_facades
+from restrike._lightning import check_namespace, flags_from_environment, pl
+from restrike.checkpoints.connector import CheckpointConnector
+from restrike.hardware import adopt_hardware, resolve_flags
+from restrike.loops.evaluation import EvaluationLoop
+from restrike.loops.fit import FitLoop
+from restrike.loops.optimization import taken_over_by
+from restrike.loops.prediction import PredictionLoop
+
+
+class Trainer(pl.Trainer):
+    """Takes every argument of Lightning's Trainer, and resumes bit for bit.
+
+        trainer = Trainer(max_epochs=10, callbacks=[ModelCheckpoint(every_n_train_steps=100, save_last=True)])
+        trainer.fit(model, datamodule=data, ckpt_path="last.ckpt")
+
+    Args:
+        gpus: A count, -1 for all, or a list of indices. The same as `accelerator="gpu", devices=gpus`.
+        resume_from_checkpoint: What the first `fit` resumes from, unless it is given a `ckpt_path`.
+        resume_data: With False, a resume keeps the model, the optimizer and the step, and starts the data afresh.
+        **kwargs: Lightning's arguments. A training-type plugin may be given in `plugins=` as well as `strategy=`.
+    """
+
+    def __init__(
+        self,
+        *,
+        gpus: int | str | list[int] | None = None,
+        resume_from_checkpoint: str | os.PathLike[str] | None = None,
+        resume_data: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        for argument in kwargs.values():
+            for thing in argument if isinstance(argument, list | tuple) else [argument]:
+                check_namespace(thing)
+        flags = resolve_flags({**vars(flags_from_environment(pl.Trainer)), **kwargs}, gpus)
+        super().__init__(**flags)
+        adopt_hardware(self, flags)
+        fit, validate, test, predict = install_facades(self)
+        for facade in (fit.validation, validate, test):
+            facade.loop = EvaluationLoop(facade)
+        predict.loop = PredictionLoop(predict)
+        self._training = fit.loop = FitLoop(fit, fit.validation.loop)
+        self._checkpoint_connector = CheckpointConnector(self, self._training, resume_data=resume_data)
+        self.resume_from_checkpoint = resume_from_checkpoint
+
+    @property
+    def training_type_plugin(self) -> pl.strategies.Strategy:
+        return self.strategy
+
+    @property
+    def is_resuming(self) -> bool:
+        """True from the loading of a checkpoint until training goes on, so also while start hooks are repeated."""
+        return self._training.resumption is not None
+
+    @property
+    def estimated_stepping_batches(self) -> int | float:
+        """How many times `global_step` will advance in `fit`, after the plugin has reshaped the loaders."""
+        estimate, plugin = super().estimated_stepping_batches, taken_over_by(self)
+        if plugin is None or self.max_epochs in (None, -1) or math.isinf(self.num_training_batches):
+            return estimate
+        assert self.max_epochs is not None
+        updates = self.num_training_batches * plugin.updates_per_batch * max(self.max_epochs, 1)
+        if self.max_steps == -1:
+            return updates
+        return min(updates, math.ceil(self.max_steps / plugin.updates_per_batch) * plugin.updates_per_batch)
+
+    def fit(
+        self,
+        model: pl.LightningModule,
+        train_dataloaders: Any = None,
+        val_dataloaders: Any = None,
+        datamodule: pl.LightningDataModule | None = None,
+        ckpt_path: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        """Train, as in Lightning. A `Pipeline` goes wherever a DataLoader does."""
+        _check_namespaces(model, train_dataloaders, val_dataloaders, datamodule)
+        if ckpt_path is None:
+            ckpt_path = self.resume_from_checkpoint
+        self.resume_from_checkpoint = None
+        self._training.forget()
+        super().fit(model, train_dataloaders, val_dataloaders, datamodule, ckpt_path, *args, **kwargs)
+
+    def validate(self, *args: Any, **kwargs: Any) -> Any:
+        _check_namespaces(*args, *kwargs.values())
+        return super().validate(*args, **kwargs)
+
+    def test(self, *args: Any, **kwargs: Any) -> Any:
+        _check_namespaces(*args, *kwargs.values())
+        return super().test(*args, **kwargs)
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        _check_namespaces(*args, *kwargs.values())
+        return super().predict(*args, **kwargs)
+
+    def _run_sanity_check(self) -> None:
+        if not self.is_resuming:  # the saved run has had its own
+            super()._run_sanity_check()
+
+    def _teardown(self) -> None:
+        # Lightning closes only the active loop, which after an error in validation is not the one with the workers.
+        try:
+            super()._teardown()
+        finally:
+            self._training.close()
+            self._training.validation.close()
+            self._training.resumption = None
+
+
+def _check_namespaces(*things: Any) -> None:
+    for thing in things:
+        check_namespace(getattr(thing, "_orig_mod", thing))  # looks inside a `torch.compile` wrapper
