@@ -1,8 +1,11 @@
 """Argument checks shared by pipelines, readers and ops."""
 
+import math
 from collections.abc import Sequence
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
+
+import numpy as np
 
 
 def whole_number(name: str, value: Any, *, least: int, most: int | None = None) -> int:
@@ -14,6 +17,47 @@ def whole_number(name: str, value: Any, *, least: int, most: int | None = None) 
     if number < least or (most is not None and number > most):
         raise ValueError(f"{name}={number} is out of range. Pass an integer {wanted}.")
     return number
+
+
+def real_number(name: str, value: Any, *, least: float, most: float = math.inf) -> float:
+    wanted = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name}={value!r} is a {type(value).__name__}. Pass a number {wanted}.")
+    if not (least <= float(value) <= most and math.isfinite(value)):
+        raise ValueError(f"{name}={value} is out of range. Pass a number {wanted}.")
+    return float(value)
+
+
+def interval(name: str, value: Any, *, least: float, most: float = math.inf) -> tuple[float, float]:
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        raise TypeError(f"{name}={value!r} is not a pair. Pass (lowest, highest).")
+    low, high = (real_number(f"{name}[{end}]", value[end], least=least, most=most) for end in (0, 1))
+    if low > high:
+        raise ValueError(f"{name}={value!r} is in the wrong order. Pass (lowest, highest).")
+    return low, high
+
+
+def height_and_width(size: Any) -> tuple[int, int]:
+    """A lone number is a square."""
+    if not isinstance(size, tuple | list):
+        side = whole_number("size", size, least=1)
+        return side, side
+    if len(size) != 2:
+        raise TypeError(f"size={size!r} is not a pair. Pass (height, width).")
+    return whole_number("height", size[0], least=1), whole_number("width", size[1], least=1)
+
+
+def per_channel(name: str, values: Any) -> tuple[float, ...]:
+    array = np.atleast_1d(values)
+    if array.dtype.kind not in "iuf" or array.ndim != 1 or array.size == 0 or not np.isfinite(array).all():
+        raise ValueError(f"{name}={values!r} cannot be used. Pass a finite number, or a list with one per channel.")
+    return tuple(map(float, array))
+
+
+def flags(**values: Any) -> None:
+    for name, value in values.items():
+        if not isinstance(value, bool):
+            raise TypeError(f"{name}={value!r} is a {type(value).__name__}. Pass True or False.")
 
 
 def one_of(name: str, value: Any, choices: Sequence[str]) -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from restrike.data import checks
 from restrike.data.fingerprint import Fingerprint, describe_change, fingerprint
 from restrike.data.loading import Loader
-from restrike.data.outputs import CONVERTERS
+from restrike.data.outputs import CONVERTERS, check_device, stage_for
 from restrike.data.prefetch import Prefetcher
 from restrike.data.schedule import Position, Schedule
 
@@ -46,8 +46,7 @@ class PipelineIterator:
                 "This pipeline has no batch_size. Pass one to Pipeline(...), or use pipeline.replace(batch_size=...)."
             )
         checks.one_of("output", output, tuple(CONVERTERS))
-        if output == "numpy" and device is not None:
-            raise ValueError(f"device={device!r} means nothing to NumPy. Leave it out, or use output='torch'.")
+        check_device(output, device)
         self.pipeline = pipeline
         self.output = output
         self.num_shards = checks.whole_number("num_shards", num_shards, least=1)
@@ -65,7 +64,7 @@ class PipelineIterator:
             num_shards=self.num_shards,
             filler=bool(filler),
         )
-        self._loader = Loader(pipeline, pipeline.batch_size)
+        self._loader: Loader | None = None
         self._position = Position(0, 0)
         self._prefetcher: Prefetcher | None = None
 
@@ -96,7 +95,7 @@ class PipelineIterator:
             self._position = Position(self.epoch + 1, 0)
             raise StopIteration
         try:
-            batch = CONVERTERS[self.output](self._load(), self.device)
+            batch = self._load()
         except BaseException:
             self.close()
             raise
@@ -143,6 +142,7 @@ class PipelineIterator:
     def close(self) -> None:
         """Stops the threads and waits for them. The position is kept, and the next batch starts them again."""
         prefetcher, self._prefetcher = self._prefetcher, None
+        self._loader = None  # And with it the buffers that it keeps for reuse.
         if prefetcher is not None:
             prefetcher.close()
 
@@ -153,7 +153,7 @@ class PipelineIterator:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_prefetcher": None}
+        return {**self.__dict__, "_prefetcher": None, "_loader": None}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PipelineIterator":
         # All but the position is immutable, and the reader may hold gigabytes.
@@ -164,11 +164,16 @@ class PipelineIterator:
         return fingerprint(self.pipeline.reader)
 
     def _load(self) -> dict[str, Any]:
-        if self._loader.num_threads == 0:
-            return self._loader.load_batch(self._schedule.rows_at(self._position))
-        if self._prefetcher is None or self._prefetcher.forked:
-            self._prefetcher = Prefetcher(self._loader, self._schedule, self.pipeline.prefetch)
-        return self._prefetcher.take(self._position, cross_epochs=self.prefetch_next_epoch)
+        if self._loader is None:
+            self._loader = Loader(self.pipeline, self._schedule, stage_for(self.output, self.device))
+        loader = self._loader
+        if loader.num_threads == 0:
+            batch = loader.load_batch(self._schedule.rows_at(self._position))
+        else:
+            if self._prefetcher is None or self._prefetcher.forked:
+                self._prefetcher = Prefetcher(loader, self._schedule, self.pipeline.prefetch)
+            batch = self._prefetcher.take(self._position, cross_epochs=self.prefetch_next_epoch)
+        return CONVERTERS[self.output](batch, self.device) if loader.stage is None else loader.stage.receive(batch)
 
 
 def _check_format(state: Any) -> None:

@@ -1,23 +1,45 @@
 """Hands a batch of NumPy arrays over to the library that consumes it."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from restrike.data.device_stage import DeviceStage
+
+
+def check_device(output: str, device: Any) -> None:
+    if device is None:
+        return
+    if output == "numpy":
+        raise ValueError(f"device={device!r} means nothing to NumPy. Leave it out, or use output='torch'.")
+    if output == "torch":
+        from restrike.data.device_stage import checked_device
+
+        checked_device(device)
+
+
+def stage_for(output: str, device: Any) -> "DeviceStage | None":
+    """The stage that takes the place of a converter, if batches go to a torch device."""
+    if output != "torch" or device is None:
+        return None
+    from restrike.data.device_stage import CudaStage, DeviceStage, checked_device
+
+    device = checked_device(device)
+    return CudaStage(device) if device.type == "cuda" else DeviceStage(device)
 
 
 def _to_numpy(batch: dict[str, Any], device: None) -> dict[str, Any]:
     return batch
 
 
-def _to_torch(batch: dict[str, Any], device: Any) -> dict[str, Any]:
+def _to_torch(batch: dict[str, Any], device: None) -> dict[str, Any]:
     import torch
 
-    for field, value in batch.items():
-        if isinstance(value, np.ndarray):
-            tensor = torch.from_numpy(value)
-            batch[field] = tensor if device is None else tensor.to(device)
-    return batch
+    return {
+        field: torch.from_numpy(value) if isinstance(value, np.ndarray) else value for field, value in batch.items()
+    }
 
 
 def _to_jax(batch: dict[str, Any], device: Any) -> dict[str, Any]:

@@ -54,8 +54,7 @@ class Pipeline:
     def __post_init__(self) -> None:
         _check_reader(self.reader)
         checks.one_of("last_batch", self.last_batch, ("partial", "drop", "fill"))
-        if not isinstance(self.shuffle, bool):
-            raise TypeError(f"shuffle={self.shuffle!r} is a {type(self.shuffle).__name__}. Pass True or False.")
+        checks.flags(shuffle=self.shuffle)
         checked = {
             "ops": _checked_ops(self.ops),
             "seed": checks.whole_number("seed", self.seed, least=0, most=2**64 - 1),
@@ -87,7 +86,7 @@ class Pipeline:
             output: The kind of array in a batch: "torch", "numpy" or "jax".
             shard_id: Which slice of each global step this iterator yields.
             num_shards: How many iterators share the data.
-            device: Where torch or JAX batches are put.
+            device: Where torch or JAX batches are put. A last `ops.Normalize` then runs on a torch device.
             filler: If a short last step leaves this shard no rows, yield one row with `index == -1`, not nothing.
         """
         return PipelineIterator(self, output, shard_id, num_shards, device, filler=filler)

@@ -9,8 +9,10 @@ import weakref
 from collections import deque
 from typing import Any
 
+from restrike.data.assembly import Assembly
 from restrike.data.loading import Loader
 from restrike.data.schedule import BatchRows, Position, Schedule
+from restrike.data.threads import serial_opencv
 
 # A thread that is inside OpenCV or torch when the interpreter ends can abort the process, so abandoned threads get
 # a moment to finish their sample. One that is stuck is then left behind.
@@ -33,7 +35,7 @@ class Prefetcher:
         """Whether the threads belong to a parent process, and so do not exist in this one."""
         return self._pool.forked
 
-    def take(self, position: Position, *, cross_epochs: bool) -> dict[str, Any]:
+    def take(self, position: Position, *, cross_epochs: bool) -> Any:
         """Waits for the batch at `position`, with those after it under way."""
         self._pool.grow_to(self._loader.num_threads)
         self.keep_only_from(position)
@@ -68,21 +70,19 @@ class _BatchJob:
     def __init__(self, loader: Loader, position: Position, rows: BatchRows) -> None:
         self.position = position
         self.cancelled = False
-        self._loader, self._rows = loader, rows
-        self._indices = loader.indices_to_load(rows)
-        self.num_parts = self._parts_left = max(1, min(loader.num_threads, len(self._indices)))
-        self._samples: dict[int, dict[str, Any]] = {}
+        self._assembly = Assembly(loader, rows)
+        self.num_parts = self._parts_left = max(1, min(loader.num_threads, self._assembly.num_rows))
         self._errors: dict[int, BaseException] = {}
         self._lock = threading.Lock()
-        self._outcome: queue.SimpleQueue[dict[str, Any] | BaseException] = queue.SimpleQueue()
+        self._outcome: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def run_part(self, part: int) -> None:
         # Errors of every kind are passed on, since a thread that died would leave the consumer waiting for ever.
-        for row in range(part, len(self._indices), self.num_parts):
+        for row in range(part, self._assembly.num_rows, self.num_parts):
             if self.cancelled:
                 return
             try:
-                self._samples[row] = self._loader.load_sample(self._rows.epoch, self._indices[row])
+                self._assembly.load(row)
             except BaseException as error:
                 self._errors[row] = error
                 break
@@ -92,7 +92,7 @@ class _BatchJob:
         if last and not self.cancelled:
             self._outcome.put(self._assemble())
 
-    def result(self) -> dict[str, Any]:
+    def result(self) -> Any:
         outcome = None
         while outcome is None:
             with contextlib.suppress(queue.Empty):
@@ -101,11 +101,12 @@ class _BatchJob:
             raise outcome
         return outcome
 
-    def _assemble(self) -> dict[str, Any] | BaseException:
+    def _assemble(self) -> Any:
+        """The batch, or the error to raise in its place."""
         if self._errors:
             return self._errors[min(self._errors)]  # The first by row, whichever thread was quicker.
         try:
-            return self._loader.assemble(self._rows, [self._samples.pop(row) for row in range(len(self._indices))])
+            return self._assembly.finish()
         except BaseException as error:
             return error
 
@@ -124,6 +125,7 @@ class _Pool:
         return self._process_id != os.getpid()
 
     def grow_to(self, num_threads: int) -> None:
+        serial_opencv.hold(self)
         while len(self._threads) < num_threads:
             self._threads.append(threading.Thread(target=self._work, name="restrike-data", daemon=True))
             self._threads[-1].start()
@@ -147,6 +149,7 @@ class _Pool:
             # The garbage collector may run this in one of the pool's own threads.
             if thread.is_alive() and thread is not threading.current_thread():
                 thread.join(None if deadline is None else max(0.0, deadline - time.monotonic()))
+        serial_opencv.release(self)
 
     def _work(self) -> None:
         while (task := self._parts.get()) is not None:

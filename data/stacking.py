@@ -1,25 +1,15 @@
 """Stacks samples into the arrays of a batch."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from restrike.data.buffers import Allocate
 from restrike.data.values import is_numeric
 
-# JAX takes a host buffer without copying it only at this alignment.
-_ALIGNMENT = 64
 
-
-def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """A new array. Buffers are never pooled, so a batch stays valid for as long as it is held."""
-    memory = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
-
-
-def stack_samples(samples: Sequence[dict[str, Any]], name_row: Callable[[int], str]) -> dict[str, Any]:
-    """Numbers and arrays become one array per field, and anything else a list."""
+def check_same_fields(samples: Sequence[dict[str, Any]], name_row: Callable[[int], str]) -> None:
     fields = samples[0].keys()
     for row, sample in enumerate(samples):
         if sample.keys() != fields:
@@ -27,10 +17,10 @@ def stack_samples(samples: Sequence[dict[str, Any]], name_row: Callable[[int], s
                 f"Cannot batch {name_row(0)}, which has the fields {list(fields)}, with {name_row(row)}, which has "
                 f"{list(sample)}. Give every sample the same fields."
             )
-    return {field: _stack_field(field, [sample[field] for sample in samples], name_row) for field in fields}
 
 
-def _stack_field(field: str, values: list[Any], name_row: Callable[[int], str]) -> Any:
+def stack_field(field: str, values: list[Any], name_row: Callable[[int], str], allocate: Allocate) -> Any:
+    """Numbers and arrays become one array, and anything else a list."""
     shapes = [getattr(value, "shape", ()) if is_numeric(value) else None for value in values]
     for row, shape in enumerate(shapes):
         if shape != shapes[0]:
@@ -41,7 +31,7 @@ def _stack_field(field: str, values: list[Any], name_row: Callable[[int], str]) 
             )
     if shapes[0] is None:
         return values
-    stacked = aligned_empty((len(values), *shapes[0]), _common_dtype(values))
+    stacked = allocate((len(values), *shapes[0]), _common_dtype(values))
     for row, value in enumerate(values):
         try:
             stacked[row] = value

@@ -4,13 +4,37 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from restrike.data.ops.color_jitter import ColorJitter
+    from restrike.data.ops.crops import CenterCrop, RandomCrop, RandomResizedCrop
     from restrike.data.ops.decode import Decode
+    from restrike.data.ops.flip import RandomFlip
     from restrike.data.ops.normalize import Normalize
+    from restrike.data.ops.pad import Pad
     from restrike.data.ops.resize import Resize
 
-__all__ = ["Decode", "Normalize", "Resize"]
+__all__ = [
+    "CenterCrop",
+    "ColorJitter",
+    "Decode",
+    "Normalize",
+    "Pad",
+    "RandomCrop",
+    "RandomFlip",
+    "RandomResizedCrop",
+    "Resize",
+]
 
-_MODULES = {"Decode": "decode", "Normalize": "normalize", "Resize": "resize"}
+_MODULES = {
+    "CenterCrop": "crops",
+    "ColorJitter": "color_jitter",
+    "Decode": "decode",
+    "Normalize": "normalize",
+    "Pad": "pad",
+    "RandomCrop": "crops",
+    "RandomFlip": "flip",
+    "RandomResizedCrop": "crops",
+    "Resize": "resize",
+}
 
 
 def __getattr__(name: str) -> Any:

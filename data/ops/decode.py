@@ -1,63 +1,68 @@
 """From the bytes of an image file to pixels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-import cv2
 import numpy as np
-import simplejpeg
 
-from restrike.data.ops.exif import upright
+from restrike.data import checks
+from restrike.data.deferred import Deferred, DeferringOp
+from restrike.data.images.cache import PixelCache
+from restrike.data.images.decoding import MAX_PIXELS, open_image
+from restrike.data.images.view import ImageView
 from restrike.data.ops.image_field import image_of
 
-_JPEG_START, _JPEG_SCAN, _JPEG_END = b"\xff\xd8", b"\xff\xda", b"\xff\xd9"
-# libjpeg's words for pixels that are lost, which OpenCV would fill with grey.
-_LOST_PIXELS = ("premature end", "bad huffman code", "bad arithmetic code", "instead of rst")
 
-
-@dataclass(frozen=True)
-class Decode:
-    """Decodes `image` to uint8 RGB of shape [height, width, 3], turned as its EXIF data says.
+@dataclass(frozen=True, kw_only=True)
+class Decode(DeferringOp):
+    """Decodes `image` to uint8 RGB of shape [height, width, 3].
 
     The format is told from the content. Grey, palette and CMYK images become RGB, alpha is dropped, and 16-bit
     values keep their high byte.
+
+    Args:
+        cache_bytes: How much memory may hold decoded images for later epochs. It changes no result.
+        max_pixels: An image with more pixels than this is refused before it is decoded.
+        exif_rotation: Whether an image is turned as its EXIF data says.
     """
 
-    def __call__(self, sample: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
+    cache_bytes: int = 0
+    max_pixels: int = MAX_PIXELS
+    exif_rotation: bool = True
+    _cache: PixelCache | None = field(default=None, init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        checks.whole_number("max_pixels", self.max_pixels, least=1)
+        checks.flags(exif_rotation=self.exif_rotation)
+        if capacity := checks.whole_number("cache_bytes", self.cache_bytes, least=0):
+            object.__setattr__(self, "_cache", PixelCache(capacity))
+
+    def _plan(self, sample: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
         encoded = _encoded_bytes(image_of(sample))
-        decode = _decode_jpeg if encoded.startswith(_JPEG_START) else _decode_with_opencv
-        return {**sample, "image": decode(encoded)}
+        image = open_image(encoded, max_pixels=self.max_pixels, exif_rotation=self.exif_rotation, cache=self._cache)
+        if "box_format" in sample and "image_size" in sample:
+            self._check_annotated_size(image.shape[:2], tuple(map(int, sample["image_size"])))
+        return {**sample, "image": ImageView.of(image)}
+
+    def _check_annotated_size(self, actual: tuple[int, ...], annotated: tuple[int, ...]) -> None:
+        if actual == annotated:
+            return
+        cure = "Correct its width and height in the annotations, and its boxes if the image was resized."
+        if actual == annotated[::-1]:
+            cure += (
+                f" If the labelling tool {'ignored' if self.exif_rotation else 'applied'} EXIF rotation, "
+                f"use ops.Decode(exif_rotation={not self.exif_rotation})."
+            )
+        raise ValueError(
+            f"the image is {actual[1]} x {actual[0]} pixels and was annotated as {annotated[1]} x {annotated[0]}, "
+            f"so its boxes would be misplaced. {cure}"
+        )
 
 
 def _encoded_bytes(image: Any) -> bytes:
-    if isinstance(image, np.ndarray):
-        if image.ndim != 1 or image.dtype != np.uint8:
+    if isinstance(image, np.ndarray | Deferred):
+        if len(image.shape) != 1 or image.dtype != np.uint8:
             raise TypeError(f"'image' is already an array of shape {image.shape}. Leave ops.Decode() out.")
     elif not isinstance(image, bytes | bytearray | memoryview):
         raise TypeError(f"'image' is a {type(image).__name__}. Give the bytes of an image file.")
-    if len(image) == 0:
-        raise _unreadable("it is empty")
-    return bytes(image)
-
-
-def _decode_jpeg(encoded: bytes) -> np.ndarray:
-    try:
-        pixels = simplejpeg.decode_jpeg(encoded, colorspace="RGB", strict=True)
-    except ValueError as error:
-        cut_short = encoded.rfind(_JPEG_END) <= encoded.rfind(_JPEG_SCAN)
-        if cut_short or any(words in str(error).lower() for words in _LOST_PIXELS):
-            raise _unreadable(f"it is cut short or damaged ({error})") from error
-        # Real data sets hold whole JPEGs that simplejpeg refuses, for a rare subsampling or a few stray bytes.
-        return _decode_with_opencv(encoded)
-    return upright(pixels, encoded)
-
-
-def _decode_with_opencv(encoded: bytes) -> np.ndarray:
-    pixels = cv2.imdecode(np.frombuffer(encoded, np.uint8), cv2.IMREAD_COLOR)
-    if pixels is None:
-        raise _unreadable(f"it is damaged or of an unknown format, and starts with {encoded[:16]!r}")
-    return cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB)
-
-
-def _unreadable(cause: str) -> ValueError:
-    return ValueError(f"the image cannot be decoded: {cause}. Replace or remove the file.")
+    return bytes(image)  # type: ignore[arg-type]

@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from restrike.data.deferred import Deferred
+from restrike.data.images.view import ImageView
 from restrike.data.values import as_numpy
 
 _MOST_CHANNELS = 4
@@ -15,18 +17,20 @@ def image_of(sample: dict[str, Any]) -> Any:
     return as_numpy(sample["image"])
 
 
-def pixels_of(sample: dict[str, Any]) -> np.ndarray:
+def view_of(sample: dict[str, Any]) -> ImageView:
     """The decoded image, as [height, width] or [height, width, channels]."""
     image = image_of(sample)
+    if isinstance(image, ImageView):
+        return image
     if isinstance(image, bytes | bytearray | memoryview):
         raise TypeError("'image' is still encoded. Put ops.Decode() before this op.")
-    if not isinstance(image, np.ndarray):
+    if not isinstance(image, np.ndarray | Deferred):
         raise TypeError(f"'image' is a {type(image).__name__}. Give an array of pixels.")
-    if image.ndim not in (2, 3) or image.size == 0:
+    if len(image.shape) not in (2, 3) or 0 in image.shape:
         raise ValueError(f"'image' has shape {image.shape}. Give [height, width] or [height, width, channels].")
-    if image.ndim == 3 and image.shape[0] <= _MOST_CHANNELS < image.shape[2]:
+    if len(image.shape) == 3 and image.shape[0] <= _MOST_CHANNELS < image.shape[2]:
         raise ValueError(
             f"'image' has shape {image.shape}, which looks like [channels, height, width]. Put the channels last, "
             "and use ops.Normalize after every other image op."
         )
-    return image
+    return ImageView.of(image.array() if isinstance(image, Deferred) else image)

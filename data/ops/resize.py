@@ -1,43 +1,53 @@
-"""Scales images to one size."""
+"""Scales images."""
 
-from dataclasses import dataclass
+import dataclasses
 from typing import Any
 
-import cv2
 import numpy as np
 
 from restrike.data import checks
-from restrike.data.ops.image_field import pixels_of
+from restrike.data.deferred import DeferringOp
+from restrike.data.ops import geometry
+from restrike.data.ops.image_field import view_of
 
-_DTYPES = ("uint8", "uint16", "int16", "float32", "float64")
 
-
-@dataclass(frozen=True)
-class Resize:
-    """Scales `image` to `size`, which is (height, width). It averages areas when shrinking, so nothing aliases.
+@dataclasses.dataclass(frozen=True)
+class Resize(DeferringOp):
+    """Scales `image`, with an antialiased bilinear filter.
 
     >>> Resize((2, 3))({"image": np.zeros((8, 8, 3), np.uint8)}, np.random.default_rng(0))["image"].shape
     (2, 3, 3)
+
+    Args:
+        size: The new (height, width).
+        shorter_side: In place of `size`, the new length of the shorter side. The aspect ratio is kept.
+        longer_side: The same for the longer side. With both given, the one that makes the smaller image holds.
     """
 
-    size: tuple[int, int]
+    size: tuple[int, int] | None = None
+    _: dataclasses.KW_ONLY
+    shorter_side: int | None = None
+    longer_side: int | None = None
 
     def __post_init__(self) -> None:
-        # A lone number is refused because it means the shorter side in some libraries and a square in others.
-        if not isinstance(self.size, tuple | list) or len(self.size) != 2:
-            raise TypeError(f"size={self.size!r} is not a pair. Pass (height, width), as in ops.Resize((224, 224)).")
-        height = checks.whole_number("height", self.size[0], least=1)
-        width = checks.whole_number("width", self.size[1], least=1)
-        object.__setattr__(self, "size", (height, width))
+        sides = [name for name in ("shorter_side", "longer_side") if getattr(self, name) is not None]
+        if (self.size is None) != bool(sides):
+            raise TypeError("ops.Resize takes either (height, width), or shorter_side= or longer_side=. Pass one kind.")
+        for name in sides:
+            object.__setattr__(self, name, checks.whole_number(name, getattr(self, name), least=1))
+        if self.size is not None:
+            # A lone number is refused because it means the shorter side in some libraries and a square in others.
+            if not isinstance(self.size, tuple | list):
+                raise TypeError(
+                    f"size={self.size!r} is not a pair. Pass (height, width), or to keep the aspect ratio, "
+                    f"ops.Resize(shorter_side={self.size!r})."
+                )
+            object.__setattr__(self, "size", checks.height_and_width(self.size))
 
-    def __call__(self, sample: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
-        image = pixels_of(sample)
-        if image.dtype not in _DTYPES:
-            raise TypeError(f"'image' is {image.dtype}. Convert it to one of {', '.join(_DTYPES)}.")
-        channels = image.shape[2:]
-        # OpenCV averages areas only if neither side grows, so shrinking and growing are separate passes.
-        shrunk = (min(self.size[0], image.shape[0]), min(self.size[1], image.shape[1]))
-        for size, interpolation in ((shrunk, cv2.INTER_AREA), (self.size, cv2.INTER_LINEAR)):
-            if size != image.shape[:2]:
-                image = cv2.resize(image, size[::-1], interpolation=interpolation)
-        return {**sample, "image": image.reshape(*self.size, *channels)}  # OpenCV drops a lone channel.
+    def _plan(self, sample: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
+        return geometry.resize(sample, *(self.size or self._in_proportion(*view_of(sample).shape[:2])))
+
+    def _in_proportion(self, height: int, width: int) -> tuple[int, int]:
+        wanted = ((self.shorter_side, min(height, width)), (self.longer_side, max(height, width)))
+        scale = min(new / old for new, old in wanted if new is not None)
+        return max(1, round(height * scale)), max(1, round(width * scale))

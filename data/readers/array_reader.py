@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from restrike.data.buffers import Allocate
 from restrike.data.fingerprint import Fingerprint, array_fingerprint
-from restrike.data.stacking import aligned_empty
 from restrike.data.values import as_numpy, is_numeric, is_tensor
 
 
@@ -44,11 +44,11 @@ class ArrayReader:
             for name, array in self._fields.items()
         }
 
-    def gather(self, indices: np.ndarray) -> dict[str, Any]:
+    def gather(self, indices: np.ndarray, allocate: Allocate) -> dict[str, Any]:
         """A whole batch of numeric fields, with one NumPy call for each."""
         batch = {}
         for name, array in self._fields.items():
-            batch[name] = rows = aligned_empty((len(indices), *array.shape[1:]), array.dtype.newbyteorder("="))
+            batch[name] = rows = allocate((len(indices), *array.shape[1:]), array.dtype.newbyteorder("="))
             if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
                 array.take(indices, axis=0, out=rows, mode="clip")  # The default mode writes through a buffer.
             else:

@@ -1,0 +1,91 @@
+"""One batch in the making."""
+
+import threading
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from restrike.data.boxes import object_fields, pad_objects
+from restrike.data.deferred import Deferred, Scaling
+from restrike.data.schedule import BatchRows
+from restrike.data.stacking import check_same_fields, stack_field
+
+if TYPE_CHECKING:
+    from restrike.data.loading import Loader
+
+
+class Assembly:
+    """Any threads may `load` its rows, each row once. Then one of them calls `finish`."""
+
+    def __init__(self, loader: "Loader", rows: BatchRows) -> None:
+        self._loader, self._rows = loader, rows
+        # Plain arrays have no rows to load: they are gathered a field at a time.
+        self._indices = rows.indices.tolist() if loader.arrays is None else []
+        self.num_rows = len(self._indices)
+        self._samples: dict[int, dict[str, Any]] = {}
+        self._objects: dict[int, dict[str, np.ndarray]] = {}
+        self._images: np.ndarray | None = None
+        # For each row that was written straight into `_images`, what is left for the device to do.
+        self._scalings: dict[int, Scaling | None] = {}
+        self._lock = threading.Lock()
+
+    def load(self, row: int) -> None:
+        index = self._indices[row]
+        sample = self._loader.load_sample(self._rows.epoch, index, lambda image: self._place(row, image))
+        if "boxes" in sample and "box_format" in sample:
+            try:
+                self._objects[row] = object_fields(sample)
+            except ValueError as error:
+                raise ValueError(f"Cannot batch {self._name_row(row)}: {error}") from error
+        self._samples[row] = sample
+
+    def finish(self) -> Any:
+        """The batch, as a dict of arrays or on its way to the device."""
+        loader, rows = self._loader, self._rows
+        if loader.arrays is None:
+            batch, scaling = self._stack()
+        else:
+            batch, scaling = loader.arrays.gather(rows.indices, loader.allocate), None
+        batch["index"] = index = loader.allocate(rows.indices.shape, np.dtype(np.int64))
+        index[:] = rows.indices
+        index[rows.counted :] = -1
+        self._images = None
+        return batch if loader.stage is None else loader.stage.send(batch, scaling)
+
+    def _place(self, row: int, image: Deferred) -> np.ndarray:
+        written, scaling = (image, None) if self._loader.stage is None else image.for_device()
+        with self._lock:
+            if self._images is None:
+                self._images = self._loader.allocate((self.num_rows, *written.shape), written.dtype)
+        slot = self._images[row]
+        if (slot.shape, slot.dtype) != (written.shape, written.dtype):
+            return image.array()
+        written.write(slot)
+        self._scalings[row] = scaling
+        return slot
+
+    def _stack(self) -> tuple[dict[str, Any], Scaling | None]:
+        samples = [self._samples.pop(row) for row in range(self.num_rows)]
+        check_same_fields(samples, self._name_row)
+        ready: dict[str, Any] = {}
+        scaling = None
+        if len(self._scalings) == self.num_rows:
+            ready["image"], scaling = self._images, self._scalings[0]
+        else:  # The images are not all alike, so stacking either converts them or says how they differ.
+            for row, left_to_do in self._scalings.items():
+                if left_to_do is not None:
+                    samples[row]["image"] = left_to_do(samples[row]["image"])
+        batch = {
+            field: ready[field]
+            if field in ready
+            else stack_field(field, [sample[field] for sample in samples], self._name_row, self._loader.allocate)
+            for field in samples[0]
+            if field != "box_format" and field not in self._objects.get(0, ())
+        }
+        if self._objects:
+            objects = [self._objects.pop(row) for row in range(self.num_rows)]
+            batch.update(pad_objects(objects, self._loader.max_boxes, self._name_row, self._loader.allocate))
+        return batch, scaling
+
+    def _name_row(self, row: int) -> str:
+        return self._loader.name_sample(self._indices[row])

@@ -1,0 +1,91 @@
+"""Moves batches to a torch device, and normalises their images there. It imports torch."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from restrike.data.buffers import Allocate, BufferPool
+from restrike.data.deferred import Scaling
+
+
+class SentBatch(NamedTuple):
+    fields: dict[str, Any]
+    scaling: Scaling | None
+    arrival: Any = None
+
+
+class DeviceStage:
+    """`send` runs in a loading thread as soon as a batch is whole. `receive` runs in the consumer's, when it is due."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.allocate: Allocate = BufferPool().allocate
+        self._constants: dict[Scaling, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def send(self, batch: dict[str, Any], scaling: Scaling | None) -> SentBatch:
+        return SentBatch(
+            {field: self._copy(value) if isinstance(value, np.ndarray) else value for field, value in batch.items()},
+            scaling,
+        )
+
+    def receive(self, sent: SentBatch) -> dict[str, Any]:
+        if sent.scaling is None:
+            return sent.fields
+        if sent.scaling not in self._constants:
+            self._constants[sent.scaling] = (
+                torch.tensor(sent.scaling.offset, device=self.device),
+                torch.tensor(sent.scaling.divisor, device=self.device),
+            )
+        offset, divisor = self._constants[sent.scaling]
+        pixels = sent.fields["image"]
+        planes = pixels.unsqueeze(1) if pixels.ndim == 3 else pixels.permute(0, 3, 1, 2)
+        image = torch.empty(planes.shape, dtype=torch.float32, device=self.device)
+        # The host's two operations in the host's order, so that both round alike.
+        return {**sent.fields, "image": torch.sub(planes, offset, out=image).div_(divisor)}
+
+    def _copy(self, array: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(array).to(self.device)
+
+
+class CudaStage(DeviceStage):
+    """Batches are built in pinned memory and cross on a side stream, while the step before them runs."""
+
+    def __init__(self, device: torch.device) -> None:
+        # The current device is set for each thread, and the loading threads would take the first.
+        super().__init__(torch.device("cuda", torch.cuda.current_device()) if device.index is None else device)
+        self.allocate = self._allocate_pinned
+        self._stream = torch.cuda.Stream(self.device)
+
+    def send(self, batch: dict[str, Any], scaling: Scaling | None) -> SentBatch:
+        with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
+            return super().send(batch, scaling)._replace(arrival=self._stream.record_event())
+
+    def receive(self, sent: SentBatch) -> dict[str, Any]:
+        consumer = torch.cuda.current_stream(self.device)
+        consumer.wait_event(sent.arrival)
+        for value in sent.fields.values():
+            if isinstance(value, torch.Tensor):
+                # Or the side stream could reuse this memory while the consumer's kernels still read it.
+                value.record_stream(consumer)
+        return super().receive(sent)
+
+    def _allocate_pinned(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        with torch.cuda.device(self.device):
+            torch_dtype = torch.from_numpy(np.empty(0, dtype)).dtype
+            return torch.empty(shape, dtype=torch_dtype, device="cpu", pin_memory=True).numpy()
+
+    def _copy(self, array: np.ndarray) -> torch.Tensor:
+        # Copying from the pinned tensor itself tells torch not to hand its memory out again until the copy is done.
+        pinned: Any = array.base
+        return pinned.to(self.device, non_blocking=True)
+
+
+def checked_device(device: Any) -> torch.device:
+    try:
+        checked = torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(f"device={device!r} is not a torch device. Pass one such as 'cuda' or 'cuda:1'.") from error
+    if checked.type == "cuda" and (checked.index or 0) >= (count := torch.cuda.device_count()):
+        raise ValueError(f"device={device!r} is not there: torch sees {count} CUDA GPUs. Pass another, or None.")
+    return checked

@@ -1,0 +1,158 @@
+"""From the bytes of an image file to uint8 RGB pixels."""
+
+import hashlib
+
+import cv2
+import numpy as np
+import simplejpeg
+
+from restrike.data.deferred import BrokenImageError
+from restrike.data.images.cache import PixelCache
+from restrike.data.images.headers import JpegHeader, jpeg_header, stored_size
+
+MAX_PIXELS = 2**27
+
+_JPEG_START, _JPEG_SCAN, _JPEG_END = b"\xff\xd8", b"\xff\xda", b"\xff\xd9"
+# libjpeg's words for pixels that are lost, which OpenCV would fill with grey.
+_LOST_PIXELS = ("premature end", "bad huffman code", "bad arithmetic code", "instead of rst")
+# What libjpeg says of a plain file when it has written every row and finds data left over.
+_DATA_LEFT_OVER = "extraneous bytes before marker 0xd9"
+# The colour of a row is interpolated from the rows around it.
+_CONTEXT_ROWS = 4
+# simplejpeg is asked for a size, not a scale, and below this many pixels a side two scales can give the same size.
+_LEAST_REDUCED_SIDE = 8
+_OPENCV_REDUCTIONS = {
+    1: cv2.IMREAD_COLOR,
+    2: cv2.IMREAD_REDUCED_COLOR_2,
+    4: cv2.IMREAD_REDUCED_COLOR_4,
+    8: cv2.IMREAD_REDUCED_COLOR_8,
+}
+# EXIF orientations whose pixels are to be transposed, and then reversed along an axis.
+_TRANSPOSED, _ROWS_REVERSED, _COLUMNS_REVERSED = (5, 6, 7, 8), (3, 4, 7, 8), (2, 3, 6, 7)
+
+
+def open_image(
+    encoded: bytes, *, max_pixels: int = MAX_PIXELS, exif_rotation: bool = True, cache: PixelCache | None = None
+) -> "Jpeg | np.ndarray":
+    """A JPEG that is still to be decoded, or the pixels of any other format, which are read-only if cached."""
+    header = jpeg_header(encoded) if encoded.startswith(_JPEG_START) else None
+    size = stored_size(encoded) if header is None else header[:2]
+    if size is None or 0 in size:
+        raise _unknown(encoded)
+    if size[0] * size[1] > max_pixels:
+        raise BrokenImageError(
+            f"the image has {size[1]} x {size[0]} pixels, more than the limit of {max_pixels:,}. "
+            "Shrink the file, or pass a higher ops.Decode(max_pixels=...)."
+        )
+    # Known by its content, an entry is right whichever reader or op the bytes came from.
+    digest = b"" if cache is None else hashlib.sha256(encoded).digest()
+    if header is not None:
+        return Jpeg(encoded, header if exif_rotation else header._replace(orientation=1), cache, digest)
+    pixels = None if cache is None else cache.get(digest)
+    if pixels is None:
+        pixels = _decode_with_opencv(
+            encoded, cv2.IMREAD_COLOR | (0 if exif_rotation else cv2.IMREAD_IGNORE_ORIENTATION)
+        )
+        if cache is not None:
+            cache.offer(digest, pixels)
+    return pixels
+
+
+class Jpeg:
+    """Decodes no more rows, and at no larger a scale, than it is asked for."""
+
+    dtype = np.dtype(np.uint8)
+
+    def __init__(self, encoded: bytes, header: JpegHeader, cache: PixelCache | None, digest: bytes) -> None:
+        self._encoded, self._header, self._cache, self._digest = encoded, header, cache, digest
+        height, width = header.height, header.width
+        self.shape = (width, height, 3) if header.orientation in _TRANSPOSED else (height, width, 3)
+
+    def reduction_within(self, shrinkage: float) -> int:
+        """The most that libjpeg may divide each side by, if the image is to shrink by `shrinkage` anyway."""
+        most = min(shrinkage, min(self.shape[:2]) / _LEAST_REDUCED_SIDE)
+        return 8 if most >= 8 else 4 if most >= 4 else 2 if most >= 2 else 1
+
+    def margins(self, reduction: int) -> tuple[int, int]:
+        """Full-scale rows above and columns left of the image. Reduced sizes round up, and turning moves the excess."""
+        orientation = self._header.orientation
+        return (
+            -self.shape[0] % reduction if orientation in _ROWS_REVERSED else 0,
+            -self.shape[1] % reduction if orientation in _COLUMNS_REVERSED else 0,
+        )
+
+    def decode(self, reduction: int = 1, rows: int | None = None) -> np.ndarray:
+        """The upright image with each side divided by `reduction`. Only its first `rows` rows may be relied on."""
+        header, cache, key = self._header, self._cache, (self._digest, reduction)
+        if cache is not None:
+            if (cached := cache.get(key)) is not None:
+                return cached
+            if not cache.has_room(_divided(header.height, reduction) * _divided(header.width, reduction) * 3):
+                cache = None
+        height = header.height
+        if rows is not None and cache is None and header.orientation == 1 and header.height_offset is not None:
+            height = min(height, max(rows + _CONTEXT_ROWS, _LEAST_REDUCED_SIDE) * reduction)
+        pixels = _upright(self._decode_stored(height, reduction), header.orientation)
+        if cache is not None:
+            cache.offer(key, pixels)
+        return pixels
+
+    def _decode_stored(self, height: int, reduction: int) -> np.ndarray:
+        encoded, offset = self._encoded, self._header.height_offset
+        if offset is not None and height < self._header.height:
+            # libjpeg stops where the header says that the image ends, which simplejpeg has no other way to ask for.
+            encoded = b"".join((encoded[:offset], height.to_bytes(2, "big"), memoryview(encoded)[offset + 2 :]))
+        rows, columns = _divided(height, reduction), _divided(self._header.width, reduction)
+        pixels = np.empty((rows, columns, 3), np.uint8)
+        scale = {"min_height": rows, "min_width": columns} if reduction > 1 else {}
+        try:
+            if offset is None:
+                return simplejpeg.decode_jpeg(encoded, "RGB", strict=True, **scale)
+            simplejpeg.decode_jpeg(encoded, "RGB", buffer=pixels, strict=True, **scale)
+        except ValueError as error:
+            if offset is None or _DATA_LEFT_OVER not in str(error):
+                return self._decode_refused(reduction, error)
+        return pixels
+
+    def _decode_refused(self, reduction: int, error: ValueError) -> np.ndarray:
+        cut_short = self._encoded.rfind(_JPEG_END) <= self._encoded.rfind(_JPEG_SCAN)
+        if cut_short or any(words in str(error).lower() for words in _LOST_PIXELS):
+            raise _unreadable(f"it is cut short or damaged ({error})") from error
+        # Real data sets hold whole JPEGs that simplejpeg refuses, for a rare subsampling or a few stray bytes.
+        return _decode_with_opencv(self._encoded, _OPENCV_REDUCTIONS[reduction] | cv2.IMREAD_IGNORE_ORIENTATION)
+
+
+def _divided(side: int, reduction: int) -> int:
+    return -(-side // reduction)
+
+
+def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
+    if orientation in _TRANSPOSED:
+        pixels = cv2.transpose(pixels)
+    if orientation in _ROWS_REVERSED:
+        pixels = cv2.flip(pixels, 0)
+    if orientation in _COLUMNS_REVERSED:
+        pixels = cv2.flip(pixels, 1)
+    return pixels
+
+
+def _decode_with_opencv(encoded: bytes, flags: int) -> np.ndarray:
+    try:
+        pixels = cv2.imdecode(np.frombuffer(encoded, np.uint8), flags)
+    except cv2.error as error:
+        raise _unreadable(f"OpenCV refuses it ({str(error).strip()})") from error
+    if pixels is None:
+        raise _unknown(encoded)
+    return cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB, pixels)
+
+
+def _unknown(encoded: bytes) -> BrokenImageError:
+    if not encoded:
+        return _unreadable("it is empty")
+    return _unreadable(f"it is damaged or of an unknown format, and starts with {encoded[:16]!r}")
+
+
+def _unreadable(cause: str) -> BrokenImageError:
+    return BrokenImageError(
+        f"the image cannot be decoded: {cause}. Replace or remove the file, or give the reader skip_broken=True."
+    )

@@ -1,0 +1,101 @@
+"""What an image file says about itself, read without decoding any pixel."""
+
+import re
+import struct
+from typing import NamedTuple
+
+_WIDTH_TAG, _HEIGHT_TAG, _ORIENTATION_TAG = 0x0100, 0x0101, 0x0112
+_TIFF_INTEGERS = {3: "H", 4: "I", 16: "Q"}
+_MOST_TIFF_ENTRIES = 4096
+_APP1, _RESTART_INTERVAL, _START_OF_SCAN = 0xE1, 0xDD, 0xDA
+_SEQUENTIAL_FRAMES = (0xC0, 0xC1)
+_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_JPEG_SEGMENT = re.compile(rb"\xff([\xc0-\xcf\xda-\xfe])(..)", re.DOTALL)
+_PNM_SIZE = re.compile(rb"P[1-6](?:\s|#[^\n]*\n)+(\d{1,10})(?:\s|#[^\n]*\n)+(\d{1,10})")
+
+
+class JpegHeader(NamedTuple):
+    height: int
+    width: int
+    orientation: int
+    # Where the height is stored, if the file is one plain run of rows from top to bottom.
+    height_offset: int | None
+
+
+def jpeg_header(jpeg: bytes) -> JpegHeader | None:
+    frame = exif = None
+    plain, position = True, 2
+    while segment := _JPEG_SEGMENT.search(jpeg, position):
+        marker, body = segment[1][0], segment.end()
+        plain &= segment.start() == position
+        position = body - 2 + max(int.from_bytes(segment[2], "big"), 2)
+        if marker in _FRAMES and frame is None:
+            frame = body
+            plain &= marker in _SEQUENTIAL_FRAMES
+        elif marker == _APP1 and exif is None and jpeg.startswith(b"Exif\0", body):
+            exif = jpeg[body + 6 : position]
+        elif marker == _RESTART_INTERVAL:
+            plain &= not any(jpeg[body:position])
+        elif marker == _START_OF_SCAN:
+            if frame is None or frame + 6 > body or body >= len(jpeg):
+                return None
+            height, width, components = struct.unpack_from(">HHB", jpeg, frame + 1)
+            plain &= components == jpeg[body] and components in (1, 3)
+            orientation = _tiff_tags(exif).get(_ORIENTATION_TAG, 1) if exif else 1
+            return JpegHeader(height, width, orientation if 1 <= orientation <= 8 else 1, frame + 1 if plain else None)
+    return None
+
+
+def stored_size(encoded: bytes) -> tuple[int, int] | None:
+    """(height, width) of a PNG, WebP, BMP, TIFF, GIF or PNM file, or None if it is none of them."""
+    try:
+        width, height = _width_and_height(encoded)
+    except (struct.error, LookupError):
+        return None
+    return abs(height), abs(width)  # A BMP stored from the top down has a negative height.
+
+
+def _width_and_height(encoded: bytes) -> tuple[int, ...]:
+    if encoded.startswith(b"\x89PNG"):
+        return struct.unpack_from(">II", encoded, 16)
+    if encoded.startswith(b"RIFF") and encoded.startswith(b"WEBP", 8):
+        return _webp_width_and_height(encoded)
+    if encoded.startswith(b"BM"):
+        return struct.unpack_from("<HH" if encoded[14] == 12 else "<ii", encoded, 18)
+    if encoded.startswith(b"GIF8"):
+        return struct.unpack_from("<HH", encoded, 6)
+    if encoded.startswith((b"II", b"MM")):
+        tags = _tiff_tags(encoded)
+        return tags[_WIDTH_TAG], tags[_HEIGHT_TAG]
+    if size := _PNM_SIZE.match(encoded):
+        return int(size[1]), int(size[2])
+    raise LookupError
+
+
+def _webp_width_and_height(webp: bytes) -> tuple[int, int]:
+    if webp.startswith(b"VP8X", 12):
+        return int.from_bytes(webp[24:27], "little") + 1, int.from_bytes(webp[27:30], "little") + 1
+    if webp.startswith(b"VP8L", 12):
+        (bits,) = struct.unpack_from("<I", webp, 21)
+        return (bits & 0x3FFF) + 1, (bits >> 14 & 0x3FFF) + 1
+    width, height = struct.unpack_from("<HH", webp, 26)
+    return width & 0x3FFF, height & 0x3FFF
+
+
+def _tiff_tags(tiff: bytes) -> dict[int, int]:
+    """The integers in the first directory of a TIFF or BigTIFF file, or of EXIF data, which has the same layout."""
+    endian = "<" if tiff.startswith(b"II") else ">"
+    big = b"+" in tiff[2:4]
+    start, count, entry = (
+        struct.Struct(endian + layout) for layout in (("8xQ", "Q", "HHQ8s") if big else ("4xI", "H", "HHI4s"))
+    )
+    tags: dict[int, int] = {}
+    try:
+        (directory,) = start.unpack_from(tiff)
+        for place in range(min(count.unpack_from(tiff, directory)[0], _MOST_TIFF_ENTRIES)):
+            tag, kind, _, value = entry.unpack_from(tiff, directory + count.size + entry.size * place)
+            if kind in _TIFF_INTEGERS and tag in (_WIDTH_TAG, _HEIGHT_TAG, _ORIENTATION_TAG):
+                tags.setdefault(tag, struct.unpack_from(endian + _TIFF_INTEGERS[kind], value)[0])
+    except (struct.error, OverflowError):
+        pass  # Damaged metadata is no reason to refuse good pixels.
+    return tags

@@ -1,0 +1,58 @@
+"""Antialiased resizing, from OpenCV's quickest kernels.
+
+OpenCV's bilinear filter aliases when it shrinks, and its area filter is slow. A blur and then the bilinear filter
+costs half as much, and together they are as wide as the triangle filter of Pillow and torchvision.
+"""
+
+from functools import lru_cache
+
+import cv2
+import numpy as np
+
+DTYPES = tuple(map(np.dtype, ("uint8", "uint16", "int16", "float32", "float64")))
+
+# Beyond this the blur grows so wide that the area filter is the quicker way to do most of the shrinking.
+_MOST_BLURRED_SHRINKAGE = 5
+# Shrinkages are rounded to this many steps per unit, so that their kernels can be kept.
+_STEPS = 64
+
+
+def resize(pixels: np.ndarray, height: int, width: int, out: np.ndarray | None = None) -> np.ndarray:
+    rows, columns = pixels.shape[:2]
+    most = _MOST_BLURRED_SHRINKAGE
+    if rows > most * height or columns > most * width:
+        rows, columns = min(rows, 3 * height), min(columns, 3 * width)
+        pixels = cv2.resize(pixels, (columns, rows), interpolation=cv2.INTER_AREA)
+    blurred = _blur(pixels, rows / height, columns / width)
+    return cv2.resize(blurred, (width, height), out, interpolation=cv2.INTER_LINEAR)
+
+
+def resize_window(
+    pixels: np.ndarray, window: tuple[float, ...], height: int, width: int, out: np.ndarray | None = None
+) -> np.ndarray:
+    """Resizes the `window` (top, left, rows, columns), whose edges lie within the outermost pixels."""
+    top, left, rows, columns = window
+    down, across = rows / height, columns / width
+    if max(down, across) > _MOST_BLURRED_SHRINKAGE:  # The edges are then off by a fifth of a pixel at most.
+        return resize(pixels, height, width, out)
+    to_source = np.array([[across, 0, left + (across - 1) / 2], [0, down, top + (down - 1) / 2]])
+    flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+    return cv2.warpAffine(_blur(pixels, down, across), to_source, (width, height), out, flags, cv2.BORDER_REPLICATE)
+
+
+def _blur(pixels: np.ndarray, down: float, across: float) -> np.ndarray:
+    if down <= 1 and across <= 1:
+        return pixels
+    kernels = _kernel(round(max(across, 1) * _STEPS)), _kernel(round(max(down, 1) * _STEPS))
+    return cv2.sepFilter2D(pixels, -1, *kernels, borderType=cv2.BORDER_REPLICATE)
+
+
+@lru_cache(maxsize=_MOST_BLURRED_SHRINKAGE * _STEPS)
+def _kernel(steps: int) -> np.ndarray:
+    """A mix of the two nearest whole triangles, with the variance that bilinear sampling lacks at this shrinkage."""
+    shrinkage = steps / _STEPS
+    narrow = int(shrinkage)
+    share = (shrinkage**2 - narrow**2) / (2 * narrow + 1)
+    distances = np.abs(np.arange(-narrow, narrow + 1))
+    kernel = (1 - share) * (narrow - distances) / narrow**2 + share * (narrow + 1 - distances) / (narrow + 1) ** 2
+    return kernel.astype(np.float32)

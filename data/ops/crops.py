@@ -1,0 +1,89 @@
+"""Cuts a window out of an image. Boxes are clipped to it, and objects outside it are dropped."""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+
+from restrike.data import checks
+from restrike.data.deferred import DeferringOp
+from restrike.data.ops import geometry
+from restrike.data.ops.image_field import view_of
+
+_ATTEMPTS = 10
+
+
+@dataclasses.dataclass(frozen=True)
+class _Crop(DeferringOp):
+    size: int | tuple[int, int]
+    _size: tuple[int, int] = dataclasses.field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_size", checks.height_and_width(self.size))
+
+    def _slack(self, sample: dict[str, Any]) -> tuple[int, int]:
+        """The rows and columns that the crop leaves out."""
+        view, (height, width) = view_of(sample), self._size
+        if view.height < height or view.width < width:
+            raise ValueError(
+                f"the image's height and width, {view.shape[:2]}, are too small for a crop of {self._size}. "
+                f"Put ops.Resize(shorter_side={max(self._size)}) or ops.Pad({self._size}) before this op."
+            )
+        return view.height - height, view.width - width
+
+
+class CenterCrop(_Crop):
+    """Keeps the middle of `image`. `size` is (height, width), or the side of a square."""
+
+    def _plan(self, sample: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
+        rows, columns = self._slack(sample)
+        return geometry.crop(sample, round(rows / 2), round(columns / 2), *self._size)  # torchvision's rounding
+
+
+class RandomCrop(_Crop):
+    """Keeps a window at a random place in `image`. `size` is (height, width), or the side of a square."""
+
+    def _plan(self, sample: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
+        rows, columns = self._slack(sample)
+        down, across = rng.random(2).tolist()
+        return geometry.crop(sample, int(down * (rows + 1)), int(across * (columns + 1)), *self._size)
+
+
+@dataclasses.dataclass(frozen=True)
+class RandomResizedCrop(_Crop):
+    """Scales a random window of `image` to `size`. Windows are distributed as torchvision's are.
+
+    >>> RandomResizedCrop(4)({"image": np.zeros((9, 7, 3), np.uint8)}, np.random.default_rng(0))["image"].shape
+    (4, 4, 3)
+
+    Args:
+        size: (height, width), or the side of a square.
+        scale: The least and the most of the image's area that the window covers.
+        ratio: The lowest and the highest ratio of the window's width to its height.
+    """
+
+    scale: tuple[float, float] = (0.08, 1.0)
+    ratio: tuple[float, float] = (3 / 4, 4 / 3)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "scale", checks.interval("scale", self.scale, least=0, most=1))
+        object.__setattr__(self, "ratio", checks.interval("ratio", self.ratio, least=0.001, most=1000))
+
+    def _plan(self, sample: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
+        view = view_of(sample)
+        return geometry.resize(geometry.crop(sample, *self._window(view.height, view.width, rng)), *self._size)
+
+    def _window(self, rows: int, columns: int, rng: np.random.Generator) -> tuple[int, int, int, int]:
+        (least, most), (narrowest, widest) = self.scale, self.ratio
+        for _ in range(_ATTEMPTS):
+            extent, shape, down, across = rng.random(4).tolist()
+            area = rows * columns * (least + extent * (most - least))
+            ratio = narrowest * (widest / narrowest) ** shape
+            height, width = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
+            if 0 < height <= rows and 0 < width <= columns:
+                return int(down * (rows - height + 1)), int(across * (columns - width + 1)), height, width
+        # The largest window in the middle whose ratio is allowed.
+        height, width = min(rows, max(1, round(columns / narrowest))), min(columns, max(1, round(rows * widest)))
+        return (rows - height) // 2, (columns - width) // 2, height, width

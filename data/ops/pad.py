@@ -1,0 +1,48 @@
+"""Brings images to one size without scaling them."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from restrike.data import checks
+from restrike.data.deferred import DeferringOp
+from restrike.data.ops import geometry
+from restrike.data.ops.image_field import view_of
+
+
+@dataclasses.dataclass(frozen=True)
+class Pad(DeferringOp):
+    """Extends `image` to at least `size`, at the bottom and the right. A side that is long enough stays as it is.
+
+    >>> Pad((1, 3), fill=9)({"image": np.uint8([[1]])}, np.random.default_rng(0))["image"].tolist()
+    [[1, 9, 9]]
+
+    Args:
+        size: (height, width), or the side of a square.
+        fill: The value of the new pixels, on the image's own scale: one number, or one per channel.
+        centered: Whether the padding is shared between opposite sides.
+    """
+
+    size: int | tuple[int, int]
+    _: dataclasses.KW_ONLY
+    fill: float | Sequence[float] = 0
+    centered: bool = False
+
+    def __post_init__(self) -> None:
+        checks.height_and_width(self.size)
+        checks.flags(centered=self.centered)
+        object.__setattr__(self, "fill", checks.per_channel("fill", self.fill))
+
+    def _plan(self, sample: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
+        view, fill = view_of(sample), np.array(self.fill)
+        fits = view.dtype.kind == "f" or np.array_equal(fill.astype(view.dtype), fill)
+        if not fits or fill.shape not in ((1,), view.shape[2:]):
+            raise ValueError(
+                f"fill={self.fill} does not suit a {view.dtype} image of shape {view.shape}. "
+                "Pass one value that its pixels can hold, or one per channel."
+            )
+        height, width = map(max, checks.height_and_width(self.size), view.shape)
+        top, left = ((height - view.height) // 2, (width - view.width) // 2) if self.centered else (0, 0)
+        return geometry.pad(sample, top, left, height, width, fill)
