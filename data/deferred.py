@@ -4,13 +4,32 @@ Only the built-in ops ever see such a description. Any other op, and whoever cal
 """
 
 from abc import ABC, abstractmethod
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
 
 class BrokenImageError(ValueError):
     """Raised by decoding, which may run several ops after `ops.Decode`."""
+
+    def __init__(self, fault: str, cure: str) -> None:
+        super().__init__(fault, cure)
+        self.fault = fault
+
+    def __str__(self) -> str:
+        return ". ".join(self.args)
+
+
+@dataclass(frozen=True)
+class UnreadFile:
+    """Stands for a file's bytes on the way to `ops.Decode`, which has no need of them if it has the image cached."""
+
+    path: str
+
+    def read(self) -> bytes:
+        with open(self.path, "rb", buffering=0) as file:
+            return file.read()
 
 
 class Scaling(Protocol):
@@ -43,6 +62,8 @@ class Deferred(ABC):
 
 
 class DeferringOp(ABC):
+    _takes_unread_files: ClassVar[bool] = False
+
     @abstractmethod
     def _plan(self, sample: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
         """As a call, except that `image` may be `Deferred`, both in `sample` and in the result."""
@@ -51,11 +72,13 @@ class DeferringOp(ABC):
         return computed(self._plan(sample, rng))
 
 
-def run_op(op: Any, sample: dict[str, Any], rng: np.random.Generator) -> Any:
+def defers(op: Any) -> bool:
     # A subclass that has its own `__call__` expects it to be called.
-    if type(op).__call__ is DeferringOp.__call__:
-        return op._plan(sample, rng)
-    return op(computed(sample), rng)
+    return type(op).__call__ is DeferringOp.__call__
+
+
+def run_op(op: Any, sample: dict[str, Any], rng: np.random.Generator) -> Any:
+    return op._plan(sample, rng) if defers(op) else op(computed(sample), rng)
 
 
 def computed(sample: dict[str, Any]) -> dict[str, Any]:

@@ -26,6 +26,8 @@ _PHRASES = {
     "subset_of": "it was a subset of {saved} samples and is now a subset of {current}",
     "fields": "its fields were {saved} and are now {current}",
     "files": "its file names or labels are different",
+    "objects": "it had {saved} annotated objects and now has {current}",
+    "annotations": "its boxes or their labels are different",
     "values": "the values in its arrays are different",
     "indices": "it is a subset with different indices (is the split seeded?)",
     "parts": "the data sets that it joins are different, or in another order",

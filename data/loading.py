@@ -1,16 +1,17 @@
 """Loads samples through a pipeline's reader and ops, and makes a batch of them."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from restrike.data.assembly import Assembly
 from restrike.data.buffers import BufferPool
-from restrike.data.deferred import BrokenImageError, Deferred, run_op
+from restrike.data.deferred import BrokenImageError, Deferred, UnreadFile, defers, run_op
 from restrike.data.order import sample_generator
 from restrike.data.readers.array_reader import ArrayReader
+from restrike.data.readers.image_files import ImageFileReader
 from restrike.data.schedule import BatchRows, Schedule
 from restrike.data.threads import default_threads
 from restrike.data.values import as_numpy
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 
 # Below this size, copying a batch costs less than waking a thread to do it.
 _SMALL_BATCH_BYTES = 1 << 20
+_MUTABLE = (np.ndarray, list, tuple, dict, set, bytearray)
+_UNDECODED = (UnreadFile, bytes, bytearray, memoryview, np.ndarray)
 
 
 class Loader:
@@ -28,6 +31,7 @@ class Loader:
 
     def __init__(self, pipeline: "Pipeline", schedule: Schedule, stage: "DeviceStage | None") -> None:
         self._reader, self._ops, self._seed = pipeline.reader, pipeline.ops, pipeline.seed
+        self._read = _way_to_read(self._reader, self._ops)
         self.stage = stage
         self.allocate = BufferPool().allocate if stage is None else stage.allocate
         self.max_boxes: int | None = getattr(self._reader, "max_boxes", None)
@@ -40,14 +44,14 @@ class Loader:
         """`place` computes the image if the last ops deferred it."""
         op_position = deferring_position = None
         try:
-            sample = _as_sample(self._reader[index], "Wrap a dataset of tuples in readers.dataset(...).")
+            sample = _as_sample(self._read(index), "Wrap a dataset of tuples in readers.dataset(...).")
             sample = {field: as_numpy(value) for field, value in sample.items()}
             if self._ops:
                 # Ops may edit in place, and what a reader returns is often a view of the user's data.
                 sample = {field: _private_copy(value) for field, value in sample.items()}
                 rng = sample_generator(self._seed, epoch, index)
                 for op_position, op in enumerate(self._ops):
-                    if isinstance(sample.get("image"), bytes | np.ndarray):
+                    if isinstance(sample.get("image"), _UNDECODED):
                         deferring_position = op_position
                     # An op that builds a new dict need not know about `box_format`.
                     box_format = sample.get("box_format")
@@ -93,8 +97,15 @@ class Loader:
         return f"ops[{op_position}] ({getattr(op, '__name__', type(op).__name__)})"
 
 
+def _way_to_read(reader: Any, ops: Sequence[Any]) -> Callable[[int], Any]:
+    plain_reader = type(reader).__getitem__ is ImageFileReader.__getitem__
+    if plain_reader and ops and defers(ops[0]) and ops[0]._takes_unread_files:
+        return reader._unread_sample
+    return reader.__getitem__
+
+
 def _as_sample(returned: Any, cure: str) -> dict[str, Any]:
-    if not isinstance(returned, Mapping):
+    if not isinstance(returned, (dict, Mapping)):
         raise TypeError(f"it returned {type(returned).__name__}, not a dict. {cure}")
     return dict(returned)
 
@@ -102,4 +113,4 @@ def _as_sample(returned: Any, cure: str) -> dict[str, Any]:
 def _private_copy(value: Any) -> Any:
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         return np.array(value)
-    return copy.deepcopy(value) if isinstance(value, np.ndarray | list | tuple | dict | set | bytearray) else value
+    return copy.deepcopy(value) if isinstance(value, _MUTABLE) else value

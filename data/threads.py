@@ -54,12 +54,11 @@ class _SerialOpenCV:
         if holder in self._holders or (cv2 := sys.modules.get("cv2")) is None:
             return
         with self._lock:
-            first = not self._holders
-            self._holders.add(holder)
-            if first:
+            if not self._holders:
                 self._threads_before = cv2.getNumThreads()
-                # Not 1, which joins OpenCV's threads, and so hangs in a forked process.
-                cv2.setNumThreads(0)
+            self._holders.add(holder)
+            # Not 1, which joins OpenCV's threads, and so hangs in a forked process.
+            cv2.setNumThreads(0)
 
     def release(self, holder: object) -> None:
         with self._lock:

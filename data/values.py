@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+_ORDINARY = frozenset({np.ndarray, int, float, str, bytes})
+
 
 def is_tensor(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
@@ -12,6 +14,8 @@ def is_tensor(value: Any) -> bool:
 
 def as_numpy(value: Any) -> Any:
     """A tensor or PIL image as an array, sharing memory where it can. Anything else is returned as it is."""
+    if type(value) in _ORDINARY:
+        return value
     if is_tensor(value):
         return value.detach().numpy()
     if isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ())):

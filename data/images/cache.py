@@ -6,10 +6,8 @@ import weakref
 from collections.abc import Hashable
 from typing import Any
 
-import numpy as np
-
 # The key, the array's own header and the dict's slot, so that many tiny images keep to the bound too.
-_ENTRY_BYTES = 400
+_ENTRY_BYTES = 512
 
 
 class PixelCache:
@@ -17,22 +15,21 @@ class PixelCache:
 
     def __init__(self, capacity: int) -> None:
         self._capacity = self._room = capacity
-        self._entries: dict[Hashable, np.ndarray] = {}
+        self._entries: dict[Hashable, Any] = {}
         self._lock = threading.Lock()
         _caches.add(self)
 
-    def get(self, key: Hashable) -> np.ndarray | None:
+    def get(self, key: Hashable) -> Any:
         return self._entries.get(key)
 
     def has_room(self, size: int) -> bool:
         return size + _ENTRY_BYTES <= self._room
 
-    def offer(self, key: Hashable, pixels: np.ndarray) -> None:
+    def offer(self, key: Hashable, value: Any, size: int) -> None:
         with self._lock:
-            if key not in self._entries and self.has_room(pixels.nbytes):
-                pixels.flags.writeable = False
-                self._entries[key] = pixels
-                self._room -= pixels.nbytes + _ENTRY_BYTES
+            if key not in self._entries and self.has_room(size):
+                self._entries[key] = value
+                self._room -= size + _ENTRY_BYTES
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PixelCache, (self._capacity,)  # A copy starts empty.

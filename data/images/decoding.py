@@ -1,12 +1,13 @@
 """From the bytes of an image file to uint8 RGB pixels."""
 
 import hashlib
+from collections.abc import Hashable
 
 import cv2
 import numpy as np
 import simplejpeg
 
-from restrike.data.deferred import BrokenImageError
+from restrike.data.deferred import BrokenImageError, UnreadFile
 from restrike.data.images.cache import PixelCache
 from restrike.data.images.headers import JpegHeader, jpeg_header, stored_size
 
@@ -32,30 +33,44 @@ _TRANSPOSED, _ROWS_REVERSED, _COLUMNS_REVERSED = (5, 6, 7, 8), (3, 4, 7, 8), (2,
 
 
 def open_image(
-    encoded: bytes, *, max_pixels: int = MAX_PIXELS, exif_rotation: bool = True, cache: PixelCache | None = None
+    file: bytes | UnreadFile,
+    *,
+    max_pixels: int = MAX_PIXELS,
+    exif_rotation: bool = True,
+    cache: PixelCache | None = None,
 ) -> "Jpeg | np.ndarray":
-    """A JPEG that is still to be decoded, or the pixels of any other format, which are read-only if cached."""
+    """A JPEG that is still to be decoded, or the pixels of any other format. Cached pixels must not be written to."""
+    key: Hashable = None
+    if cache is not None:
+        # Bytes are known by their content, since a reader or an op may give other ones in each epoch.
+        key = file.path if isinstance(file, UnreadFile) else hashlib.sha256(file).digest()
+        if (cached := cache.get(key)) is not None:
+            return Jpeg(file, cached, cache, key) if isinstance(cached, JpegHeader) else cached
+    encoded = _read(file)
     header = jpeg_header(encoded) if encoded.startswith(_JPEG_START) else None
     size = stored_size(encoded) if header is None else header[:2]
     if size is None or 0 in size:
         raise _unknown(encoded)
     if size[0] * size[1] > max_pixels:
         raise BrokenImageError(
-            f"the image has {size[1]} x {size[0]} pixels, more than the limit of {max_pixels:,}. "
-            "Shrink the file, or pass a higher ops.Decode(max_pixels=...)."
+            f"the image has {size[1]} x {size[0]} pixels, more than the limit of {max_pixels:,}",
+            "Shrink the file, or pass a higher ops.Decode(max_pixels=...).",
         )
-    # Known by its content, an entry is right whichever reader or op the bytes came from.
-    digest = b"" if cache is None else hashlib.sha256(encoded).digest()
     if header is not None:
-        return Jpeg(encoded, header if exif_rotation else header._replace(orientation=1), cache, digest)
-    pixels = None if cache is None else cache.get(digest)
-    if pixels is None:
-        pixels = _decode_with_opencv(
-            encoded, cv2.IMREAD_COLOR | (0 if exif_rotation else cv2.IMREAD_IGNORE_ORIENTATION)
-        )
+        header = header if exif_rotation else header._replace(orientation=1)
         if cache is not None:
-            cache.offer(digest, pixels)
+            cache.offer(key, header, 0)
+        return Jpeg(encoded, header, cache, key)
+    pixels = _decode_with_opencv(encoded, cv2.IMREAD_COLOR | (0 if exif_rotation else cv2.IMREAD_IGNORE_ORIENTATION))
+    if cache is not None:
+        cache.offer(key, pixels, pixels.nbytes)
     return pixels
+
+
+def check_decodes(encoded: bytes) -> None:
+    """Raises what decoding the whole image would."""
+    if isinstance(image := open_image(encoded), Jpeg):
+        image.decode(image.reduction_within(8))  # This reads all of the data, at less cost.
 
 
 class Jpeg:
@@ -63,8 +78,8 @@ class Jpeg:
 
     dtype = np.dtype(np.uint8)
 
-    def __init__(self, encoded: bytes, header: JpegHeader, cache: PixelCache | None, digest: bytes) -> None:
-        self._encoded, self._header, self._cache, self._digest = encoded, header, cache, digest
+    def __init__(self, file: bytes | UnreadFile, header: JpegHeader, cache: PixelCache | None, key: Hashable) -> None:
+        self._file, self._header, self._cache, self._key = file, header, cache, key
         height, width = header.height, header.width
         self.shape = (width, height, 3) if header.orientation in _TRANSPOSED else (height, width, 3)
 
@@ -83,7 +98,7 @@ class Jpeg:
 
     def decode(self, reduction: int = 1, rows: int | None = None) -> np.ndarray:
         """The upright image with each side divided by `reduction`. Only its first `rows` rows may be relied on."""
-        header, cache, key = self._header, self._cache, (self._digest, reduction)
+        header, cache, key = self._header, self._cache, (self._key, reduction)
         if cache is not None:
             if (cached := cache.get(key)) is not None:
                 return cached
@@ -94,11 +109,12 @@ class Jpeg:
             height = min(height, max(rows + _CONTEXT_ROWS, _LEAST_REDUCED_SIDE) * reduction)
         pixels = _upright(self._decode_stored(height, reduction), header.orientation)
         if cache is not None:
-            cache.offer(key, pixels)
+            cache.offer(key, pixels, pixels.nbytes)
         return pixels
 
     def _decode_stored(self, height: int, reduction: int) -> np.ndarray:
-        encoded, offset = self._encoded, self._header.height_offset
+        encoded = whole = _read(self._file)
+        offset = self._header.height_offset
         if offset is not None and height < self._header.height:
             # libjpeg stops where the header says that the image ends, which simplejpeg has no other way to ask for.
             encoded = b"".join((encoded[:offset], height.to_bytes(2, "big"), memoryview(encoded)[offset + 2 :]))
@@ -111,15 +127,20 @@ class Jpeg:
             simplejpeg.decode_jpeg(encoded, "RGB", buffer=pixels, strict=True, **scale)
         except ValueError as error:
             if offset is None or _DATA_LEFT_OVER not in str(error):
-                return self._decode_refused(reduction, error)
+                return _decode_refused_jpeg(whole, reduction, error)
         return pixels
 
-    def _decode_refused(self, reduction: int, error: ValueError) -> np.ndarray:
-        cut_short = self._encoded.rfind(_JPEG_END) <= self._encoded.rfind(_JPEG_SCAN)
-        if cut_short or any(words in str(error).lower() for words in _LOST_PIXELS):
-            raise _unreadable(f"it is cut short or damaged ({error})") from error
-        # Real data sets hold whole JPEGs that simplejpeg refuses, for a rare subsampling or a few stray bytes.
-        return _decode_with_opencv(self._encoded, _OPENCV_REDUCTIONS[reduction] | cv2.IMREAD_IGNORE_ORIENTATION)
+
+def _decode_refused_jpeg(encoded: bytes, reduction: int, error: ValueError) -> np.ndarray:
+    cut_short = encoded.rfind(_JPEG_END) <= encoded.rfind(_JPEG_SCAN)
+    if cut_short or any(words in str(error).lower() for words in _LOST_PIXELS):
+        raise _unreadable(f"it is cut short or damaged ({error})") from error
+    # Real data sets hold whole JPEGs that simplejpeg refuses, for a rare subsampling or a few stray bytes.
+    return _decode_with_opencv(encoded, _OPENCV_REDUCTIONS[reduction] | cv2.IMREAD_IGNORE_ORIENTATION)
+
+
+def _read(file: bytes | UnreadFile) -> bytes:
+    return file.read() if isinstance(file, UnreadFile) else file
 
 
 def _divided(side: int, reduction: int) -> int:
@@ -154,5 +175,5 @@ def _unknown(encoded: bytes) -> BrokenImageError:
 
 def _unreadable(cause: str) -> BrokenImageError:
     return BrokenImageError(
-        f"the image cannot be decoded: {cause}. Replace or remove the file, or give the reader skip_broken=True."
+        f"the image cannot be decoded: {cause}", "Replace or remove the file, or give the reader skip_broken=True."
     )

@@ -4,6 +4,7 @@ OpenCV's bilinear filter aliases when it shrinks, and its area filter is slow. A
 costs half as much, and together they are as wide as the triangle filter of Pillow and torchvision.
 """
 
+import math
 from functools import lru_cache
 
 import cv2
@@ -11,6 +12,8 @@ import numpy as np
 
 DTYPES = tuple(map(np.dtype, ("uint8", "uint16", "int16", "float32", "float64")))
 
+# Below this the blur brings the result no nearer to Pillow's.
+_LEAST_BLURRED_SHRINKAGE = 1.1
 # Beyond this the blur grows so wide that the area filter is the quicker way to do most of the shrinking.
 _MOST_BLURRED_SHRINKAGE = 5
 # Shrinkages are rounded to this many steps per unit, so that their kernels can be kept.
@@ -41,10 +44,19 @@ def resize_window(
 
 
 def _blur(pixels: np.ndarray, down: float, across: float) -> np.ndarray:
-    if down <= 1 and across <= 1:
+    if max(down, across) < _LEAST_BLURRED_SHRINKAGE:
         return pixels
-    kernels = _kernel(round(max(across, 1) * _STEPS)), _kernel(round(max(down, 1) * _STEPS))
+    down, across = max(down, 1), max(across, 1)
+    if max(down, across) <= 2:  # Any kernel of three taps is a Gaussian, for which OpenCV has quicker code.
+        return cv2.GaussianBlur(pixels, (3, 3), _sigma(across), None, _sigma(down), cv2.BORDER_REPLICATE)
+    kernels = _kernel(round(across * _STEPS)), _kernel(round(down * _STEPS))
     return cv2.sepFilter2D(pixels, -1, *kernels, borderType=cv2.BORDER_REPLICATE)
+
+
+def _sigma(shrinkage: float) -> float:
+    """Of three taps. Lighter side taps would alias more than Pillow does, and heavier ones blur more."""
+    side_tap = min(max((shrinkage - 1) / 3, 1e-9), 1 / 4)
+    return (2 * math.log(1 / side_tap - 2)) ** -0.5
 
 
 @lru_cache(maxsize=_MOST_BLURRED_SHRINKAGE * _STEPS)

@@ -57,7 +57,7 @@ class ImageView(Deferred):
         if flip is not None and self.dtype in DTYPES:
             pixels = cv2.flip(pixels, flip, out)
         elif flip is not None:
-            pixels = np.flip(pixels, [axis for axis in (0, 1) if self._reversed_axes[axis]])
+            pixels = np.flip(pixels, tuple(axis for axis in (0, 1) if self._reversed_axes[axis]))
         return pixels if pixels.shape == self.shape else pixels.reshape(self.shape)  # OpenCV drops a lone channel.
 
     def write(self, out: np.ndarray) -> None:

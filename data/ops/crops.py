@@ -46,7 +46,7 @@ class RandomCrop(_Crop):
 
     def _plan(self, sample: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
         rows, columns = self._slack(sample)
-        down, across = rng.random(2).tolist()
+        down, across = rng.random(), rng.random()
         return geometry.crop(sample, int(down * (rows + 1)), int(across * (columns + 1)), *self._size)
 
 
@@ -78,7 +78,8 @@ class RandomResizedCrop(_Crop):
     def _window(self, rows: int, columns: int, rng: np.random.Generator) -> tuple[int, int, int, int]:
         (least, most), (narrowest, widest) = self.scale, self.ratio
         for _ in range(_ATTEMPTS):
-            extent, shape, down, across = rng.random(4).tolist()
+            # One at a time, because drawing an array gives up the GIL.
+            extent, shape, down, across = rng.random(), rng.random(), rng.random(), rng.random()
             area = rows * columns * (least + extent * (most - least))
             ratio = narrowest * (widest / narrowest) ** shape
             height, width = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from restrike.data import checks
-from restrike.data.deferred import Deferred, DeferringOp
+from restrike.data.deferred import Deferred, DeferringOp, UnreadFile
 from restrike.data.images.cache import PixelCache
 from restrike.data.images.decoding import MAX_PIXELS, open_image
 from restrike.data.images.view import ImageView
@@ -26,6 +26,8 @@ class Decode(DeferringOp):
         exif_rotation: Whether an image is turned as its EXIF data says.
     """
 
+    _takes_unread_files = True
+
     cache_bytes: int = 0
     max_pixels: int = MAX_PIXELS
     exif_rotation: bool = True
@@ -38,7 +40,7 @@ class Decode(DeferringOp):
             object.__setattr__(self, "_cache", PixelCache(capacity))
 
     def _plan(self, sample: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
-        encoded = _encoded_bytes(image_of(sample))
+        encoded = _encoded(image_of(sample))
         image = open_image(encoded, max_pixels=self.max_pixels, exif_rotation=self.exif_rotation, cache=self._cache)
         if "box_format" in sample and "image_size" in sample:
             self._check_annotated_size(image.shape[:2], tuple(map(int, sample["image_size"])))
@@ -59,10 +61,12 @@ class Decode(DeferringOp):
         )
 
 
-def _encoded_bytes(image: Any) -> bytes:
+def _encoded(image: Any) -> bytes | UnreadFile:
+    if isinstance(image, UnreadFile):
+        return image
     if isinstance(image, np.ndarray | Deferred):
         if len(image.shape) != 1 or image.dtype != np.uint8:
             raise TypeError(f"'image' is already an array of shape {image.shape}. Leave ops.Decode() out.")
     elif not isinstance(image, bytes | bytearray | memoryview):
         raise TypeError(f"'image' is a {type(image).__name__}. Give the bytes of an image file.")
-    return bytes(image)  # type: ignore[arg-type]
+    return bytes(image)

@@ -1,58 +1,88 @@
-"""Image files in one folder per class."""
+"""Labelled image files: in one folder per class, or as the user lists them."""
 
 import os
-import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from restrike.data import checks
+from restrike.data.deferred import UnreadFile
 from restrike.data.fingerprint import Fingerprint, listing_digest
+from restrike.data.readers.file_list import numbered_pairs, read_list_file
+from restrike.data.readers.image_files import (
+    ImageFileReader,
+    PathLike,
+    existing_folder,
+    files_to_skip,
+    portable,
+    tidy_path,
+)
 
 _EXTENSIONS = (".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
+_LAYOUT = "readers.file needs a folder per class, as in root/cat/1.jpg, or else a root and a file_list."
 # Folders that archivers, file servers and operating systems leave behind. Some hold thumbnails with image extensions.
 _LITTER = frozenset(
     {"__macosx", "__pycache__", "@eadir", "#recycle", "$recycle.bin", "system volume information", "lost+found"}
 )
 
 
-def file(root: str | os.PathLike[str]) -> "FileReader":
+def file(
+    root: PathLike,
+    file_list: PathLike | Iterable[tuple[PathLike, int | str]] | None = None,
+    *,
+    skip_broken: bool = False,
+    exclude: Iterable[PathLike] = (),
+) -> "FileReader":
     """Reads `root/<class>/**/<image>`, giving the file's bytes as `image` and the class's number as `label`.
 
-    Classes are numbered in the sorted order of their names, which the reader lists as `.classes`.
+    Classes are numbered in the sorted order of their names.
+
+    Args:
+        file_list: Reads these files instead, in this order. Either (path, label) pairs, whose labels are integers or
+            class names, or a text file with a path and an integer on each line. Paths start from `root`.
+        skip_broken: Decodes every image now, and leaves out those that are missing or broken.
+        exclude: Paths of images to leave out, such as an earlier reader's `skipped`.
     """
-    return FileReader(root)
+    checks.flags(skip_broken=skip_broken)
+    return FileReader(root, file_list, skip_broken=skip_broken, exclude=exclude)
 
 
-class FileReader:
-    def __init__(self, root: str | os.PathLike[str]) -> None:
-        if not isinstance(root, str | os.PathLike):
-            raise TypeError(f"root is a {type(root).__name__}. Pass the path of a folder that has a folder per class.")
-        # Absolute, so that a later change of working directory does no harm.
-        self._root = Path(root).expanduser().absolute()
-        layout = f"readers.file needs a folder per class, as in {self._root / 'cat' / '1.jpg'}."
-        if not self._root.exists():
-            raise FileNotFoundError(f"{self._root} does not exist. {layout}")
-        if not self._root.is_dir():
-            raise NotADirectoryError(f"{self._root} is not a folder. {layout}")
-        # An empty class keeps its number, so that a small validation split has the labels of the training one.
-        folders = [entry for entry in _visible_entries(self._root) if entry.is_dir()]
-        self.classes = [_portable(folder.name) for folder in folders]
-        self._files = [
-            (path, label)
-            for label, folder in enumerate(folders)
-            for path in _images_under(folder.path, folder.name, (os.path.realpath(self._root),))
-        ]
+class FileReader(ImageFileReader):
+    """Made by `readers.file`.
+
+    Attributes:
+        classes: The names of the classes, in label order. It is empty if a list gave the labels as integers.
+        skipped: The path of each image that `skip_broken` or `exclude` left out, with the reason.
+    """
+
+    def __init__(
+        self, root: PathLike, file_list: Any = None, *, skip_broken: bool = False, exclude: Iterable[PathLike] = ()
+    ) -> None:
+        listed_in = None
+        if file_list is None:
+            self._root = existing_folder(root, _LAYOUT)
+            files, self.classes = _class_folders(self._root)
+        else:
+            self._root = existing_folder(root, "Pass the folder that the listed paths start from, and then the list.")
+            in_a_file = isinstance(file_list, str | os.PathLike)
+            listed_in = file_list if in_a_file else "file_list"
+            files, self.classes = (read_list_file(file_list), []) if in_a_file else numbered_pairs(file_list)
+            if not files:
+                raise ValueError(f"{listed_in} is empty. List at least one path and its label.")
+            files = [(tidy_path(self._root, path), label) for path, label in files]
+        paths = [path for path, _ in files]
+        self.skipped = files_to_skip(self._root, paths, skip_broken=skip_broken, exclude=exclude, listed_in=listed_in)
+        self._files = [entry for entry in files if entry[0] not in self.skipped]
         if not self._files:
-            found = f"no files ending in {', '.join(_EXTENSIONS)} in its folders" if folders else "no folders"
-            raise FileNotFoundError(f"{self._root} has {found}. {layout}")
-        self._digest = listing_digest((_portable(path), label) for path, label in self._files)
+            path, reason = next(iter(self.skipped.items()))
+            raise ValueError(f"Every image under {self._root} was left out, {path} because {reason}. Check root.")
+        self._digest = listing_digest((portable(path), label) for path, label in self._files)
 
     def __len__(self) -> int:
         return len(self._files)
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        with open(self.sample_name(index), "rb") as image:
-            return {"image": image.read(), "label": self._files[index][1]}
+    def _unread_sample(self, index: int) -> dict[str, Any]:
+        return {"image": UnreadFile(self.sample_name(index)), "label": self._files[index][1]}
 
     def sample_name(self, index: int) -> str:
         """The path of a sample's file."""
@@ -60,6 +90,20 @@ class FileReader:
 
     def fingerprint(self) -> Fingerprint:
         return {"files": self._digest}
+
+
+def _class_folders(root: Path) -> tuple[list[tuple[str, int]], list[str]]:
+    # An empty class keeps its number, so that a small validation split has the labels of the training one.
+    folders = [entry for entry in _visible_entries(root) if entry.is_dir()]
+    files = [
+        (path, label)
+        for label, folder in enumerate(folders)
+        for path in _images_under(folder.path, folder.name, (os.path.realpath(root),))
+    ]
+    if not files:
+        found = f"no files ending in {', '.join(_EXTENSIONS)} in its folders" if folders else "no folders"
+        raise FileNotFoundError(f"{root} has {found}. {_LAYOUT}")
+    return files, [portable(folder.name) for folder in folders]
 
 
 def _images_under(folder: str, relative: str, ancestors: tuple[str, ...]) -> Iterator[str]:
@@ -76,9 +120,4 @@ def _images_under(folder: str, relative: str, ancestors: tuple[str, ...]) -> Ite
 def _visible_entries(folder: str | Path) -> list[os.DirEntry[str]]:
     with os.scandir(folder) as entries:
         visible = [entry for entry in entries if not entry.name.startswith(".") and entry.name.lower() not in _LITTER]
-    return sorted(visible, key=lambda entry: (_portable(entry.name), entry.name))
-
-
-def _portable(name: str) -> str:
-    """One spelling for accented letters, which some file systems store decomposed."""
-    return unicodedata.normalize("NFC", name)
+    return sorted(visible, key=lambda entry: (portable(entry.name), entry.name))

@@ -1,0 +1,58 @@
+import os
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from restrike.data import Pipeline, threads
+
+
+@pytest.mark.parametrize(
+    ("environment", "cgroup", "num_shards", "expected"),
+    [
+        ({}, {}, 1, 8),
+        ({}, {}, 4, 3),
+        ({}, {}, 64, 1),
+        ({}, {"cpu.max": "250000 100000"}, 1, 3),
+        ({}, {"cpu.max": "max 100000"}, 2, 6),
+        ({}, {"cpu/cpu.cfs_quota_us": "400000", "cpu/cpu.cfs_period_us": "100000"}, 2, 2),
+        ({}, {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 2, 6),
+        ({"LOCAL_WORLD_SIZE": "2"}, {}, 64, 6),
+        ({"OMPI_COMM_WORLD_LOCAL_SIZE": "3"}, {}, 64, 4),
+        ({"SLURM_NTASKS": "64", "SLURM_CPUS_PER_TASK": "5"}, {}, 64, 5),
+        ({"SLURM_NTASKS": "1", "SLURM_CPUS_PER_TASK": "12"}, {}, 4, 3),
+        ({"SLURM_NTASKS": "64", "SLURM_NNODES": "16"}, {}, 64, 3),
+    ],
+)
+def test_the_default_is_this_ranks_share_of_twelve_cores(
+    monkeypatch, tmp_path, environment, cgroup, num_shards, expected
+):
+    (tmp_path / "cpu").mkdir()
+    for name, content in cgroup.items():
+        (tmp_path / name).write_text(content + "\n")
+    monkeypatch.setattr(threads, "_CGROUP", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(12), raising=False)
+    monkeypatch.setattr(os, "environ", environment)
+    before = set(threading.enumerate())
+    with Pipeline([{"x": 1}] * 64, batch_size=1).iterator("numpy", num_shards=num_shards) as iterator:
+        next(iterator)
+        assert len(set(threading.enumerate()) - before) == expected
+
+
+def test_opencv_adds_no_threads_until_the_last_pipeline_closes():
+    # In a process of its own, where no other test has left a pipeline open.
+    script = """
+import cv2
+from restrike.data import Pipeline
+
+cv2.setNumThreads(3)
+pipeline = Pipeline([{}], [lambda sample, rng: {"threads": cv2.getNumThreads()}], batch_size=1)
+with pipeline.iterator("numpy") as outer:
+    with pipeline.iterator("numpy") as inner:
+        print(*next(inner)["threads"], *next(outer)["threads"])
+    print(cv2.getNumThreads())
+print(cv2.getNumThreads())
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert result.stdout.split() == ["1", "1", "1", "3"]
