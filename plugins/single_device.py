@@ -10,6 +10,8 @@ class SingleDevicePlugin(TrainingTypePlugin, pl.strategies.SingleDeviceStrategy)
     """Runs everything on one device: `device`, or else the one that the Trainer's flags choose."""
 
     def __init__(self, device: torch.device | str | int | None = None, *args: Any, **kwargs: Any) -> None:
+        if isinstance(device, int):
+            device = torch.device("cuda", device)
         super().__init__("cpu" if device is None else device, *args, **kwargs)
         self.requested_device = None if device is None else self.root_device
 

@@ -11,8 +11,6 @@ from functools import partial
 from operator import itemgetter
 from typing import Any
 
-from torch.utils.data import DataLoader
-
 from restrike import _lightning
 from restrike._lightning import CombinedLoader, RunningStage, TrainerFn, pl
 from restrike._logs import Logs, Results
@@ -312,7 +310,7 @@ class FitFacade(LoopFacade, _BatchCounting, _lightning.StockFitLoop):  # type: i
 
     @property
     def seconds_since_validation(self) -> float:
-        return time.monotonic() - getattr(self.trainer, "_last_val_time", time.monotonic())
+        return time.monotonic() - self.trainer._last_val_time  # type: ignore[attr-defined, no-any-return]
 
     @seconds_since_validation.setter
     def seconds_since_validation(self, seconds: float) -> None:
@@ -331,6 +329,7 @@ class FitFacade(LoopFacade, _BatchCounting, _lightning.StockFitLoop):  # type: i
 
     def load_counters(self, counters: dict[str, Any]) -> None:
         self.load_state_dict(counters["stock"])
+        self._restarting = True
         self.epoch_loop.plugin_updates = counters["plugin_updates"]
 
     def resumed(self) -> None:
@@ -385,16 +384,6 @@ def install_hardware(trainer: pl.Trainer, accelerator: Any, strategy: pl.strateg
         connector.strategy = strategy
         connector._lazy_init_strategy()
     return connector._parallel_devices
-
-
-def shard_with_stock_sampler(trainer: pl.Trainer, loader: DataLoader[Any], stage: RunningStage) -> Any:
-    """Give a DataLoader what Lightning's sharding gives it, unless it has that already."""
-    batch_sampler = loader.batch_sampler
-    inner_sampler = getattr(batch_sampler, "sampler", None)
-    if isinstance(batch_sampler, _lightning.IndexRecorder) or hasattr(inner_sampler, "num_replicas"):
-        return loader
-    shuffle = stage == RunningStage.TRAINING or _lightning.is_shuffled(loader)
-    return trainer._data_connector._prepare_dataloader(loader, shuffle=shuffle, mode=stage)
 
 
 def mode_of(loaders: CombinedLoader) -> str:

@@ -45,10 +45,7 @@ turn_off_shuffling = _data._resolve_overfit_batches
 process_loader = _data._process_dataloader
 limited_batches = _data._parse_num_batches
 set_sampler_epoch = _data._set_sampler_epoch
-add_worker_seeding = _data._auto_add_worker_init_fn
-is_shuffled = _data._is_dataloader_shuffled
 unflatten = pl.utilities.combined_loader.tree_unflatten
-IndexRecorder = pl.overrides.distributed._IndexBatchSamplerWrapper
 
 # What `self.log` writes to.
 StockLoggerConnector = pl.trainer.connectors.logger_connector.logger_connector._LoggerConnector

@@ -1,5 +1,6 @@
 """The Trainer: Lightning's, with our loops, plugins and checkpoints put in."""
 
+import inspect
 import math
 import os
 from typing import Any
@@ -112,6 +113,16 @@ class Trainer(pl.Trainer):
             self._training.close()
             self._training.validation.close()
             self._training.resumption = None
+
+
+def _full_signature() -> inspect.Signature:
+    """For help(), editors and command-line parsers, which cannot see through **kwargs."""
+    stock = inspect.signature(pl.Trainer.__init__)
+    own = [p for p in inspect.signature(Trainer.__init__).parameters.values() if p.kind is p.KEYWORD_ONLY]
+    return stock.replace(parameters=[*stock.parameters.values(), *own])
+
+
+Trainer.__init__.__signature__ = _full_signature()  # type: ignore[attr-defined]
 
 
 def _check_namespaces(*things: Any) -> None:

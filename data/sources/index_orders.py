@@ -38,19 +38,22 @@ class PlainOrder:
         self._name = name
         self._batch_sampler: Any = loader.batch_sampler
         self._shuffled = not _is_stock(self._batch_sampler.sampler, SequentialSampler)
-        self.start(0)
+        self._first_seed: int | None = None
+        self._seed: int | None = None
+        self._passes = self._first_sample = self._first_batch = 0
 
     def start(self, epoch: int) -> None:
-        self._seed: int | None = None
+        self._passes += self._seed is not None
+        self._seed = None
         self._first_sample = self._first_batch = 0
 
     def indices(self) -> NumberedIndices:
         size = len(self._batch_sampler.sampler)
         order: Any = range(size)
         if self._shuffled:
-            # The same draws as torch's RandomSampler, but the order stays a tensor: a list of it takes longer to make.
             if self._seed is None:
-                self._seed = random_state.draw_seed(self._batch_sampler.sampler.generator)
+                self._seed = self._next_seed()
+            # As torch's RandomSampler does, but the order stays an array: a list of it takes longer to make.
             order = torch.randperm(size, generator=torch.Generator().manual_seed(self._seed)).numpy()
         rows = self._batch_sampler.batch_size
         for number in range(self._batches_left(self._first_sample)):
@@ -61,17 +64,30 @@ class PlainOrder:
     def state_dict(self, consumed: int) -> dict[str, Any]:
         samples = self._first_sample + (consumed - self._first_batch) * self._batch_sampler.batch_size
         samples = min(samples, len(self._batch_sampler.sampler))
-        return {"shuffled": self._shuffled, "seed": self._seed, "samples": samples}
+        seeds = {"first_seed": self._first_seed, "passes": self._passes, "seed": self._seed}
+        return {"shuffled": self._shuffled, **seeds, "samples": samples}
 
-    def load_state_dict(self, state: dict[str, Any]) -> int:
+    def load_state_dict(self, state: dict[str, Any], *, finished: bool) -> int:
+        self._first_seed, self._passes, self._seed = state["first_seed"], state["passes"], state["seed"]
+        if finished:
+            return 0
         if state["shuffled"] != self._shuffled:
             raise ResumeError(f"{self._name} had shuffle={state['shuffled']} and now has shuffle={self._shuffled}.")
-        self._seed, self._first_sample = state["seed"], state["samples"]
+        self._first_sample = state["samples"]
         self._first_batch = self._batches_left(0) - self._batches_left(self._first_sample)
         return self._first_batch
 
     def close(self) -> None:
         pass
+
+    def _next_seed(self) -> int:
+        if (generator := self._batch_sampler.sampler.generator) is not None:
+            return random_state.draw_seed(generator)
+        # Only the first comes from the global generator. How far the model has moved that by a later epoch depends
+        # on the batch size and the number of ranks, and the order must not.
+        if self._first_seed is None:
+            self._first_seed = random_state.draw_seed(None)
+        return random_state.mix(self._first_seed, self._passes) if self._passes else self._first_seed
 
     def _batches_left(self, consumed_samples: int) -> int:
         whole, rest = divmod(len(self._batch_sampler.sampler) - consumed_samples, self._batch_sampler.batch_size)
@@ -102,7 +118,9 @@ class SamplerOrder:
     def state_dict(self, consumed: int) -> dict[str, Any]:
         return {"layout": self._layout(), "checksum": self._checksum, "replay": self._replay.state_dict(consumed)}
 
-    def load_state_dict(self, state: dict[str, Any]) -> int:
+    def load_state_dict(self, state: dict[str, Any], *, finished: bool) -> int:
+        if finished:
+            return 0
         if state["layout"] != self._layout():
             raise ResumeError(
                 f"{self._name} had {state['layout']} and now has {self._layout()}. Only sequential and plainly "

@@ -57,13 +57,13 @@ class MapLoaderSource:
             self._warn(
                 "it went from loading with workers to without, or back, so what its data set draws at random differs"
             )
-        if finished:
-            return 0
         if state["order_kind"] != self._order.kind:
+            if finished:
+                return 0
             raise ResumeError(f"{self.name} was {state['order_kind']} and is now {self._order.kind}.")
-        if self._loader.num_workers > 0 and not getattr(self._loader, "in_order", True):
+        if not finished and self._loader.num_workers > 0 and not getattr(self._loader, "in_order", True):
             self._warn("with in_order=False, timing decides which batches had been trained on")
-        return self._order.load_state_dict(state["order"])
+        return self._order.load_state_dict(state["order"], finished=finished)
 
     def close(self) -> None:
         self._batches = None

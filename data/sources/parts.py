@@ -56,6 +56,8 @@ def _walk(value: Any, path: str, holds_samples: bool, depth: int, seen: set[int]
 def _is_part(value: object) -> bool:
     if not hasattr(value, "__dict__") or isinstance(value, type | torch.Tensor) or inspect.isroutine(value):
         return False
+    if not type(value).__weakrefoffset__:
+        return False
     if hasattr(type(value), "training_step"):  # the model, which a data set may refer to
         return False
     return callable(value) or hasattr(type(value), "__iter__") or hasattr(type(value), "__getitem__")

@@ -41,7 +41,7 @@ class Bookmark:
         self.cut = None
 
     def note_validation(self) -> None:
-        self._before_validation = self._present()
+        self._before_validation = self._present(read_clock=False)
 
     def note_cut(self) -> None:
         loop = self._loop
@@ -76,11 +76,12 @@ class Bookmark:
             "stopped_by": [stopper.state_key for stopper in stoppers if has_fired(stopper)],
         }
 
-    def _present(self) -> Point:
+    def _present(self, *, read_clock: bool = True) -> Point:
         loop, facade, trainer = self._loop, self._loop.facade, self._loop.trainer
         inside_step = loop.step_before_batch is not None
         # A batch that has not yet changed the weights is trained on again.
         redo = loop.step_before_batch == trainer.global_step
+        read_clock &= facade.seconds_between_validations is not None
         switches = module_state.capture_switches(trainer.lightning_module)
         return {
             "stage": (Stage.BATCH_END if inside_step and not redo else loop.stage).value,
@@ -92,7 +93,7 @@ class Bookmark:
             "train": _loaders_state(loop.loaders, held_back=int(redo)),
             "val": _loaders_state(loop.validation.loaders),
             "validation_memory": facade.validation.memory(),
-            "seconds_since_validation": facade.seconds_since_validation if facade.seconds_between_validations else 0.0,
+            "seconds_since_validation": facade.seconds_since_validation if read_clock else 0.0,
             "logs": facade.logs.state_dict(),
             "metrics": capture_metrics(trainer),
             "switches": {name: on for name, on in switches.items() if self._first_switches.get(name, on) != on},

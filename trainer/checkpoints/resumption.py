@@ -153,7 +153,8 @@ class Resumption:
             self._call_again(loop, epoch_start)
             module_state.restore_schedule(trainer, schedule)
         heard = [*train_start.listeners, *(epoch_start.listeners if in_epoch else [])]
-        if self._saved and any(_may_change_state(listener.owner) for listener in heard):
+        rounded = trainer.precision == "64-true"  # Lightning loads the weights before it widens the parameters
+        if self._saved and (rounded or any(_may_change_state(listener.owner) for listener in heard)):
             self._restore_again()
             self._restore_early_stopping(trainer)
         return in_epoch

@@ -16,7 +16,7 @@ from restrike._lightning import (
 )
 from restrike.loops.hooks import Event, only_displays
 from restrike.loops.loaders import Loaders, set_up_loaders
-from restrike.loops.steps import StepSignature, batch_transfer, fetch
+from restrike.loops.steps import StepSignature, batch_transfer
 
 Outputs = list[dict[str, Any]]
 
@@ -102,10 +102,9 @@ class EvaluationLoop:
         signature = StepSignature(trainer.lightning_module, f"{word}_step")
         batch_start, batch_end = Event(trainer, f"on_{word}_batch_start"), Event(trainer, f"on_{word}_batch_end")
         step, transfer = Event(trainer, f"{word}_step", "strategy"), batch_transfer(trainer)
-        action = f"[_EvaluationLoop].{facade.stage.dataloader_prefix}_next"
         width = 3 if self._numbers_its_loaders() else 2  # whether hooks get `dataloader_idx`
         previous_loader = 0
-        while not feed.done and (item := feed.latest if signature.takes_iterator else fetch(trainer, feed, action)):
+        while not feed.done and (item := feed.latest if signature.takes_iterator else next(feed, None)):
             if item[2] != previous_loader:
                 self._close_loader()
                 previous_loader = item[2]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from restrike.data.sources import ResumeError, Source, random_state
@@ -59,11 +60,14 @@ class Feed:
         assemble: Callable[[list[Any]], Any],
         *,
         training: bool,
+        timed: Callable[[], AbstractContextManager[Any]],
     ) -> None:
         self._cursors = [_Cursor(source, retry_empty_pass=training) for source in sources]
         self._mode = mode
         self._assemble = assemble
-        self.training = training
+        self._training = training
+        self._timed = timed
+        self.looks_ahead = False  # with no length, the only way to know that a batch is the last
         self.limit_to(limits)
         self.fetched = 0
         self.done = False
@@ -89,19 +93,16 @@ class Feed:
     def __next__(self) -> tuple[Any, int, int]:
         if self.done:
             raise StopIteration
-        try:
-            self.latest = self._next_in_turn() if self._mode == "sequential" else self._next_together()
-        except StopIteration:
-            self.done = True
-            raise
-        self.fetched += 1
-        self.done = self.fetched >= self.total
-        return self.latest
-
-    def look_ahead(self) -> None:
-        """With no length, the only way to know that a batch is the last is to fetch the next."""
-        if self.length is None and not self.done:
-            self.done = not self._has_next_together()
+        with self._timed():
+            item = self._next_in_turn() if self._mode == "sequential" else self._next_together()
+            self.fetched += item is not None
+            self.done = item is None or self.fetched >= self.total
+            if self.looks_ahead and self.length is None and not self.done:
+                self.done = not self._has_next_together()
+        if item is None:
+            raise StopIteration
+        self.latest = item
+        return item
 
     def count_from(self, fetched: int) -> None:
         """Treat the pass that has just started as if `fetched` batches of it were done."""
@@ -114,7 +115,7 @@ class Feed:
         """The position after all batches handed on, but for the last `held_back`."""
         sources = []
         for cursor in self._cursors:
-            taken = max(cursor.taken - held_back, 0) if self.training else 0
+            taken = max(cursor.taken - held_back, 0) if self._training else 0
             state = cursor.source.state_dict(taken)
             sources.append({"kind": cursor.source.kind, "taken": taken, "cycled": cursor.cycled, "state": state})
         return {
@@ -148,11 +149,11 @@ class Feed:
         for cursor in self._cursors:
             cursor.close()
 
-    def _next_in_turn(self) -> tuple[Any, int, int]:
+    def _next_in_turn(self) -> tuple[Any, int, int] | None:
         cursor = self._cursors[self._current]
         while cursor.taken >= self._limits[self._current] or not cursor.has_next():
             if self._current + 1 == len(self._cursors):
-                raise StopIteration
+                return None
             self._current += 1
             cursor = self._cursors[self._current]
             cursor.start(self._epoch, self.length)
@@ -163,15 +164,15 @@ class Feed:
             return all(cursor.has_next() for cursor in self._cursors)
         return any(not cursor.cycled and cursor.has_next() for cursor in self._cursors)
 
-    def _next_together(self) -> tuple[Any, int, int]:
+    def _next_together(self) -> tuple[Any, int, int] | None:
         if not self._has_next_together():
-            raise StopIteration
+            return None
         batches = []
         for cursor in self._cursors:
             if self._mode == "max_size_cycle" and not cursor.has_next():
                 cursor.cycled = True
                 cursor.start(self._epoch, self.length)
                 if not cursor.has_next():
-                    raise StopIteration
+                    return None
             batches.append(cursor.take() if cursor.has_next() else None)
         return self._assemble(batches), self.fetched, 0

@@ -21,7 +21,6 @@ from restrike.loops.feed import Feed
 from restrike.loops.hooks import Event, profile
 from restrike.loops.loaders import Loaders, set_up_loaders
 from restrike.loops.stages import Stage
-from restrike.loops.steps import fetch
 from restrike.loops.training_hooks import TrainingHooks
 from restrike.loops.validation_schedule import set_validation_interval, validation_is_due
 
@@ -149,6 +148,7 @@ class FitLoop:
             self.stage = Stage.BATCH
         hooks = TrainingHooks(self.facade, self._warnings)
         hooks.signature.warn_if_experimental()
+        self.feed.looks_ahead = not hooks.signature.takes_iterator
         with profile(self.trainer, "run_training_epoch"):
             while self.stage is not Stage.EPOCH_END:
                 if hooks.callbacks != self.trainer.callbacks:  # type: ignore[attr-defined]
@@ -168,12 +168,12 @@ class FitLoop:
         if self._out_of_steps() or self._told_to_stop():
             self.bookmark.note_cut()
             return self._leave_batches()
-        item = feed.latest if takes_iterator else fetch(trainer, feed, "[_TrainingEpochLoop].train_dataloader_next")
+        item = feed.latest if takes_iterator else next(feed, None)
         if item is None:
             return self._leave_batches()
         self.step_before_batch = trainer.global_step
-        batch, batch_idx = item[:2] if takes_iterator else (hooks.transfer(item[0], 0), facade.batch_idx + 1)
         facade.mark_last_batch(feed.done)
+        batch, batch_idx = item[:2] if takes_iterator else (hooks.transfer(item[0], 0), facade.batch_idx + 1)
         facade.batch_ready()
         facade.logs.on_batch_start(batch)
         outputs, skip_rest_of_epoch = None, False

@@ -2,16 +2,26 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch.utils.data import DataLoader
 
 from restrike import _lightning
-from restrike._facade import LoopFacade, assembler_of, mode_of, shard_with_stock_sampler
+from restrike._facade import LoopFacade, assembler_of, mode_of
 from restrike._lightning import CombinedLoader, RunningStage, TrainerFn, pl
 from restrike.data import Pipeline, PipelineIterator
 from restrike.data.sources import EvaluationSource, Shard, Source, random_state, training_source
 from restrike.loops.feed import Feed
+from restrike.loops.hooks import profile
+
+# As Lightning's profilers name them.
+_FETCH_ACTIONS = {
+    "train": "[_TrainingEpochLoop].train_dataloader_next",
+    "val": "[_EvaluationLoop].val_next",
+    "test": "[_EvaluationLoop].test_next",
+    "predict": "[_PredictionLoop].predict_next",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,30 +73,28 @@ def _set_up(
             sources.append(training_source(loader, name, shard, dict(enumerate(saved_kinds)).get(number)))
         else:
             sources.append(EvaluationSource(loader, name, shard, resumable=trainer_fn == TrainerFn.FITTING))
-    feed = Feed(sources, limits, mode_of(combined), assembler_of(combined), training=training)
+    timed = partial(profile, trainer, _FETCH_ACTIONS[prefix])
+    feed = Feed(sources, limits, mode_of(combined), assembler_of(combined), training=training, timed=timed)
     return Loaders(feed=feed, limits=limits, request=request)
 
 
 def _prepared(trainer: pl.Trainer, loader: Any, stage: RunningStage, trainer_fn: TrainerFn) -> Any:
+    if _is_absent(loader):
+        return loader
     overfits = trainer_fn == TrainerFn.FITTING and trainer.overfit_batches > 0
     if isinstance(loader, Pipeline | PipelineIterator):
         # Always an iterator of our own: the position of one that the user holds is theirs.
         pipeline = loader.pipeline if isinstance(loader, PipelineIterator) else loader
         loader = _pipeline_iterator(trainer, loader, pipeline.replace(shuffle=False) if overfits else pipeline, stage)
-    sharded = _lightning.process_loader(trainer, trainer_fn, stage, loader)
     hook_name = f"on_reset_{stage.dataloader_prefix}_dataloader"
-    hook = getattr(trainer.accelerator, hook_name, None) or getattr(trainer.strategy, hook_name, None)
-    loader = sharded if hook is None else hook(sharded)
-    if loader is sharded:
-        return loader
-    if isinstance(loader, Pipeline | PipelineIterator):
-        return _pipeline_iterator(trainer, loader, getattr(loader, "pipeline", loader), stage)
-    if not hasattr(type(loader), "__iter__") and not hasattr(type(loader), "__getitem__"):
-        raise TypeError(f"`{hook_name}` returned {loader!r}, which cannot be iterated. Return the loader to use.")
-    if isinstance(loader, DataLoader):
-        loader = shard_with_stock_sampler(trainer, loader, stage)
-        _lightning.add_worker_seeding(loader, trainer.global_rank)
-    return loader
+    if hook := getattr(trainer.accelerator, hook_name, None) or getattr(trainer.strategy, hook_name, None):
+        given, loader = loader, hook(loader)
+        if loader is not given and isinstance(loader, Pipeline | PipelineIterator):
+            loader = _pipeline_iterator(trainer, loader, getattr(loader, "pipeline", loader), stage)
+        if not hasattr(type(loader), "__iter__") and not hasattr(type(loader), "__getitem__"):
+            raise TypeError(f"`{hook_name}` returned {loader!r}, which cannot be iterated. Return the loader to use.")
+    # Last, because for prediction Lightning rebuilds a DataLoader into one that no longer shows its batch size.
+    return _lightning.process_loader(trainer, trainer_fn, stage, loader)
 
 
 def _pipeline_iterator(
@@ -106,7 +114,14 @@ def _shard_of(trainer: pl.Trainer) -> Shard:
     return Shard(rank=layout["rank"], count=layout["num_replicas"]) if layout else Shard()
 
 
+def _is_absent(loader: Any) -> bool:
+    """`[]` is how a `*_dataloader` hook says that there is no loader."""
+    return type(loader) is list and not loader
+
+
 def _length(trainer: pl.Trainer, loader: Any) -> int | float:
+    if _is_absent(loader):
+        return 0
     owners = (trainer.lightning_module, getattr(trainer, "datamodule", None))
     may_be_empty = any(
         owner.allow_zero_length_dataloader_with_multiple_devices for owner in owners if owner is not None

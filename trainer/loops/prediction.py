@@ -10,7 +10,7 @@ from restrike._lightning import ModuleModes, WarningCache, move_data_to_device, 
 from restrike.data import PipelineIterator
 from restrike.loops.hooks import Event
 from restrike.loops.loaders import Loaders, set_up_loaders
-from restrike.loops.steps import StepSignature, batch_transfer, fetch
+from restrike.loops.steps import StepSignature, batch_transfer
 
 
 class PredictionLoop:
@@ -70,8 +70,7 @@ class PredictionLoop:
         step, transfer = Event(trainer, "predict_step", "strategy"), batch_transfer(trainer)
         writers = [] if signature.takes_iterator else callbacks_of(trainer, pl.callbacks.BasePredictionWriter)
         written_at_end = any(writer.interval.on_epoch for writer in writers)
-        action = "[_PredictionLoop].predict_next"
-        while not feed.done and (item := feed.latest if signature.takes_iterator else fetch(trainer, feed, action)):
+        while not feed.done and (item := feed.latest if signature.takes_iterator else next(feed, None)):
             if writers:
                 self._note_indices(*item, written_at_end)
             if not signature.takes_iterator:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from restrike._facade import transfer_as_lightning_does
-from restrike._lightning import is_overridden, is_param_in_hook_signature, move_data_to_device, pl, rank_zero_warn
+from restrike._lightning import is_param_in_hook_signature, move_data_to_device, pl, rank_zero_warn
 from restrike.loops.feed import Feed
 from restrike.loops.hooks import Event, is_profiled
 
@@ -35,25 +35,13 @@ class StepSignature:
         return hook_arguments if self._takes_batch_idx else (hook_arguments[0], *hook_arguments[2:])
 
 
-def fetch(trainer: pl.Trainer, feed: Feed, action: str) -> tuple[Any, int, int] | None:
-    """The next batch, or None at the end. Profilers time it as `action`."""
-    trainer.profiler.start(action)
-    try:
-        item = next(feed, None)
-        if feed.training:
-            feed.look_ahead()
-        return item
-    finally:
-        trainer.profiler.stop(action)
-
-
 def batch_transfer(trainer: pl.Trainer) -> Callable[[Any, int], Any]:
     """A function of `(batch, dataloader_idx)` that gives the batch as the step should see it."""
     strategy = trainer.strategy
     owners = (trainer.lightning_module, getattr(trainer, "datamodule", None))
     customised = (
         is_profiled(trainer)
-        or any(is_overridden(hook, owner) for hook in _TRANSFER_HOOKS for owner in owners)
+        or any(_replaces(owner, hook) for hook in _TRANSFER_HOOKS for owner in owners if owner is not None)
         or getattr(strategy.batch_to_device, "__func__", None) is not pl.strategies.Strategy.batch_to_device
         or type(strategy.precision_plugin) not in (pl.plugins.Precision, pl.plugins.MixedPrecision)
         or strategy.root_device.type != "cpu"
@@ -61,6 +49,10 @@ def batch_transfer(trainer: pl.Trainer) -> Callable[[Any, int], Any]:
     if customised:
         return partial(transfer_as_lightning_does, trainer, Event(trainer, "batch_to_device", "strategy"))
     return _to_host
+
+
+def _replaces(owner: Any, hook: str) -> bool:
+    return getattr(getattr(owner, hook), "__func__", None) is not getattr(pl.core.hooks.DataHooks, hook)
 
 
 def _to_host(batch: Any, dataloader_idx: int) -> Any:

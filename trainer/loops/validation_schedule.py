@@ -38,7 +38,9 @@ def validation_is_due(facade: FitFacade, step_takes_iterator: bool) -> bool:
         due = True
     elif every is None:
         assert facade.seconds_between_validations is not None
-        due = trainer.strategy.broadcast(facade.seconds_since_validation >= facade.seconds_between_validations)
+        due = facade.validates_this_epoch and trainer.strategy.broadcast(
+            facade.seconds_since_validation >= facade.seconds_between_validations
+        )
     else:
         batch_idx = facade.total_batch_idx if trainer.check_val_every_n_epoch is None else facade.batch_idx
         due = (batch_idx + 1) % every == 0

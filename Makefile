@@ -1,0 +1,35 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+SOURCES := trainer plugins accelerators data
+
+.PHONY: demo test lint bench clean
+
+demo: $(VENV)/.demo
+	$(BIN)/restrike demo
+
+test: $(VENV)/.dev
+	$(BIN)/pytest -n auto --dist worksteal $(ARGS)
+
+# mypy cannot follow the folder mapping of an editable install, so it gets the same mapping as links.
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf build/typing && mkdir -p build/typing/restrike
+	ln -s $(foreach path,$(wildcard trainer/*) $(filter-out trainer,$(SOURCES)),../../../$(path)) build/typing/restrike
+	MYPYPATH=build/typing $(BIN)/mypy -p restrike
+
+bench: $(VENV)/.dev
+	$(BIN)/python benchmarks/resume_cost.py
+	$(BIN)/python benchmarks/step_cost.py
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# One stamp for each extra.
+$(VENV)/.%: pyproject.toml setup.py constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]"
+	touch $@

@@ -1,0 +1,14 @@
+"""The `restrike` command."""
+
+import argparse
+from collections.abc import Sequence
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="restrike", description="A trainer that resumes bit for bit.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("demo", help="train on handwritten digits, kill the process, resume, and compare the weights")
+    parser.parse_args(arguments)
+    from restrike.demo import run_demo  # here, so that --help needs no torch
+
+    return run_demo()
