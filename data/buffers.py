@@ -1,6 +1,8 @@
 """Memory for the arrays of a batch."""
 
+import contextlib
 import math
+import mmap
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -27,19 +29,18 @@ class BufferPool:
     """
 
     def __init__(self) -> None:
-        self._idle: deque[np.ndarray] = deque(maxlen=_MOST_IDLE_BLOCKS)
+        self._idle: deque[mmap.mmap] = deque(maxlen=_MOST_IDLE_BLOCKS)
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         size = math.prod(shape) * dtype.itemsize + _ALIGNMENT
         if size < _LEAST_RECYCLED_BYTES:
             return aligned_empty(shape, dtype)
         block = self._take(size)
-        # NumPy points a view at the array that owns the memory. The memoryview makes that chain end at the lease.
-        lease = np.frombuffer(block.data, np.uint8)
+        lease = np.frombuffer(block, np.uint8)  # Every view of it refers to it, so it is the last to go.
         weakref.finalize(lease, _give_back, weakref.ref(self), block).atexit = False
         return _aligned_in(lease, shape, dtype)
 
-    def _take(self, size: int) -> np.ndarray:
+    def _take(self, size: int) -> mmap.mmap:
         # There is no lock, because the garbage collector may give a block back at any point in any thread.
         for _ in range(len(self._idle)):
             try:
@@ -49,10 +50,14 @@ class BufferPool:
             if size <= len(block) <= 2 * size:
                 return block
             self._idle.append(block)
-        return np.empty(size, np.uint8)
+        # Not from malloc, which would keep dropped blocks of ever different sizes, and so grow from epoch to epoch.
+        block = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+        with contextlib.suppress(AttributeError, OSError):  # Only some Linux kernels have huge pages.
+            block.madvise(mmap.MADV_HUGEPAGE)
+        return block
 
 
-def _give_back(pool: "weakref.ref[BufferPool]", block: np.ndarray) -> None:
+def _give_back(pool: "weakref.ref[BufferPool]", block: mmap.mmap) -> None:
     if (alive := pool()) is not None:
         alive._idle.append(block)
 

@@ -24,25 +24,26 @@ class DeviceStage:
         self._constants: dict[Scaling, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def send(self, batch: dict[str, Any], scaling: Scaling | None) -> SentBatch:
-        return SentBatch(
-            {field: self._copy(value) if isinstance(value, np.ndarray) else value for field, value in batch.items()},
-            scaling,
-        )
+        return SentBatch(batch, scaling)  # Not every kind of device may be used from several threads.
 
     def receive(self, sent: SentBatch) -> dict[str, Any]:
+        fields = self._on_device(sent.fields)
         if sent.scaling is None:
-            return sent.fields
+            return fields
         if sent.scaling not in self._constants:
             self._constants[sent.scaling] = (
                 torch.tensor(sent.scaling.offset, device=self.device),
                 torch.tensor(sent.scaling.divisor, device=self.device),
             )
         offset, divisor = self._constants[sent.scaling]
-        pixels = sent.fields["image"]
+        pixels = fields["image"]
         planes = pixels.unsqueeze(1) if pixels.ndim == 3 else pixels.permute(0, 3, 1, 2)
         image = torch.empty(planes.shape, dtype=torch.float32, device=self.device)
         # The host's two operations in the host's order, so that both round alike.
-        return {**sent.fields, "image": torch.sub(planes, offset, out=image).div_(divisor)}
+        return {**fields, "image": torch.sub(planes, offset, out=image).div_(divisor)}
+
+    def _on_device(self, batch: dict[str, Any]) -> dict[str, Any]:
+        return {field: self._copy(value) if isinstance(value, np.ndarray) else value for field, value in batch.items()}
 
     def _copy(self, array: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(array).to(self.device)
@@ -59,7 +60,7 @@ class CudaStage(DeviceStage):
 
     def send(self, batch: dict[str, Any], scaling: Scaling | None) -> SentBatch:
         with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
-            return super().send(batch, scaling)._replace(arrival=self._stream.record_event())
+            return SentBatch(self._on_device(batch), scaling, self._stream.record_event())
 
     def receive(self, sent: SentBatch) -> dict[str, Any]:
         consumer = torch.cuda.current_stream(self.device)

@@ -48,7 +48,8 @@ class Loader:
             sample = {field: as_numpy(value) for field, value in sample.items()}
             if self._ops:
                 # Ops may edit in place, and what a reader returns is often a view of the user's data.
-                sample = {field: _private_copy(value) for field, value in sample.items()}
+                if not isinstance(sample.get("image"), UnreadFile):  # The readers of files share nothing.
+                    sample = {field: _private_copy(value) for field, value in sample.items()}
                 rng = sample_generator(self._seed, epoch, index)
                 for op_position, op in enumerate(self._ops):
                     if isinstance(sample.get("image"), _UNDECODED):

@@ -41,14 +41,17 @@ def box_of(segmentation: Any, height: int, width: int) -> tuple[float, ...] | No
 
 
 def _run_lengths(segmentation: Any, height: int, width: int) -> Any:
-    parsed = _DECODER.decode(segmentation)
-    if not parsed:
-        return None
-    if isinstance(parsed, list):
+    try:
+        parsed = _DECODER.decode(segmentation)
+        if not parsed:
+            return None
+        runs = None if isinstance(parsed, list) else msgspec.convert(parsed, _RunLengths, strict=False)
+    except msgspec.DecodeError as error:
+        raise ValueError(str(error)) from error
+    if runs is None:
         outlines = parsed if all(isinstance(part, list) for part in parsed) else [parsed]
         polygons = [outline for outline in outlines if len(outline) >= _LEAST_POLYGON_NUMBERS]
         return coco_mask.merge(coco_mask.frPyObjects(polygons, height, width)) if polygons else None
-    runs = msgspec.convert(parsed, _RunLengths, strict=False)
     if runs.size != (height, width):
         raise ValueError(f"its size is {list(runs.size)}, and the image's height and width are {[height, width]}")
     if not runs.counts:

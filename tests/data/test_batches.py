@@ -69,7 +69,8 @@ def test_held_batches_keep_their_values_and_are_aligned(ops):
     assert np.array_equal(torch.cat([batch["x"] for batch in held]), data)
     assert {tensor.data_ptr() % 64 for batch in held for tensor in batch.values()} == {0}
     # torch can resize only the memory that it allocated, which a copy would be.
-    assert not held[0]["x"].untyped_storage().resizable()
+    with pytest.raises(RuntimeError, match="not resizable"):
+        held[0]["x"].untyped_storage().resize_(0)
 
 
 def test_edits_in_place_do_not_reach_the_users_data():

@@ -123,7 +123,8 @@ def test_a_damaged_file_gives_steady_pixels_or_a_clear_error(texture, kind, plac
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
-        *((kind, {}) for kind in ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")),
+        *((kind, {}) for kind in ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "PPM")),
+        pytest.param("GIF", {}, marks=pytest.mark.skipif(not cv2.haveImageWriter(".gif"), reason="OpenCV lacks GIF")),
         ("JPEG", {"progressive": True}),
         ("WEBP", {"lossless": True}),
         ("WEBP", {"orientation": 1}),

@@ -132,7 +132,8 @@ def test_large_buffers_are_reused_only_when_nothing_refers_to_them(device):
     for number, batch in enumerate(
         Pipeline(readers.arrays(x=data), batch_size=1, num_threads=0).iterator(device=device)
     ):
-        assert not batch["x"].untyped_storage().resizable()  # As it would be if torch had made a copy.
+        with pytest.raises(RuntimeError, match="not resizable"):  # A copy made by torch would be.
+            batch["x"].untyped_storage().resize_(0)
         addresses.add(batch["x"].data_ptr())
         if number % 10 == 0:
             held.append(batch["x"][0, -3:].numpy())
