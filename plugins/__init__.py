@@ -1,7 +1,8 @@
 """Training-type plugins: how a step runs, and how it is spread over devices."""
 
+from restrike.plugins.ddp import DDPPlugin
 from restrike.plugins.gpu import GPUPlugin
 from restrike.plugins.single_device import SingleDevicePlugin
 from restrike.plugins.training_type import StepResult, TrainingTypePlugin
 
-__all__ = ["GPUPlugin", "SingleDevicePlugin", "StepResult", "TrainingTypePlugin"]
+__all__ = ["DDPPlugin", "GPUPlugin", "SingleDevicePlugin", "StepResult", "TrainingTypePlugin"]

@@ -1,7 +1,10 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from restrike._lightning import pl
+from restrike.plugins.pinning import pinned
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +27,8 @@ class TrainingTypePlugin(pl.strategies.Strategy):
 
     #: How many updates `optimize` makes for one batch; `estimated_stepping_batches` counts with it.
     updates_per_batch: int = 1
+    #: Set by the loop for each step: this rank's rows over the mean of all ranks' rows. 0 marks a filler.
+    share: float = 1.0
 
     def on_reset_train_dataloader(self, dataloader: Any) -> Any:
         return dataloader
@@ -36,6 +41,11 @@ class TrainingTypePlugin(pl.strategies.Strategy):
 
     def on_reset_predict_dataloader(self, dataloader: Any) -> Any:
         return dataloader
+
+    def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
+        if (device or self.root_device).type == "cuda":
+            batch = pinned(batch)  # Lightning copies with non_blocking=True, which takes effect only from pinned memory
+        return super().batch_to_device(batch, device, dataloader_idx)
 
     def optimize(self, batch: Any, batch_idx: int) -> StepResult:
         """Override to do the forward pass, backward pass, accumulation and updates for one host batch.

@@ -1,5 +1,6 @@
 """The part of the facade that deals with stock callbacks: what their `state_dict` omits, and what they cannot know."""
 
+import copy
 from typing import Any
 
 from restrike._lightning import pl
@@ -32,6 +33,18 @@ def recall_model_checkpoint_memory(trainer: pl.Trainer, memory: dict[str, Any]) 
             vars(callback).update(saved["values"])
             if saved["dirpath"] != str(callback.dirpath):
                 callback._last_checkpoint_saved = ""
+
+
+def monitor_states(trainer: pl.Trainer) -> dict[str, Any]:
+    """These differ from rank 0's, which the checkpoint holds, when a monitored value is not synced."""
+    monitors = callbacks_of(trainer, (ModelCheckpoint, pl.callbacks.EarlyStopping))
+    return {monitor.state_key: monitor.state_dict() for monitor in monitors}
+
+
+def load_callback_states(trainer: pl.Trainer, states: dict[str, Any]) -> None:
+    for callback in callbacks_of(trainer):
+        if state := states.get(callback.state_key):
+            callback.load_state_dict(copy.deepcopy(state))
 
 
 def save_if_stepped_over(trainer: pl.Trainer, callback: ModelCheckpoint, updates: int) -> None:

@@ -13,7 +13,9 @@ from typing import Any
 
 from restrike import _lightning
 from restrike._lightning import CombinedLoader, RunningStage, TrainerFn, pl
-from restrike._logs import Logs, Results
+from restrike._logs import Logs
+from restrike._results import Results
+from restrike._signals import Signals
 
 HOOK_NAME_ATTRIBUTE = "_current_fx_name"  # on the module; `self.log` reads it
 
@@ -87,7 +89,7 @@ class _BatchCounting:
 class EvaluationFacade(LoopFacade, _BatchCounting, _lightning.StockEvaluationLoop):  # type: ignore[misc]
     def __init__(self, stock: _lightning.StockEvaluationLoop) -> None:
         super().__init__(stock.trainer, stock._trainer_fn, stock._stage, stock.verbose, stock.inference_mode)
-        self._results = Results(training=False)
+        self._results = Results(stock.trainer, training=False)  # type: ignore[assignment]
         self.stage, self.trainer_fn = stock._stage, stock._trainer_fn
 
     def reset(self) -> None:
@@ -182,7 +184,7 @@ class FitFacade(LoopFacade, _BatchCounting, _lightning.StockFitLoop):  # type: i
     def __init__(self, stock: _lightning.StockFitLoop) -> None:
         super().__init__(stock.trainer, stock.min_epochs, stock.max_epochs)
         self.epoch_loop = _EpochFacade(stock.trainer, stock.min_steps, stock.max_steps)
-        self.epoch_loop._results = Results(training=True)
+        self.epoch_loop._results = Results(stock.trainer, training=True)  # type: ignore[assignment]
         self.epoch_loop.val_loop = EvaluationFacade(stock.epoch_loop.val_loop)
 
     def reset(self) -> None:
@@ -369,6 +371,7 @@ class FitFacade(LoopFacade, _BatchCounting, _lightning.StockFitLoop):  # type: i
 
 def install_facades(trainer: pl.Trainer) -> tuple[FitFacade, EvaluationFacade, EvaluationFacade, PredictionFacade]:
     trainer._logger_connector = Logs(trainer)
+    trainer._signal_connector = Signals(trainer)
     fit = trainer.fit_loop = FitFacade(trainer.fit_loop)
     validate = trainer.validate_loop = EvaluationFacade(trainer.validate_loop)
     test = trainer.test_loop = EvaluationFacade(trainer.test_loop)
@@ -384,6 +387,34 @@ def install_hardware(trainer: pl.Trainer, accelerator: Any, strategy: pl.strateg
         connector.strategy = strategy
         connector._lazy_init_strategy()
     return connector._parallel_devices
+
+
+def install_checkpoint_io(trainer: pl.Trainer, files: Any) -> None:
+    """Unless the user has given their own, or the strategy writes its files in its own way."""
+    strategy = trainer.strategy
+    if strategy._checkpoint_io is None and type(strategy).checkpoint_io is pl.strategies.Strategy.checkpoint_io:
+        strategy.checkpoint_io = files
+
+
+def ddp_arguments(stock: pl.strategies.DDPStrategy) -> dict[str, Any]:
+    """What a name such as "ddp_spawn_find_unused_parameters_true" stands for."""
+    return {"start_method": stock._start_method, **stock._ddp_kwargs}
+
+
+def shards_loaders(trainer: pl.Trainer) -> bool:
+    return trainer._accelerator_connector.use_distributed_sampler
+
+
+def signals_of(trainer: pl.Trainer) -> Signals:
+    return trainer._signal_connector  # type: ignore[return-value]
+
+
+def awaited_signals(trainer: pl.Trainer) -> list[int]:
+    return signals_of(trainer).awaited
+
+
+def save_on_signal(trainer: pl.Trainer) -> None:
+    trainer._checkpoint_connector.save_on_signal()  # type: ignore[attr-defined]
 
 
 def mode_of(loaders: CombinedLoader) -> str:

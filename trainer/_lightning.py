@@ -46,25 +46,30 @@ process_loader = _data._process_dataloader
 limited_batches = _data._parse_num_batches
 set_sampler_epoch = _data._set_sampler_epoch
 unflatten = pl.utilities.combined_loader.tree_unflatten
+add_worker_seeding = _data._auto_add_worker_init_fn
+length_or_none = pl.utilities.data.sized_len
+IndexRecorder = pl.overrides.distributed._IndexBatchSamplerWrapper
 
-# What `self.log` writes to.
+# Connectors and launchers.
 StockLoggerConnector = pl.trainer.connectors.logger_connector.logger_connector._LoggerConnector
-StockResults = pl.trainer.connectors.logger_connector.result._ResultCollection
-ResultMetric = pl.trainer.connectors.logger_connector.result._ResultMetric
-ResultMetadata = pl.trainer.connectors.logger_connector.result._Metadata
-ResultSync = pl.trainer.connectors.logger_connector.result._Sync
-
 StockCheckpointConnector = pl.trainer.connectors.checkpoint_connector._CheckpointConnector
+StockSignalConnector = pl.trainer.connectors.signal_connector._SignalConnector
+ScriptLauncher = pl.strategies.launchers.subprocess_script._SubprocessScriptLauncher
+SpawnLauncher = pl.strategies.launchers.multiprocessing._MultiProcessingLauncher
+CSVWriter = pl.loggers.csv_logs.ExperimentWriter
 flags_from_environment = pl.utilities.argparse._parse_env_variables
+prepare_for_backward = pl.overrides.distributed.prepare_for_backward
 
 # Public, but gathered here because their home depends on the namespace.
 MisconfigurationException = pl.utilities.exceptions.MisconfigurationException
 SIGTERMException = pl.utilities.exceptions.SIGTERMException
 PossibleUserWarning = pl.utilities.warnings.PossibleUserWarning
+SLURMEnvironment = pl.trainer.connectors.signal_connector.SLURMEnvironment
 CombinedLoader = pl.utilities.CombinedLoader
 RunningStage = pl.trainer.states.RunningStage
 TrainerFn = pl.trainer.states.TrainerFn
 WarningCache = pl.utilities.rank_zero.WarningCache
+extract_batch_size = pl.utilities.data.extract_batch_size
 has_len_all_ranks = pl.utilities.data.has_len_all_ranks
 is_overridden = pl.utilities.model_helpers.is_overridden
 is_param_in_hook_signature = pl.utilities.signature_utils.is_param_in_hook_signature

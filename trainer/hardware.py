@@ -5,18 +5,20 @@ from typing import Any
 
 import torch
 
-from restrike._facade import install_hardware
+from restrike._facade import ddp_arguments, install_hardware
 from restrike._lightning import MisconfigurationException, pl
 from restrike.accelerators import Accelerator, CPUAccelerator, GPUAccelerator
-from restrike.plugins import GPUPlugin, SingleDevicePlugin
+from restrike.plugins import DDPPlugin, GPUPlugin, SingleDevicePlugin
 
 _GPU_NAMES = ("gpu", "cuda")
 
 
-def resolve_flags(flags: dict[str, Any], gpus: int | str | list[int] | None) -> dict[str, Any]:
+def resolve_flags(flags: dict[str, Any], gpus: int | str | list[int] | None, ipus: int | None) -> dict[str, Any]:
     """The Trainer's arguments as Lightning knows them: `gpus=` translated, a plugin moved to `strategy=`."""
     flags = {"accelerator": "auto", "devices": "auto", "strategy": "auto", **flags}
     _move_plugin_to_strategy(flags)
+    if isinstance(flags["accelerator"], str) and flags["accelerator"].startswith("ddp"):
+        _move_distribution_to_strategy(flags)
     if gpus is not None:
         _translate_gpus(flags, gpus)
     if isinstance(flags["strategy"], SingleDevicePlugin):
@@ -35,6 +37,8 @@ def adopt_hardware(trainer: pl.Trainer, flags: dict[str, Any]) -> None:
     if strategy is not flags["strategy"] and type(strategy) is pl.strategies.SingleDeviceStrategy:
         plugin = GPUPlugin if isinstance(accelerator, GPUAccelerator) else SingleDevicePlugin
         strategy = plugin()
+    elif strategy is not flags["strategy"] and type(strategy) is pl.strategies.DDPStrategy:
+        strategy = DDPPlugin(**ddp_arguments(strategy))
     devices = install_hardware(trainer, accelerator, strategy)
     if isinstance(accelerator, Accelerator):
         accelerator.training_type_plugin = strategy
@@ -62,6 +66,16 @@ def _move_plugin_to_strategy(flags: dict[str, Any]) -> None:
         raise _error(f"`plugins=` and `strategy=` together name {names}, but one training-type plugin runs. Keep one.")
     flags["strategy"] = strategies[0]
     flags["plugins"] = [plugin for plugin in plugins if plugin is not strategies[0]]
+
+
+def _move_distribution_to_strategy(flags: dict[str, Any]) -> None:
+    """Before `strategy=` existed, `accelerator="ddp"` named the way to distribute."""
+    mode, strategy = flags["accelerator"], flags["strategy"]
+    if strategy not in ("auto", mode) and not isinstance(strategy, pl.strategies.DDPStrategy):
+        raise _error(f"accelerator={mode!r} conflicts with strategy={strategy!r}. Drop one of them.")
+    flags["accelerator"] = "cpu" if mode == "ddp_cpu" else "auto"
+    if strategy == "auto":
+        flags["strategy"] = "ddp_spawn" if mode == "ddp_cpu" else mode
 
 
 def _translate_gpus(flags: dict[str, Any], gpus: int | str | list[int]) -> None:

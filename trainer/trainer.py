@@ -3,11 +3,15 @@
 import inspect
 import math
 import os
+from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
-from restrike._facade import install_facades
+from restrike._facade import install_checkpoint_io, install_facades
 from restrike._lightning import check_namespace, flags_from_environment, pl
+from restrike._signals import relaying_signals
 from restrike.checkpoints.connector import CheckpointConnector
+from restrike.checkpoints.files import DurableCheckpointIO
 from restrike.hardware import adopt_hardware, resolve_flags
 from restrike.loops.evaluation import EvaluationLoop
 from restrike.loops.fit import FitLoop
@@ -23,6 +27,7 @@ class Trainer(pl.Trainer):
 
     Args:
         gpus: A count, -1 for all, or a list of indices. The same as `accelerator="gpu", devices=gpus`.
+        ipus: How many IPUs hold a replica of the model. The same as `accelerator="ipu", devices=ipus`.
         resume_from_checkpoint: What the first `fit` resumes from, unless it is given a `ckpt_path`.
         resume_data: With False, a resume keeps the model, the optimizer and the step, and starts the data afresh.
         **kwargs: Lightning's arguments. A training-type plugin may be given in `plugins=` as well as `strategy=`.
@@ -32,6 +37,7 @@ class Trainer(pl.Trainer):
         self,
         *,
         gpus: int | str | list[int] | None = None,
+        ipus: int | None = None,
         resume_from_checkpoint: str | os.PathLike[str] | None = None,
         resume_data: bool = True,
         **kwargs: Any,
@@ -39,7 +45,7 @@ class Trainer(pl.Trainer):
         for argument in kwargs.values():
             for thing in argument if isinstance(argument, list | tuple) else [argument]:
                 check_namespace(thing)
-        flags = resolve_flags({**vars(flags_from_environment(pl.Trainer)), **kwargs}, gpus)
+        flags = resolve_flags({**vars(flags_from_environment(pl.Trainer)), **kwargs}, gpus, ipus)
         super().__init__(**flags)
         adopt_hardware(self, flags)
         fit, validate, test, predict = install_facades(self)
@@ -47,7 +53,10 @@ class Trainer(pl.Trainer):
             facade.loop = EvaluationLoop(facade)
         predict.loop = PredictionLoop(predict)
         self._training = fit.loop = FitLoop(fit, fit.validation.loop)
-        self._checkpoint_connector = CheckpointConnector(self, self._training, resume_data=resume_data)
+        self._checkpoints = CheckpointConnector(self, self._training, resume_data=resume_data)
+        self._checkpoint_connector = self._checkpoints
+        self._files = DurableCheckpointIO()
+        install_checkpoint_io(self, self._files)
         self.resume_from_checkpoint = resume_from_checkpoint
 
     @property
@@ -78,28 +87,47 @@ class Trainer(pl.Trainer):
         val_dataloaders: Any = None,
         datamodule: pl.LightningDataModule | None = None,
         ckpt_path: Any = None,
-        *args: Any,
-        **kwargs: Any,
+        weights_only: bool | None = None,
     ) -> None:
-        """Train, as in Lightning. A `Pipeline` goes wherever a DataLoader does."""
-        _check_namespaces(model, train_dataloaders, val_dataloaders, datamodule)
+        """Train, as in Lightning. A `Pipeline` goes wherever a DataLoader does.
+
+        Args:
+            ckpt_path: A file, or "auto": this run's most advanced intact checkpoint, or a fresh start if it has none.
+            weights_only: Only with False may loading the checkpoint run code from it.
+        """
         if ckpt_path is None:
             ckpt_path = self.resume_from_checkpoint
         self.resume_from_checkpoint = None
         self._training.forget()
-        super().fit(model, train_dataloaders, val_dataloaders, datamodule, ckpt_path, *args, **kwargs)
+        self._enter(
+            super().fit, model, train_dataloaders, val_dataloaders, datamodule, ckpt_path, weights_only=weights_only
+        )
 
+    @wraps(pl.Trainer.validate)
     def validate(self, *args: Any, **kwargs: Any) -> Any:
-        _check_namespaces(*args, *kwargs.values())
-        return super().validate(*args, **kwargs)
+        return self._enter(super().validate, *args, **kwargs)
 
+    @wraps(pl.Trainer.test)
     def test(self, *args: Any, **kwargs: Any) -> Any:
-        _check_namespaces(*args, *kwargs.values())
-        return super().test(*args, **kwargs)
+        return self._enter(super().test, *args, **kwargs)
 
+    @wraps(pl.Trainer.predict)
     def predict(self, *args: Any, **kwargs: Any) -> Any:
-        _check_namespaces(*args, *kwargs.values())
-        return super().predict(*args, **kwargs)
+        return self._enter(super().predict, *args, **kwargs)
+
+    def _enter(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        for thing in (*args, *kwargs.values()):
+            check_namespace(getattr(thing, "_orig_mod", thing))  # looks inside a `torch.compile` wrapper
+            if isinstance(thing, pl.LightningModule) and hasattr(type(thing), "_choose_plugin"):
+                thing._choose_plugin(self)  # type: ignore[operator]  # a JaxModule brings the plugin that can run it
+        self._files.weights_only = kwargs.get("weights_only")
+        if "weights_only" not in inspect.signature(stock).parameters:  # before Lightning 2.6
+            kwargs.pop("weights_only", None)
+        with relaying_signals(self):
+            return stock(*args, **kwargs)
+
+    def _run(self, model: pl.LightningModule, ckpt_path: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return super()._run(model, self._checkpoints.prepare(ckpt_path), *args, **kwargs)
 
     def _run_sanity_check(self) -> None:
         if not self.is_resuming:  # the saved run has had its own
@@ -123,8 +151,3 @@ def _full_signature() -> inspect.Signature:
 
 
 Trainer.__init__.__signature__ = _full_signature()  # type: ignore[attr-defined]
-
-
-def _check_namespaces(*things: Any) -> None:
-    for thing in things:
-        check_namespace(getattr(thing, "_orig_mod", thing))  # looks inside a `torch.compile` wrapper

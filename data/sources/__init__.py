@@ -20,16 +20,16 @@ __all__ = ["EvaluationSource", "ResumeError", "ResumeWarning", "Shard", "Source"
 def training_source(loader: Any, name: str, shard: Shard, saved_kind: str | None = None) -> Source:
     """The most exact way to resume `loader`. `saved_kind` is what it was taken for in the run being resumed."""
     if isinstance(loader, PipelineIterator):
-        return PipelineSource(loader, name)
+        return PipelineSource(loader, name, shard)
     if is_torchdata(loader) and is_map_style(loader) and not has_state(loader.dataset):
         # Its own state would lose what its workers draw; it is used only if the user has loaded one.
         if (saved_kind == StatefulSource.kind) if saved_kind else (loader.next_iter_state is not None):
-            return StatefulSource(loader, name)
+            return StatefulSource(loader, name, shard)
         return MapLoaderSource(loader, name, shard)
     if has_state(loader):
-        return StatefulSource(loader, name)
+        return StatefulSource(loader, name, shard)
     if iterates_as_torch_does(loader) and is_map_style(loader):
         return MapLoaderSource(loader, name, shard)
     if isinstance(loader, DataLoader) and loader.num_workers == 0 and has_state(loader.dataset):
-        return StatefulSource(loader, name)
+        return StatefulSource(loader, name, shard)
     return StreamSource(loader, name, shard)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from restrike.data.iterator import PipelineIterator
 from restrike.data.sources import generators
 from restrike.data.sources.parts import Part, is_map_style, parts_of
 
@@ -20,8 +21,9 @@ _first_values: dict[int, dict[str, Any]] = {}
 class Attributes:
     """Saves the attributes that have changed since the loader was first seen. The rest is its configuration."""
 
-    def __init__(self, loader: object) -> None:
+    def __init__(self, loader: object, *, order_only: bool = False) -> None:
         self._loader = loader
+        self._order_only = order_only  # leaves out the generators inside a map-style data set
         self.capture()
 
     def capture(self) -> dict[str, Any]:
@@ -46,8 +48,11 @@ class Attributes:
                     vars(part.owner)[name] = _copy(wanted)
 
     def _parts(self) -> list[Part]:
-        # A pipeline keeps its position by itself.
-        return [part for part in parts_of(self._loader) if not type(part.owner).__module__.startswith("restrike.")]
+        return [
+            part
+            for part in parts_of(self._loader)
+            if not isinstance(part.owner, PipelineIterator) and not (self._order_only and part.holds_samples)
+        ]
 
     def _watched(self, part: Part) -> dict[str, Any]:
         if part.holds_samples:

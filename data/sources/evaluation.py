@@ -8,7 +8,10 @@ from restrike.data.fingerprint import describe_change, fingerprint
 from restrike.data.iterator import PipelineIterator
 from restrike.data.sources.attributes import Attributes
 from restrike.data.sources.parts import is_map_style
+from restrike.data.sources.pipeline import pipeline_share, step_rows
 from restrike.data.sources.protocol import ResumeWarning, Shard
+from restrike.data.sources.sharding import sharding_of
+from restrike.data.sources.shield import start_workers
 from restrike.data.sources.workers import Workers, iterates_as_torch_does, stop_iterator
 from restrike.data.sources.wrapped import close_inner_loaders, rewind_inner_loaders
 
@@ -17,10 +20,12 @@ class EvaluationSource:
     """With `resumable`, as for validation during `fit`, its state is what decides the randomness of later passes."""
 
     kind = "evaluation"
+    splits_anew = True
 
     def __init__(self, loader: Any, name: str, shard: Shard, *, resumable: bool) -> None:
         self.name = name
         self._loader = loader
+        self._sharding = sharding_of(loader)
         self._attributes = Attributes(loader if resumable else None)
         self._fingerprint = self._listing() if resumable else None
         # Workers that are started for each pass take their seeds from the global generator, which is saved anyway.
@@ -36,10 +41,15 @@ class EvaluationSource:
             self._iterator = self._workers.open()
         else:
             rewind_inner_loaders(self._loader, 0)
-            self._iterator = iter(self._loader)
+            self._iterator = start_workers(self._loader)
 
     def __next__(self) -> Any:
         return next(self._iterator)
+
+    def share(self, number: int) -> float:
+        if isinstance(self._loader, PipelineIterator):
+            return pipeline_share(self._loader, number * step_rows(self._loader))
+        return self._sharding.share(number) if self._sharding is not None else 1.0
 
     def state_dict(self, consumed: int) -> dict[str, Any]:
         return {

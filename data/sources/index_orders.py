@@ -3,41 +3,43 @@
 import warnings
 import zlib
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SequentialSampler
 
+from restrike.data.order import sample_indices, shard_rows
 from restrike.data.sources import random_state
 from restrike.data.sources.attributes import Attributes
-from restrike.data.sources.protocol import ResumeError, ResumeWarning
+from restrike.data.sources.protocol import ResumeError, ResumeWarning, Shard
 from restrike.data.sources.replay import Replay
-from restrike.data.sources.workers import NumberedIndices, is_torchdata
+from restrike.data.sources.sharding import sharding_of
+from restrike.data.sources.workers import NumberedIndices, index_slot, is_stock
 
-
-def _is_stock(sampler: Any, stock: type) -> bool:
-    return type(sampler) is stock or (is_torchdata(sampler) and type(sampler).__name__ == stock.__name__)
+_MOST_IN_A_TABLE = 2**20  # samples; beyond that, making torch's permutation would hold up a resume
 
 
 class PlainOrder:
-    """Sequential or plainly shuffled. Its position is a count of samples, so it holds under any batch size."""
+    """Sequential or plainly shuffled. Its position is a count of samples, so it holds under any layout."""
 
     kind = "sequential or plainly shuffled"
 
     @staticmethod
     def fits(loader: DataLoader[Any]) -> bool:
-        if not _is_stock(loader.batch_sampler, BatchSampler):
+        batches: Any = getattr(loader.batch_sampler, "unsharded", loader.batch_sampler)
+        if not is_stock(batches, BatchSampler):
             return False
-        sampler: Any = loader.batch_sampler.sampler  # type: ignore[union-attr]
-        if _is_stock(sampler, RandomSampler):
-            return not sampler.replacement and sampler.num_samples == len(sampler.data_source)
-        return _is_stock(sampler, SequentialSampler)
+        if is_stock(batches.sampler, RandomSampler):
+            return not batches.sampler.replacement and len(batches.sampler) == len(batches.sampler.data_source)
+        return is_stock(batches.sampler, SequentialSampler)
 
     def __init__(self, loader: DataLoader[Any], name: str) -> None:
         self._name = name
-        self._batch_sampler: Any = loader.batch_sampler
-        self._shuffled = not _is_stock(self._batch_sampler.sampler, SequentialSampler)
+        self._shard: Shard = getattr(loader.batch_sampler, "shard", Shard())
+        self._batches: Any = getattr(loader.batch_sampler, "unsharded", loader.batch_sampler)
+        self._step_rows = self._batches.batch_size * self._shard.count
+        self._shuffled = not is_stock(self._batches.sampler, SequentialSampler)
         self._first_seed: int | None = None
         self._seed: int | None = None
         self._passes = self._first_sample = self._first_batch = 0
@@ -48,24 +50,19 @@ class PlainOrder:
         self._first_sample = self._first_batch = 0
 
     def indices(self) -> NumberedIndices:
-        size = len(self._batch_sampler.sampler)
-        order: Any = range(size)
-        if self._shuffled:
-            if self._seed is None:
-                self._seed = self._next_seed()
-            # As torch's RandomSampler does, but the order stays an array: a list of it takes longer to make.
-            order = torch.randperm(size, generator=torch.Generator().manual_seed(self._seed)).numpy()
-        rows = self._batch_sampler.batch_size
-        for number in range(self._batches_left(self._first_sample)):
-            begin = self._first_sample + number * rows
-            batch = order[begin : begin + rows]
-            yield begin, batch.tolist() if self._shuffled else list(batch)
+        samples_at = self._order()
+        for number in range(self._first_batch, self._batches_left(0)):
+            begin, rows, mine = self._step(number)
+            places = mine or range(min(rows, self._batches.batch_size))  # a filler repeats another rank's rows
+            yield begin, samples_at(range(begin + places.start, begin + places.stop))
+
+    def share(self, number: int) -> float:
+        _, rows, mine = self._step(number)
+        return len(mine) * self._shard.count / rows
 
     def state_dict(self, consumed: int) -> dict[str, Any]:
-        samples = self._first_sample + (consumed - self._first_batch) * self._batch_sampler.batch_size
-        samples = min(samples, len(self._batch_sampler.sampler))
         seeds = {"first_seed": self._first_seed, "passes": self._passes, "seed": self._seed}
-        return {"shuffled": self._shuffled, **seeds, "samples": samples}
+        return {"shuffled": self._shuffled, **seeds, "samples": min(self._step(consumed)[0], self._size)}
 
     def load_state_dict(self, state: dict[str, Any], *, finished: bool) -> int:
         self._first_seed, self._passes, self._seed = state["first_seed"], state["passes"], state["seed"]
@@ -80,18 +77,40 @@ class PlainOrder:
     def close(self) -> None:
         pass
 
+    @property
+    def _size(self) -> int:
+        return len(self._batches.sampler)
+
+    def _step(self, number: int) -> tuple[int, int, range]:
+        """Where a step begins in the order, how many rows it has over all ranks, and which of them are ours."""
+        begin = self._first_sample + (number - self._first_batch) * self._step_rows
+        rows = max(min(self._step_rows, self._size - begin), 0)
+        return begin, rows, shard_rows(rows, self._batches.batch_size, self._shard.rank, self._shard.count)
+
+    def _order(self) -> Callable[[range], list[int]]:
+        if not self._shuffled:
+            return list
+        if self._seed is None:
+            self._seed = self._next_seed()
+        size, seed = self._size, self._seed
+        if size > _MOST_IN_A_TABLE:
+            return lambda places: sample_indices(places, size, seed=seed, epoch=0, shuffle=True).tolist()
+        table = torch.randperm(size, generator=torch.Generator().manual_seed(seed)).numpy()  # as RandomSampler does
+        return lambda places: table[places.start : places.stop].tolist()
+
     def _next_seed(self) -> int:
-        if (generator := self._batch_sampler.sampler.generator) is not None:
-            return random_state.draw_seed(generator)
+        if (generator := self._batches.sampler.generator) is not None:
+            return self._shard.from_first_rank(random_state.draw_seed(generator))  # type: ignore[no-any-return]
         # Only the first comes from the global generator. How far the model has moved that by a later epoch depends
         # on the batch size and the number of ranks, and the order must not.
         if self._first_seed is None:
-            self._first_seed = random_state.draw_seed(None)
+            self._first_seed = self._shard.from_first_rank(random_state.draw_seed(None))
+        assert self._first_seed is not None
         return random_state.mix(self._first_seed, self._passes) if self._passes else self._first_seed
 
     def _batches_left(self, consumed_samples: int) -> int:
-        whole, rest = divmod(len(self._batch_sampler.sampler) - consumed_samples, self._batch_sampler.batch_size)
-        return whole + (rest > 0 and not self._batch_sampler.drop_last)
+        whole, rest = divmod(self._size - consumed_samples, self._step_rows)
+        return whole + (rest > 0 and not self._batches.drop_last)
 
 
 class SamplerOrder:
@@ -101,7 +120,8 @@ class SamplerOrder:
 
     def __init__(self, loader: DataLoader[Any], name: str, attributes: Attributes) -> None:
         self._name = name
-        self._sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+        self._sampler: Any = getattr(loader, index_slot(loader))
+        self._sharding = sharding_of(loader)
         self._attributes = attributes
         self.start(0)
 
@@ -114,6 +134,9 @@ class SamplerOrder:
         if self._awaits_rerun:
             self._rerun()
         yield from enumerate(self._replay, self._replay.position)
+
+    def share(self, number: int) -> float:
+        return self._sharding.share(number) if self._sharding is not None else 1.0
 
     def state_dict(self, consumed: int) -> dict[str, Any]:
         return {"layout": self._layout(), "checksum": self._checksum, "replay": self._replay.state_dict(consumed)}
@@ -134,7 +157,7 @@ class SamplerOrder:
         self._replay.close()
 
     def _layout(self) -> dict[str, Any]:
-        size = getattr(self._sampler, "batch_size", None)
+        size = getattr(getattr(self._sampler, "unsharded", self._sampler), "batch_size", None)
         return {"batch_size": size if isinstance(size, int) else None}
 
     def _rerun(self) -> None:

@@ -10,6 +10,7 @@ from restrike.data.fingerprint import describe_change, fingerprint
 from restrike.data.sources.attributes import Attributes
 from restrike.data.sources.index_orders import PlainOrder, SamplerOrder
 from restrike.data.sources.protocol import ResumeError, ResumeWarning, Shard
+from restrike.data.sources.sharding import sharding_of
 from restrike.data.sources.workers import Workers
 
 
@@ -24,6 +25,8 @@ class MapLoaderSource:
         self._order = (
             PlainOrder(loader, name) if PlainOrder.fits(loader) else SamplerOrder(loader, name, self._attributes)
         )
+        sharded_by_us = shard.count == 1 or sharding_of(loader) is not None
+        self.splits_anew = isinstance(self._order, PlainOrder) and sharded_by_us
         self._workers = Workers(loader, shard.rank)
         self._workers.draw_base_seed()
         self._batches: Iterator[Any] | None = None
@@ -37,6 +40,9 @@ class MapLoaderSource:
         if self._batches is None:
             self._batches = self._workers.open(self._order.indices())
         return next(self._batches)
+
+    def share(self, number: int) -> float:
+        return self._order.share(number)
 
     def state_dict(self, consumed: int) -> dict[str, Any]:
         return {

@@ -50,7 +50,8 @@ def _walk(value: Any, path: str, holds_samples: bool, depth: int, seen: set[int]
     else:
         return
     for name, member in members:
-        yield from _walk(member, f"{path}.{name}", holds_samples, depth - 1, seen)
+        # Sharding adds a layer, and paths must be the same with and without it.
+        yield from _walk(member, path if name == "unsharded" else f"{path}.{name}", holds_samples, depth - 1, seen)
 
 
 def _is_part(value: object) -> bool:

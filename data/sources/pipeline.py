@@ -3,14 +3,16 @@
 from typing import Any
 
 from restrike.data.iterator import PipelineIterator
-from restrike.data.sources.protocol import ResumeError
+from restrike.data.order import shard_rows
+from restrike.data.sources.protocol import ResumeError, Shard
 
 
 class PipelineSource:
     kind = "pipeline"
 
-    def __init__(self, iterator: PipelineIterator, name: str) -> None:
+    def __init__(self, iterator: PipelineIterator, name: str, shard: Shard) -> None:
         self.name = name
+        self.splits_anew = iterator.num_shards == shard.count
         self._iterator = iterator
         self._epoch = -1  # runs ahead of the trainer's when a CombinedLoader cycles this pipeline
         self._first_sample = self._first_batch = self._left = 0
@@ -26,14 +28,14 @@ class PipelineSource:
         self._left -= 1
         return batch
 
+    def share(self, number: int) -> float:
+        return pipeline_share(self._iterator, self._samples_before(number))
+
     def state_dict(self, consumed: int) -> dict[str, Any]:
-        pipeline = self._iterator.pipeline
-        assert pipeline.batch_size is not None
-        samples = self._first_sample + (consumed - self._first_batch) * pipeline.batch_size * self._iterator.num_shards
         return {
             "iterator": self._iterator.state_dict(),
             "epoch": self._epoch,
-            "samples": min(samples, len(pipeline.reader)),
+            "samples": self._samples_before(consumed),
         }
 
     def load_state_dict(self, state: dict[str, Any], *, finished: bool) -> int:
@@ -53,3 +55,17 @@ class PipelineSource:
         self._iterator.seek(self._epoch, sample)
         self._left = self._iterator.remaining if self._iterator.epoch == self._epoch else 0
         self._first_sample, self._first_batch = sample, len(self._iterator) - self._left
+
+    def _samples_before(self, number: int) -> int:
+        samples = self._first_sample + (number - self._first_batch) * step_rows(self._iterator)
+        return min(samples, len(self._iterator.pipeline.reader))
+
+
+def step_rows(iterator: PipelineIterator) -> int:
+    assert iterator.pipeline.batch_size is not None
+    return iterator.pipeline.batch_size * iterator.num_shards
+
+
+def pipeline_share(iterator: PipelineIterator, samples_before: int) -> float:
+    rows, ranks = min(step_rows(iterator), len(iterator.pipeline.reader) - samples_before), iterator.num_shards
+    return len(shard_rows(rows, step_rows(iterator) // ranks, iterator.shard_id, ranks)) * ranks / rows

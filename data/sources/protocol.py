@@ -1,5 +1,6 @@
 """The one protocol through which every kind of data reaches the loops."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -12,12 +13,17 @@ class ResumeWarning(UserWarning):
     """A resume is slower or less exact than the contract promises."""
 
 
+def _unchanged(value: Any) -> Any:
+    return value
+
+
 @dataclass(frozen=True, kw_only=True)
 class Shard:
     """This process's place among those that share a loader."""
 
     rank: int = 0
     count: int = 1
+    from_first_rank: Callable[[Any], Any] = _unchanged  # a broadcast: every rank gets what rank 0 passed
 
 
 class Source(Protocol):
@@ -25,12 +31,16 @@ class Source(Protocol):
 
     name: str
     kind: str  # saved with the state, which only a source of the same kind can load
+    splits_anew: bool  # its position is one in the order that all ranks share, so it holds for any number of them
 
     def start(self, epoch: int, limit: int | None) -> None:
         """Begin a new pass. At most `limit` batches are taken; with None the consumer reads one batch ahead."""
 
     def __next__(self) -> Any:
         """The next batch of this pass; StopIteration at its end."""
+
+    def share(self, number: int) -> float:
+        """This rank's rows in a fetched batch, over the mean of all ranks' rows: 1 but in a short step; 0, a filler."""
 
     def state_dict(self, consumed: int) -> dict[str, Any]:
         """The position after the first `consumed` batches of this pass, whatever was fetched beyond them."""

@@ -44,12 +44,18 @@ class Stream:
         self.state = state
 
     @classmethod
-    def branched(cls, origin: RandomState, epoch: int) -> "Stream":
-        """A stream decided by `origin` that repeats none of its numbers."""
-        stream = cls(origin)
+    def seeded(cls, seed: int) -> "Stream":
+        stream = cls(capture())
         with stream:
-            seed_all(mix(draw_seed(None), random.getrandbits(64), np.random.bytes(8), epoch))
+            seed_all(seed)
         return stream
+
+    @classmethod
+    def branched(cls, origin: RandomState, label: int) -> "Stream":
+        """A stream decided by `origin` and `label` that repeats none of the origin's numbers."""
+        with cls(origin):
+            seed = mix(draw_seed(None), random.getrandbits(64), np.random.bytes(8), label)
+        return cls.seeded(seed)
 
     def __enter__(self) -> None:
         self._outer = capture()

@@ -8,7 +8,9 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from restrike.data.sources import random_state
-from restrike.data.sources.protocol import ResumeError, ResumeWarning
+from restrike.data.sources.protocol import ResumeError, ResumeWarning, Shard
+from restrike.data.sources.sharding import sharding_of
+from restrike.data.sources.shield import start_workers
 from restrike.data.sources.workers import stop_iterator
 from restrike.data.sources.wrapped import close_inner_loaders
 
@@ -19,10 +21,13 @@ def has_state(thing: object) -> bool:
 
 class StatefulSource:
     kind = "loader with its own state"
+    splits_anew = False
 
-    def __init__(self, loader: Any, name: str) -> None:
+    def __init__(self, loader: Any, name: str, shard: Shard) -> None:
         self.name = name
         self._loader = loader
+        self._sharding = sharding_of(loader)
+        self._ranks = shard.count
         self._holder = loader if has_state(loader) else loader.dataset
         self._iterator: Iterator[Any] | None = None
         self._origin: random_state.RandomState | None = None
@@ -39,7 +44,7 @@ class StatefulSource:
         self._epoch, self._limit, self._position = epoch, limit, 0
         self._stream, self._snapshots = None, {}
         self._origin = random_state.capture()
-        self._iterator = iter(self._loader)
+        self._iterator = start_workers(self._loader)
 
     def __next__(self) -> Any:
         if self._restored:
@@ -56,6 +61,9 @@ class StatefulSource:
                 batch = next(self._iterator)
         self._position += 1
         return batch
+
+    def share(self, number: int) -> float:
+        return self._sharding.share(number) if self._sharding is not None else 1.0
 
     def state_dict(self, consumed: int) -> dict[str, Any]:
         # After a pass that a limit cut short, some loaders go on and others start again. Doing its last step over is
@@ -101,7 +109,7 @@ class StatefulSource:
 
     def _reopen(self) -> None:
         with random_state.Stream(self._origin or random_state.capture()):
-            self._iterator = iter(self._loader)
+            self._iterator = start_workers(self._loader)
             if self._to_redo:
                 with self._stream or random_state.Stream(random_state.capture()):
                     next(self._iterator, None)
@@ -121,4 +129,5 @@ class StatefulSource:
             return True
 
     def _layout(self) -> dict[str, Any]:
-        return {"batch_size": self._loader.batch_size} if isinstance(self._loader, DataLoader) else {}
+        sizes = {"batch_size": self._loader.batch_size} if isinstance(self._loader, DataLoader) else {}
+        return {**sizes, "ranks": self._ranks}

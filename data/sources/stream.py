@@ -6,20 +6,24 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from restrike.data.iterator import PipelineIterator
 from restrike.data.sources.attributes import Attributes
 from restrike.data.sources.parts import parts_of
 from restrike.data.sources.protocol import ResumeError, ResumeWarning, Shard
 from restrike.data.sources.replay import Replay
+from restrike.data.sources.sharding import sharding_of
 from restrike.data.sources.workers import Workers, iterates_as_torch_does
 from restrike.data.sources.wrapped import close_inner_loaders, rewind_inner_loaders
 
 
 class StreamSource:
     kind = "stream with no state"
+    splits_anew = False
 
     def __init__(self, loader: Any, name: str, shard: Shard) -> None:
         self.name = name
         self._loader = loader
+        self._sharding = sharding_of(loader)
         self._attributes = Attributes(loader)
         self._workers = Workers(loader, shard.rank) if iterates_as_torch_does(loader) else None
         if self._workers:
@@ -41,6 +45,9 @@ class StreamSource:
 
     def __next__(self) -> Any:
         return next(self._replay)
+
+    def share(self, number: int) -> float:
+        return self._sharding.share(number) if self._sharding is not None else 1.0
 
     def state_dict(self, consumed: int) -> dict[str, Any]:
         return {
@@ -98,7 +105,7 @@ class StreamSource:
         return any(
             isinstance(value, Iterator) and not hasattr(value, "__dict__")
             for part in parts_of(self._loader)
-            if not type(part.owner).__module__.startswith("restrike.")
+            if not isinstance(part.owner, PipelineIterator)
             for value in vars(part.owner).values()
         )
 

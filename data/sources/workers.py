@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from restrike.data.sources import generators, random_state
 from restrike.data.sources.parts import is_map_style, parts_of
+from restrike.data.sources.shield import start_workers
 
 # Each item is what the loader's sampler would give, and the number from which its batch is seeded.
 NumberedIndices = Iterator[tuple[int, Any]]
@@ -45,14 +46,14 @@ class Workers:
         if not loader.persistent_workers or self._copy is None:
             self.close()
             self._copy = copy.copy(loader)
-            slot = "sampler" if loader.batch_sampler is None else "batch_sampler"
+            slot = index_slot(loader)
             vars(self._copy).update({slot: self._indices, "generator": self._base_generator(), "_iterator": None})
             if is_torchdata(loader):  # the position is ours to restore, not the loader's
                 vars(self._copy).update(next_iter_state=None, _initial_iter_for_state_dict=False)
         if indices is None:
-            indices = enumerate(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
+            indices = enumerate(getattr(loader, index_slot(loader)))
         self._indices.items = self._seeded(indices) if loader.num_workers else (index for _, index in indices)
-        self._iterator = iter(self._copy)
+        self._iterator = start_workers(self._copy)
         if is_torchdata(loader):  # its `state_dict()` would otherwise start a pass of its own
             loader._iterator = self._iterator
         return self._iterator
@@ -90,6 +91,15 @@ class Workers:
 def iterates_as_torch_does(loader: object) -> bool:
     """False for a subclass with its own `__iter__`, whose batches need not match the sampler's one to one."""
     return isinstance(loader, DataLoader) and (type(loader).__iter__ is DataLoader.__iter__ or is_torchdata(loader))
+
+
+def index_slot(loader: DataLoader[Any]) -> str:
+    """The attribute from which the loader takes the index, or the indices, of each batch."""
+    return "sampler" if loader.batch_sampler is None else "batch_sampler"
+
+
+def is_stock(sampler: Any, stock: type) -> bool:
+    return type(sampler) is stock or (is_torchdata(sampler) and type(sampler).__name__ == stock.__name__)
 
 
 def is_torchdata(loader: object) -> bool:

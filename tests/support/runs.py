@@ -28,6 +28,10 @@ def scramble():
     torch.manual_seed(seed)
 
 
+def samples(trace, epoch=0):
+    return [index for entry in trace if entry[:2] == ("train", epoch) for index in entry[5]]
+
+
 def merged(batch):
     """One batch out of a CombinedLoader's several."""
     if isinstance(batch, dict) and "x" in batch:
@@ -127,6 +131,10 @@ class Run:
     warnings: list = field(default_factory=list)
 
     @property
+    def trace(self):
+        return self.module.trace
+
+    @property
     def ending(self):
         trainer = self.trainer
         metrics = {name: value.item() for name, value in trainer.callback_metrics.items()}
@@ -139,7 +147,7 @@ def run(
 ):
     """A fresh run is seeded. A resumed one starts from a scrambled random state, and so from other weights."""
     if resume is None:
-        seed_everything(7, verbose=False)
+        seed_everything(7)
     else:
         scramble()
     module, saving = make_module(), saver(folder, hooks, most)
@@ -157,6 +165,7 @@ def assert_resumes_from_everywhere(make_module, folder, *, warns=None, **options
     assert unbroken.saves and not unbroken.warnings
     said = []
     for number, (path, done) in enumerate(unbroken.saves):
+        unbroken.trainer.strategy.barrier()
         assert "restrike" in torch.load(path, weights_only=True)
         most = 2 if number in (1, 4) else 0
         resumed = run(make_module, folder / f"resumed{number}", resume=path, most=most, **options)

@@ -40,8 +40,7 @@ VALUES = st.recursive(
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)
 @given(VALUES)
 def test_state_comes_back_whole_under_weights_only(value):
-    file, unsupported = io.BytesIO(), []
-    torch.save(plain.encode(value, unsupported), file)
+    file = io.BytesIO()
+    torch.save(plain.encode(value), file)
     file.seek(0)
     assert repr(plain.decode(torch.load(file, weights_only=True))) == repr(value)
-    assert not unsupported

@@ -17,13 +17,7 @@ from torch.utils.data import DataLoader, Subset
 from restrike import ResumeError, ResumeWarning, Trainer
 from restrike.data import Pipeline, ops, readers
 from support import loaders
-from support.runs import BARE, QUIET, Recorder, run
-
-FORMATS = Path(__file__).parent / "formats"
-
-
-def samples(trace, epoch=0):
-    return [index for entry in trace if entry[:2] == ("train", epoch) for index in entry[5]]
+from support.runs import BARE, QUIET, Recorder, run, samples
 
 
 @settings(max_examples=15, derandomize=True, deadline=None, database=None)

@@ -16,6 +16,15 @@ if TYPE_CHECKING:
     from restrike.loops.fit import FitLoop
 
 Point = dict[str, Any]
+# From one batch's step to the next one's, within one value of `current_epoch`.
+_STAGE_ORDER = (
+    Stage.BETWEEN_EPOCHS,
+    Stage.EPOCH_START,
+    Stage.BATCH_END,
+    Stage.VALIDATION,
+    Stage.BATCH,
+    Stage.EPOCH_END,
+)
 
 
 class Bookmark:
@@ -76,6 +85,12 @@ class Bookmark:
             "stopped_by": [stopper.state_key for stopper in stoppers if has_fired(stopper)],
         }
 
+    def progress(self) -> list[int]:
+        """Orders the checkpoints of one run that have the same `global_step`."""
+        loop = self._loop
+        closing = loop.validation.event is not None
+        return [loop.facade.total_batch_idx, loop.trainer.current_epoch, _STAGE_ORDER.index(loop.stage), int(closing)]
+
     def _present(self, *, read_clock: bool = True) -> Point:
         loop, facade, trainer = self._loop, self._loop.facade, self._loop.trainer
         inside_step = loop.step_before_batch is not None
@@ -95,7 +110,8 @@ class Bookmark:
             "validation_memory": facade.validation.memory(),
             "seconds_since_validation": facade.seconds_since_validation if read_clock else 0.0,
             "logs": facade.logs.state_dict(),
-            "metrics": capture_metrics(trainer),
+            "metrics": loop.metrics_before_filler or capture_metrics(trainer),
+            "history": loop.history.position(),
             "switches": {name: on for name, on in switches.items() if self._first_switches.get(name, on) != on},
         }
 

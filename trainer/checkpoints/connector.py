@@ -1,22 +1,28 @@
 """Adds the "restrike" key to Lightning's checkpoint, and hands it to the fit loop on resume."""
 
 import copy
+import os
+import uuid
 import warnings
 from functools import partial
 from typing import Any
 
-import torch
-
-from restrike._callbacks import model_checkpoint_memory
-from restrike._lightning import StockCheckpointConnector, TrainerFn, pl
-from restrike.checkpoints import plain
+from restrike import ranks
+from restrike._callbacks import model_checkpoint_memory, monitor_states
+from restrike._facade import signals_of
+from restrike._lightning import StockCheckpointConnector, TrainerFn, WarningCache, pl, rank_zero_info
+from restrike.checkpoints import discovery, plain
+from restrike.checkpoints.discovery import KEY
+from restrike.checkpoints.redistribution import redistributed
 from restrike.checkpoints.resumption import Resumption
+from restrike.checkpoints.safety import unsafe_objects
 from restrike.data.sources import ResumeError, ResumeWarning
 from restrike.loops.fit import FitLoop
 from restrike.plugins import TrainingTypePlugin
 
-KEY = "restrike"
 FORMAT = 1
+AUTO = "auto"
+SIGNAL_FILE = "last-interrupted.ckpt"  # `ckpt_path="last"` takes the newest file whose name starts with "last"
 
 
 class CheckpointConnector(StockCheckpointConnector):
@@ -25,11 +31,51 @@ class CheckpointConnector(StockCheckpointConnector):
         self._loop = loop
         self._resume_data = resume_data
         self._tuning = False
+        self._searched = False  # whether this run was started with ckpt_path="auto"
+        self._explicit_folders: list[str] = []
+        self._run = uuid.uuid4().hex  # a resumed run takes over the saved one's
+        self._warnings = WarningCache()
+
+    def prepare(self, ckpt_path: Any) -> Any:
+        """Resolve "auto" on rank 0, and guard the logs. To be called before the loggers and callbacks are set up."""
+        trainer, fitting = self.trainer, self.trainer.state.fn == TrainerFn.FITTING
+        self._searched = isinstance(ckpt_path, str) and ckpt_path == AUTO
+        self._explicit_folders = discovery.explicit_folders(trainer)
+        if hasattr(trainer.strategy, "set_world_ranks"):
+            trainer.strategy.set_world_ranks()  # a spawned process does not know its rank yet
+        if self._searched and trainer.is_global_zero:
+            found = discovery.find_checkpoint(trainer, self._explicit_folders)
+            if found is None and not fitting:
+                raise FileNotFoundError('ckpt_path="auto" found no checkpoint to evaluate. Pass the path of one.')
+            if found is None:
+                rank_zero_info('ckpt_path="auto" found no checkpoint, so training starts afresh.')
+            elif fitting:
+                self._loop.history.continue_in_place(found.logs)
+            ckpt_path = found and found.path
+        if ckpt_path and fitting:
+            self._loop.history.protect()
+        return ckpt_path
+
+    def save_on_signal(self) -> None:
+        trainer = self.trainer
+        folder = trainer.strategy.broadcast(discovery.save_folder(trainer, self._explicit_folders))
+        paths = [os.path.join(folder, SIGNAL_FILE)]
+        if signals_of(trainer).agreed == signals_of(trainer).requeue_signal and not self._searched:
+            paths.append(self.hpc_save_path(trainer.default_root_dir))  # what a requeued job finds by itself
+        for path in paths:
+            trainer.save_checkpoint(path)
+        rank_zero_info(f'Stopped by a signal. Resume from {paths[0]}, or with ckpt_path="auto".')
 
     def dump_checkpoint(self, weights_only: bool | None = False) -> dict[str, Any]:
         checkpoint = super().dump_checkpoint(bool(weights_only))
         if not weights_only:
-            checkpoint[KEY] = {"format": FORMAT, "ranks": self._from_every_rank() if self._loop.loaders else []}
+            checkpoint[KEY] = self._our_part()
+        if self.trainer.is_global_zero and (unsafe := unsafe_objects(checkpoint)):
+            self._warnings.warn(
+                f"This checkpoint will load only with weights_only=False, because it holds {', '.join(unsafe)}. Keep "
+                "only tensors and plain Python values there, or allow the type: torch.serialization.add_safe_globals.",
+                category=ResumeWarning,
+            )
         return checkpoint
 
     def restore(self, *args: Any, **kwargs: Any) -> None:
@@ -40,9 +86,13 @@ class CheckpointConnector(StockCheckpointConnector):
         finally:
             self._tuning, self._loop.resumption = False, None
 
-    def resume_start(self, *args: Any, **kwargs: Any) -> None:
-        super().resume_start(*args, **kwargs)
-        checkpoint, path = self._loaded_checkpoint, str(self._ckpt_path)
+    def resume_start(self, checkpoint_path: Any = None, *args: Any, **kwargs: Any) -> None:
+        if self._searched and not self._tuning:
+            checkpoint_path = self.trainer.strategy.broadcast(checkpoint_path)
+        if self._tuning and "weights_only" in kwargs:
+            kwargs["weights_only"] = False  # this process wrote the file a moment ago
+        super().resume_start(checkpoint_path, *args, **kwargs)
+        checkpoint, path = self._loaded_checkpoint, str(checkpoint_path)
         self._loop.resumption = None
         if not checkpoint or self._tuning or self.trainer.state.fn != TrainerFn.FITTING:
             return
@@ -59,30 +109,30 @@ class CheckpointConnector(StockCheckpointConnector):
             self.restore_callbacks()
         self._loaded_checkpoint = {}
 
-    def _from_every_rank(self) -> list[dict[str, Any]]:
-        loop, strategy = self._loop, self.trainer.strategy
-        event = loop.validation.event or loop.event
+    def _our_part(self) -> dict[str, Any]:
+        loop, trainer = self._loop, self.trainer
+        # After an error on one rank, the others are not here to be asked.
+        others_are_gone = trainer.world_size > 1 and trainer.interrupted and signals_of(trainer).agreed is None
+        if loop.loaders is None or others_are_gone:
+            return {"format": FORMAT, "run": self._run, "progress": [], "logs": [], "ranks": []}
+        event, strategy = loop.validation.event or loop.event, trainer.strategy
         saver = event.current.owner if event and event.current else None
-        plugin_state = strategy.state_dict() if isinstance(strategy, TrainingTypePlugin) else {}
         state = {
             **loop.bookmark.state_dict(),
-            "model_checkpoints": model_checkpoint_memory(self.trainer, saver, event.name if event else None),
-            "plugin": {"kind": type(strategy).__name__, "state": plugin_state},
+            "model_checkpoints": model_checkpoint_memory(trainer, saver, event.name if event else None),
+            "monitors": {} if trainer.is_global_zero else monitor_states(trainer),
+            "plugin": {
+                "kind": type(strategy).__name__,
+                "state": strategy.state_dict() if isinstance(strategy, TrainingTypePlugin) else {},
+            },
         }
-        unsupported: list[str] = []
-        state = plain.encode(state, unsupported)
-        if unsupported:
-            warnings.warn(
-                f"This checkpoint will load only with weights_only=False, because it holds {', '.join(unsupported)}. "
-                "Keep only tensors, arrays and plain Python values in that state.",
-                ResumeWarning,
-                stacklevel=2,
-            )
-        if self.trainer.world_size == 1 or not torch.distributed.is_initialized():
-            return [state]
-        states: list[Any] = [None] * self.trainer.world_size
-        torch.distributed.all_gather_object(states, state)
-        return states
+        return {
+            "format": FORMAT,
+            "run": self._run,
+            "progress": loop.bookmark.progress(),
+            "logs": [{key: one[key] for key in ("kind", "version")} for one in state["point"]["history"]],
+            "ranks": ranks.gather(trainer, plain.encode(state)),
+        }
 
     def _for_this_rank(self, ours: dict[str, Any], path: str) -> dict[str, Any] | None:
         if ours["format"] > FORMAT:
@@ -90,13 +140,10 @@ class CheckpointConnector(StockCheckpointConnector):
                 f"{path} has format {ours['format']}, from a newer Restrike; this one reads up to format {FORMAT}. "
                 "Upgrade Restrike."
             )
-        ranks, world_size = ours["ranks"], self.trainer.world_size
-        if ranks and len(ranks) != world_size and self._resume_data:
-            raise ResumeError(
-                f"{path} was saved by {len(ranks)} process(es), and this run has {world_size}. Use as many, or pass "
-                "Trainer(resume_data=False) to keep the model, the optimizer and the step, and start the data afresh."
-            )
-        return plain.decode(ranks[self.trainer.global_rank % len(ranks)]) if ranks else None
+        self._run, saved = ours["run"], ours["ranks"]
+        if len(saved) == self.trainer.world_size:
+            return plain.decode(saved[self.trainer.global_rank])  # type: ignore[no-any-return]
+        return redistributed(plain.decode(saved), self.trainer) if saved else None
 
 
 def _untouched_copy(checkpoint: dict[str, Any]) -> dict[str, Any]:

@@ -1,15 +1,18 @@
 """The running state of torchmetrics, which `state_dict` leaves out by default."""
 
 import copy
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from lightning_utilities import apply_to_collection
 from torchmetrics import Metric, MetricCollection
+from torchmetrics.utilities.data import dim_zero_cat
 
 from restrike._callbacks import callbacks_of
 from restrike._lightning import move_data_to_device, pl
+from restrike.data.sources import ResumeWarning
 
 _COUNTERS = ("_update_count", "_num_vals_seen")  # the second is the Running wrapper's
 
@@ -28,6 +31,31 @@ def restore_metrics(trainer: pl.Trainer, states: dict[str, Any]) -> None:
             for attribute, value in states[name].items():
                 setattr(metric, attribute, move_data_to_device(copy.deepcopy(value), metric.device))
             metric._computed = None
+
+
+def merge_metrics(trainer: pl.Trainer, states: list[dict[str, Any]]) -> dict[str, Any]:
+    """Several ranks' states as one, reduced as each metric would reduce them at the end of the epoch."""
+    merged = {}
+    for name, metric in _modules(trainer):
+        parts = [state[name] for state in states if name in state]
+        if isinstance(metric, Metric) and parts:
+            merged[name] = parts[0] if len(parts) == 1 else _merged(name, metric, parts)
+    return merged
+
+
+def _merged(name: str, metric: Metric, parts: list[dict[str, Any]]) -> dict[str, Any]:
+    state = dict(parts[0])
+    for key, reduce in metric._reductions.items():
+        values = [part[key] for part in parts]
+        if isinstance(values[0], list):
+            state[key] = [item for value in values for item in value]
+        elif callable(reduce):
+            state[key] = reduce(values if reduce is dim_zero_cat else torch.stack(values))
+        else:
+            message = f"{name} ({type(metric).__name__}) cannot be merged for fewer ranks. This epoch's value of it"
+            warnings.warn(f"{message} leaves out what the ranks that are gone had seen.", ResumeWarning, stacklevel=2)
+            return parts[0]
+    return state
 
 
 def _state_of(metric: Metric) -> dict[str, Any]:

@@ -11,8 +11,8 @@ _AS_THEY_ARE = (bool, int, float, str, type(None))
 _LONG = 256  # from here on a list of integers is smaller, and much faster to load, as a tensor
 
 
-def encode(value: Any, unsupported: list[str], path: str = "") -> Any:
-    """A copy that shares no tensor with `value`. What cannot be rewritten is kept, and named in `unsupported`."""
+def encode(value: Any) -> Any:
+    """A copy that shares no tensor with `value`. What cannot be rewritten is kept as it is."""
     kind = type(value)
     if kind in _AS_THEY_ARE:
         return value
@@ -20,21 +20,20 @@ def encode(value: Any, unsupported: list[str], path: str = "") -> Any:
         return value.detach().to("cpu", copy=True)
     if kind in (dict, OrderedDict):
         if all(type(key) in _AS_THEY_ARE and key != _TAG for key in value):
-            return kind((key, encode(member, unsupported, f"{path}.{key}")) for key, member in value.items())
-        return {_TAG: "dict", "items": encode(list(value.items()), unsupported, path)}
+            return kind((key, encode(member)) for key, member in value.items())
+        return {_TAG: "dict", "items": encode(list(value.items()))}
     if kind in (list, tuple):
         if len(value) >= _LONG and set(map(type, value)) == {int} and max(map(abs, value)) < 2**63:
             return {_TAG: f"integer {kind.__name__}", "items": torch.from_numpy(np.array(value, dtype=np.int64))}
-        return kind(encode(member, unsupported, f"{path}[{place}]") for place, member in enumerate(value))
+        return kind(encode(member) for member in value)
     if kind in (set, frozenset, deque):
-        items = encode(list(value), unsupported, path)
+        items = encode(list(value))
         return {_TAG: kind.__name__, "items": items, "maxlen": getattr(value, "maxlen", None)}
     if kind is bytes:
         return {_TAG: "bytes", "bytes": _byte_tensor(value)}
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "OV":
         tag = "array" if isinstance(value, np.ndarray) else "numpy scalar"
         return {_TAG: tag, "dtype": value.dtype.str, "shape": value.shape, "bytes": _byte_tensor(value.tobytes())}
-    unsupported.append(f"{path.lstrip('.')} (a {kind.__module__}.{kind.__qualname__})")
     return value
 
 

@@ -4,7 +4,13 @@ import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from restrike._callbacks import ModelCheckpoint, callbacks_of, recall_model_checkpoint_memory, show_resumed_position
+from restrike._callbacks import (
+    ModelCheckpoint,
+    callbacks_of,
+    load_callback_states,
+    recall_model_checkpoint_memory,
+    show_resumed_position,
+)
 from restrike._lightning import WEIGHT_AVERAGING, pl, rank_zero_info
 from restrike.checkpoints import module_state
 from restrike.checkpoints.metrics import restore_metrics
@@ -12,7 +18,7 @@ from restrike.data.sources import ResumeError, ResumeWarning, random_state
 from restrike.hardware import random_state_keeper
 from restrike.loops.hooks import Event, is_override, only_displays
 from restrike.loops.stages import Stage
-from restrike.plugins import TrainingTypePlugin
+from restrike.plugins import DDPPlugin, TrainingTypePlugin
 
 if TYPE_CHECKING:
     from restrike.loops.fit import FitLoop
@@ -54,7 +60,8 @@ class Resumption:
         goes_further = not trainer.should_stop and not -1 < trainer.max_steps <= trainer.global_step
         if saved["cut"] and goes_further:
             self._point = saved["cut"]
-            self._undo_the_cut(trainer)
+            # The cut epoch's closing hooks have moved these, and a run that was never cut would not have.
+            module_state.restore_schedule(trainer, self._point["schedule"])
         else:
             loop.bookmark.cut = saved["cut"]
         point = loop.bookmark.pinned = self._point
@@ -87,14 +94,15 @@ class Resumption:
         in_epoch = self._call_start_hooks(loop)
         self._restore_running_values(loop)
         self._restore_data(loop)
+        load_callback_states(trainer, {**self._saved["monitors"], **point.get("early_stopping", {})})
         recall_model_checkpoint_memory(trainer, self._saved["model_checkpoints"])
-        if isinstance(trainer.strategy, TrainingTypePlugin) and self._saved["plugin"]["state"]:
-            self._restore_plugin(trainer.strategy, self._saved["plugin"])
+        self._restore_plugin(trainer.strategy, self._saved["plugin"])
         if point.get("averages_swapped_in"):
             for callback in callbacks_of(trainer, WEIGHT_AVERAGING):
                 callback.on_validation_epoch_end(trainer, trainer.lightning_module)
         if in_epoch and loop.stage is not Stage.EPOCH_START:
             show_resumed_position(trainer, loop.facade.batch_idx + 1)
+        loop.history.rewind(point["history"])
         _set_random_state(trainer, point["random"])
         loop.bookmark.pinned = None
 
@@ -102,16 +110,6 @@ class Resumption:
         if Stage(self._point["stage"]) in (Stage.BETWEEN_EPOCHS, Stage.EPOCH_END):
             return False
         return self._point["stage"] == Stage.EPOCH_START or not self._point["train"]["feed"]["done"]
-
-    def _undo_the_cut(self, trainer: pl.Trainer) -> None:
-        """The cut epoch's closing hooks have moved these, and a run that was never cut would not have."""
-        module_state.restore_schedule(trainer, self._point["schedule"])
-        self._restore_early_stopping(trainer)
-
-    def _restore_early_stopping(self, trainer: pl.Trainer) -> None:
-        for stopper in callbacks_of(trainer, pl.callbacks.EarlyStopping):
-            if state := self._point.get("early_stopping", {}).get(stopper.state_key):
-                stopper.load_state_dict(state)
 
     def _restart_without_position(self, loop: "FitLoop") -> None:
         _warn(
@@ -156,7 +154,6 @@ class Resumption:
         rounded = trainer.precision == "64-true"  # Lightning loads the weights before it widens the parameters
         if self._saved and (rounded or any(_may_change_state(listener.owner) for listener in heard)):
             self._restore_again()
-            self._restore_early_stopping(trainer)
         return in_epoch
 
     def _needs_epoch_start(self, loop: "FitLoop") -> bool:
@@ -212,10 +209,12 @@ class Resumption:
             except ResumeError as error:
                 _warn(f"Validation will differ from the saved run's. {error}")
 
-    def _restore_plugin(self, plugin: TrainingTypePlugin, saved: dict[str, Any]) -> None:
-        if saved["kind"] == type(plugin).__name__:
+    def _restore_plugin(self, plugin: pl.strategies.Strategy, saved: dict[str, Any]) -> None:
+        if not saved["state"]:
+            return
+        if isinstance(plugin, TrainingTypePlugin) and saved["kind"] == type(plugin).__name__:
             plugin.load_state_dict(saved["state"])
-        else:
+        elif saved["kind"] != DDPPlugin.__name__:  # whose state is only how its ranks differed
             _warn(f"{self._path} holds the state of a {saved['kind']}, which a {type(plugin).__name__} cannot use.")
 
 

@@ -9,13 +9,13 @@ from restrike._facade import EvaluationFacade, mode_of
 from restrike._lightning import (
     WEIGHT_AVERAGING,
     ModuleModes,
-    SIGTERMException,
     TrainerFn,
     is_overridden,
     verify_dataloader_idx,
 )
 from restrike.loops.hooks import Event, only_displays
 from restrike.loops.loaders import Loaders, set_up_loaders
+from restrike.loops.preemption import agree_and_stop_if_signalled
 from restrike.loops.steps import StepSignature, batch_transfer
 
 Outputs = list[dict[str, Any]]
@@ -106,13 +106,16 @@ class EvaluationLoop:
         previous_loader = 0
         while not feed.done and (item := feed.latest if signature.takes_iterator else next(feed, None)):
             if item[2] != previous_loader:
-                self._close_loader()
+                self._close_loaders(range(previous_loader, item[2]))
                 previous_loader = item[2]
             if not signature.takes_iterator:
                 item = (transfer(item[0], item[2]), *item[1:])
             facade.mark_last_batch(feed.done)
             facade.batch_ready()
             logs.on_batch_start(item[0], item[2] if width == 3 else None)
+            in_step = self.loaders.all_ranks_have(*item[1:])
+            if trainer.world_size > 1:
+                logs.weigh_step(feed.share(), alone=not in_step)
             batch_start(*item[:width])
             facade.batch_started()
             try:
@@ -127,15 +130,17 @@ class EvaluationLoop:
             facade.batch_completed()
             if not trainer.sanity_checking:
                 facade.log_step(item[2])
-            if trainer.received_sigterm and not feed.done:
-                raise SIGTERMException
-        self._close_loader()
+            if in_step:
+                agree_and_stop_if_signalled(trainer)
+        self._close_loaders(range(previous_loader, len(self.loaders.limits) if width == 3 else 1))
         feed.end_pass()
         logs.leave_last_loader()
 
-    def _close_loader(self) -> None:
-        self.facade.logs.epoch_end_reached()
-        self._outputs.append(self.facade.logs.update_eval_epoch_metrics())
+    def _close_loaders(self, loaders: range) -> None:
+        """All but the first gave this rank no batch. They may have given another rank some."""
+        numbered = self._numbers_its_loaders()
+        for loader in loaders if self.trainer.world_size > 1 else loaders[:1]:
+            self._outputs.append(self.facade.logs.leave_loader(loader if numbered else None))
 
     def _close_pass(self, closing: dict[str, Any] | None) -> None:
         logs, word = self.facade.logs, self._word

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from restrike.data.sources import ResumeError, Source, random_state
+from restrike.data.sources.shield import Shield
 
 
 class _Cursor:
@@ -61,12 +62,18 @@ class Feed:
         *,
         training: bool,
         timed: Callable[[], AbstractContextManager[Any]],
+        shield: Shield,
+        ranks: int,
     ) -> None:
         self._cursors = [_Cursor(source, retry_empty_pass=training) for source in sources]
         self._mode = mode
         self._assemble = assemble
         self._training = training
         self._timed = timed
+        self._shield = shield
+        self._ranks = ranks
+        self._in_batch: list[_Cursor] = []
+        self.any_rank: Callable[..., list[bool]] | None = None  # given if the ranks' data may end at different steps
         self.looks_ahead = False  # with no length, the only way to know that a batch is the last
         self.limit_to(limits)
         self.fetched = 0
@@ -81,6 +88,7 @@ class Feed:
         self.length = None if math.isinf(self.total) else int(self.total)
 
     def start(self, epoch: int) -> None:
+        self._shield.raise_()
         self._epoch, self._current, self.fetched = epoch, 0, 0
         self.done, self.latest = self.total == 0, (None, 0, 0)
         for cursor in self._cursors[:1] if self._mode == "sequential" else self._cursors:
@@ -99,10 +107,18 @@ class Feed:
             self.done = item is None or self.fetched >= self.total
             if self.looks_ahead and self.length is None and not self.done:
                 self.done = not self._has_next_together()
+        if self.any_rank is not None:
+            ran_out, self.done = self.any_rank(item is None, self.done)
+            item = None if ran_out else item
         if item is None:
             raise StopIteration
         self.latest = item
         return item
+
+    def share(self) -> float:
+        """This rank's weight in the latest step; for combined loaders, the mean of theirs."""
+        shares = [cursor.source.share(cursor.taken - 1) for cursor in self._in_batch]
+        return sum(shares) / len(shares) if shares else 1.0
 
     def count_from(self, fetched: int) -> None:
         """Treat the pass that has just started as if `fetched` batches of it were done."""
@@ -117,9 +133,11 @@ class Feed:
         for cursor in self._cursors:
             taken = max(cursor.taken - held_back, 0) if self._training else 0
             state = cursor.source.state_dict(taken)
-            sources.append({"kind": cursor.source.kind, "taken": taken, "cycled": cursor.cycled, "state": state})
+            about = {"kind": cursor.source.kind, "splits_anew": cursor.source.splits_anew}
+            sources.append({**about, "taken": taken, "cycled": cursor.cycled, "state": state})
         return {
             "epoch": self._epoch,
+            "ranks": self._ranks,
             "fetched": self.fetched - held_back,
             "done": self.done and not held_back,
             "sources": sources,
@@ -131,11 +149,18 @@ class Feed:
             raise ResumeError(
                 f"The saved run had {len(state['sources'])} loader(s), and this one has {len(self._cursors)}."
             )
+        self._shield.raise_()
         self._epoch, self.fetched = state["epoch"], state["fetched"]
         for cursor, saved in zip(self._cursors, state["sources"], strict=True):
             source = cursor.source
             if saved["kind"] != source.kind:
                 raise ResumeError(f"{source.name} was a {saved['kind']} and is now a {source.kind}.")
+            if state["ranks"] != self._ranks and not finished and not (saved["splits_anew"] and source.splits_anew):
+                raise ResumeError(
+                    f"{source.name} was read by {state['ranks']} rank(s), and cannot be split anew among "
+                    f"{self._ranks} inside an epoch. Only pipelines, and sequential or plainly shuffled DataLoaders "
+                    "that the Trainer shards, can."
+                )
             cursor.taken, cursor.cycled = source.load_state_dict(saved["state"], finished=finished), saved["cycled"]
             if finished or cursor.taken == saved["taken"]:
                 continue
@@ -146,6 +171,7 @@ class Feed:
 
     def close(self) -> None:
         self.latest = (None, 0, 0)
+        self._shield.lower()
         for cursor in self._cursors:
             cursor.close()
 
@@ -157,6 +183,7 @@ class Feed:
             self._current += 1
             cursor = self._cursors[self._current]
             cursor.start(self._epoch, self.length)
+        self._in_batch = [cursor]
         return cursor.take(), cursor.taken - 1, self._current
 
     def _has_next_together(self) -> bool:
@@ -167,12 +194,14 @@ class Feed:
     def _next_together(self) -> tuple[Any, int, int] | None:
         if not self._has_next_together():
             return None
-        batches = []
+        batches, self._in_batch = [], []
         for cursor in self._cursors:
             if self._mode == "max_size_cycle" and not cursor.has_next():
                 cursor.cycled = True
                 cursor.start(self._epoch, self.length)
                 if not cursor.has_next():
                     return None
-            batches.append(cursor.take() if cursor.has_next() else None)
+            if has_batch := cursor.has_next():
+                self._in_batch.append(cursor)
+            batches.append(cursor.take() if has_batch else None)
         return self._assemble(batches), self.fetched, 0

@@ -5,21 +5,23 @@ from typing import Any
 import torch
 
 from restrike._callbacks import ModelCheckpoint
-from restrike._facade import FitFacade, mode_of
+from restrike._facade import FitFacade, mode_of, signals_of
 from restrike._lightning import (
     PossibleUserWarning,
-    SIGTERMException,
     WarningCache,
     is_overridden,
     rank_zero_info,
     rank_zero_warn,
 )
 from restrike.checkpoints.bookmark import Bookmark
+from restrike.checkpoints.history import History
+from restrike.checkpoints.metrics import capture_metrics, restore_metrics
 from restrike.checkpoints.resumption import Resumption
 from restrike.loops.evaluation import EvaluationLoop
 from restrike.loops.feed import Feed
 from restrike.loops.hooks import Event, profile
 from restrike.loops.loaders import Loaders, set_up_loaders
+from restrike.loops.preemption import agree_and_stop_if_signalled, stop_if_signalled
 from restrike.loops.stages import Stage
 from restrike.loops.training_hooks import TrainingHooks
 from restrike.loops.validation_schedule import set_validation_interval, validation_is_due
@@ -32,6 +34,8 @@ class FitLoop:
         self.validation = validation
         self.loaders: Loaders | None = None
         self.bookmark = Bookmark(self)
+        self.history = History(self.trainer)
+        self.metrics_before_filler: dict[str, Any] | None = None
         self.resumption: Resumption | None = None  # from the loading of a checkpoint until training goes on
         self.stage = Stage.BETWEEN_EPOCHS
         self.event: Event | None = None  # the stage's own event, while it is being told
@@ -95,7 +99,7 @@ class FitLoop:
         """Drop what an earlier `fit` left, but for Lightning's counters."""
         self.loaders = self.validation.loaders = self.event = self.validation.event = self.step_before_batch = None
         self.enter(Stage.BETWEEN_EPOCHS, [], None)
-        self.bookmark = Bookmark(self)
+        self.bookmark, self.history, self.metrics_before_filler = Bookmark(self), History(self.trainer), None
 
     def close(self) -> None:
         self._batch_end_arguments = (None, None, 0)
@@ -176,6 +180,8 @@ class FitLoop:
         batch, batch_idx = item[:2] if takes_iterator else (hooks.transfer(item[0], 0), facade.batch_idx + 1)
         facade.batch_ready()
         facade.logs.on_batch_start(batch)
+        if trainer.world_size > 1:
+            self._weigh_step(feed.share())
         outputs, skip_rest_of_epoch = None, False
         if batch is None and not takes_iterator:
             self._warnings.warn("train_dataloader yielded None. If this was on purpose, ignore this warning...")
@@ -210,6 +216,9 @@ class FitLoop:
             event = TrainingHooks(facade, self._warnings).batch_end.where(_ignores_the_batch)
             self._tell(event, None, None, facade.batch_idx)
         self._batch_end_arguments = (None, None, 0)
+        if trainer.world_size > 1:
+            self._weigh_step(1.0)
+        signals_of(trainer).agree()
         facade.logs.on_batch_end()
         facade.batch_completed()
         facade.logs.update_train_step_metrics()
@@ -226,6 +235,8 @@ class FitLoop:
         trainer, facade = self.trainer, self.facade
         closing, self._closing_validation = self._closing_validation, None
         self.bookmark.note_validation()
+        if closing is None:
+            stop_if_signalled(trainer)
         trainer.validating = True
         if closing is None and not facade.accumulating:
             Event(trainer, "on_validation_model_zero_grad", "module")()
@@ -233,6 +244,7 @@ class FitLoop:
         trainer.training = True
         facade.logs.return_to_training()
         facade.seconds_since_validation = 0.0
+        signals_of(trainer).agree()
         self._close_batch(hooks)
 
     def _close_batch(self, hooks: TrainingHooks) -> None:
@@ -243,11 +255,19 @@ class FitLoop:
         if trainer.should_stop:
             for logger in trainer.loggers:
                 logger.save()
-        if trainer.received_sigterm and not (facade.data_is_used_up or self._out_of_steps()):
-            raise SIGTERMException
+        stop_if_signalled(trainer)
+
+    def _weigh_step(self, share: float) -> None:
+        """What a filler adds to torchmetrics is taken back when its step is over."""
+        if self.metrics_before_filler is not None:
+            restore_metrics(self.trainer, self.metrics_before_filler)
+        self.metrics_before_filler = None if share else capture_metrics(self.trainer)
+        self.trainer.strategy.share = share  # type: ignore[attr-defined]
+        self.facade.logs.weigh_step(share)
 
     def _leave_batches(self) -> None:
         self.feed.end_pass()
+        self._weigh_step(1.0)
         self.facade.logs.epoch_end_reached()
         self.facade.epoch_processed()
         self.stage, self.step_before_batch = Stage.EPOCH_END, None
@@ -259,8 +279,7 @@ class FitLoop:
             hooks.schedulers.after_epoch(plateau=True)
         self.facade.epoch_completed()
         self.stage = Stage.BETWEEN_EPOCHS
-        if self.trainer.received_sigterm:
-            raise SIGTERMException
+        agree_and_stop_if_signalled(self.trainer)
 
     def _tell(self, event: Event, *args: Any) -> None:
         if self._untold is not None:

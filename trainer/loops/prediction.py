@@ -10,6 +10,7 @@ from restrike._lightning import ModuleModes, WarningCache, move_data_to_device, 
 from restrike.data import PipelineIterator
 from restrike.loops.hooks import Event
 from restrike.loops.loaders import Loaders, set_up_loaders
+from restrike.loops.preemption import agree_and_stop_if_signalled
 from restrike.loops.steps import StepSignature, batch_transfer
 
 
@@ -91,6 +92,8 @@ class PredictionLoop:
             facade.batch_completed()
             if facade.return_predictions or written_at_end:
                 facade.keep(move_data_to_device(prediction, torch.device("cpu")), item[2])
+            if self.loaders.all_ranks_have(*item[1:]):
+                agree_and_stop_if_signalled(trainer)
 
     def _note_indices(self, batch: Any, batch_idx: int, dataloader_idx: int, keep: bool) -> None:
         assert self.facade.loaders is not None

@@ -10,8 +10,10 @@ from restrike._facade import transfer_as_lightning_does
 from restrike._lightning import is_param_in_hook_signature, move_data_to_device, pl, rank_zero_warn
 from restrike.loops.feed import Feed
 from restrike.loops.hooks import Event, is_profiled
+from restrike.plugins import TrainingTypePlugin
 
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+_PLAIN_TRANSFERS = (pl.strategies.Strategy.batch_to_device, TrainingTypePlugin.batch_to_device)
 
 
 class StepSignature:
@@ -38,11 +40,10 @@ class StepSignature:
 def batch_transfer(trainer: pl.Trainer) -> Callable[[Any, int], Any]:
     """A function of `(batch, dataloader_idx)` that gives the batch as the step should see it."""
     strategy = trainer.strategy
-    owners = (trainer.lightning_module, getattr(trainer, "datamodule", None))
     customised = (
         is_profiled(trainer)
-        or any(_replaces(owner, hook) for hook in _TRANSFER_HOOKS for owner in owners if owner is not None)
-        or getattr(strategy.batch_to_device, "__func__", None) is not pl.strategies.Strategy.batch_to_device
+        or has_transfer_hooks(trainer)
+        or getattr(strategy.batch_to_device, "__func__", None) not in _PLAIN_TRANSFERS
         or type(strategy.precision_plugin) not in (pl.plugins.Precision, pl.plugins.MixedPrecision)
         or strategy.root_device.type != "cpu"
     )
@@ -51,8 +52,13 @@ def batch_transfer(trainer: pl.Trainer) -> Callable[[Any, int], Any]:
     return _to_host
 
 
-def _replaces(owner: Any, hook: str) -> bool:
-    return getattr(getattr(owner, hook), "__func__", None) is not getattr(pl.core.hooks.DataHooks, hook)
+def has_transfer_hooks(trainer: pl.Trainer) -> bool:
+    return any(
+        getattr(getattr(owner, hook), "__func__", None) is not getattr(pl.core.hooks.DataHooks, hook)
+        for owner in (trainer.lightning_module, getattr(trainer, "datamodule", None))
+        for hook in _TRANSFER_HOOKS
+        if owner is not None
+    )
 
 
 def _to_host(batch: Any, dataloader_idx: int) -> Any:

@@ -1,0 +1,113 @@
+import logging
+import re
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from restrike._lightning import pl, prepare_for_backward
+from restrike.data.sources import random_state
+from restrike.plugins.training_type import TrainingTypePlugin
+
+_LOST_PEER = re.compile("Connection (closed|reset) by peer|Broken pipe|remote process exited", re.IGNORECASE)
+
+
+class DDPPlugin(TrainingTypePlugin, pl.strategies.DDPStrategy):
+    """Data parallelism on torch.distributed, one process for each device. Takes `DDPStrategy`'s arguments.
+
+    Trainer(accelerator="cpu", devices=2, strategy=DDPPlugin(find_unused_parameters=True))
+    """
+
+    #: A gloo group of all ranks, for flags and objects: agreeing over it never waits for a GPU.
+    host_group: Any = None
+
+    def setup_distributed(self) -> None:
+        # Lightning seeds again here. Undone, a script shuffles alike on any number of ranks.
+        with random_state.Stream(random_state.capture()):
+            super().setup_distributed()
+        self.host_group = dist.group.WORLD if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
+
+    def _setup_model(self, model: nn.Module) -> DistributedDataParallel:
+        wrapper = super()._setup_model(model)
+        if self.world_size > 2 and not (wrapper.find_unused_parameters or wrapper.static_graph):
+            _fix_buckets(wrapper)
+        return wrapper
+
+    def backward(self, closure_loss: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        # DDP takes the plain mean over ranks; in a short step they hold different numbers of rows.
+        return super().backward(closure_loss if self.share == 1 else closure_loss * self.share, *args, **kwargs)
+
+    def on_validation_start(self) -> None:
+        if isinstance(self.model, DistributedDataParallel) and self.model.broadcast_buffers:
+            for buffer in self._shared_buffers().values():
+                buffer.copy_(_first_ranks(buffer))
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        # Not through the wrapper, whose forward would wait for ranks that have no batch.
+        assert self.lightning_module is not None
+        with self.precision_plugin.val_step_context():
+            return self.lightning_module.validation_step(*args, **kwargs)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The checkpoint's weights are rank 0's. Between broadcasts, the other ranks' buffers drift from them."""
+        assert self.lightning_module is not None
+        buffers = self._shared_buffers() if dist.is_initialized() else {}
+        return {
+            "ranks": self.world_size,
+            "buffers": {name: own for name, own in buffers.items() if not torch.equal(own, _first_ranks(own))},
+            "broadcast_is_due": getattr(self.model, "require_forward_param_sync", True),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["ranks"] == self.world_size and isinstance(self.model, DistributedDataParallel):
+            self.model.require_forward_param_sync = state["broadcast_is_due"]
+            buffers = self._shared_buffers()
+            for name, saved in state["buffers"].items():
+                buffers[name].copy_(saved)
+
+    def on_exception(self, exception: BaseException) -> None:
+        super().on_exception(exception)
+        if isinstance(exception, RuntimeError) and _LOST_PEER.search(str(exception)):
+            logging.getLogger(__name__).error(
+                "Rank %d is ending because another rank has died. Look above for that rank's error; if there is "
+                'none, it was killed. Run again with ckpt_path="auto" to go on.',
+                self.global_rank,
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "host_group": None}
+
+    def _shared_buffers(self) -> dict[str, torch.Tensor]:
+        assert self.lightning_module is not None
+        ignored = getattr(self.lightning_module, "_ddp_params_and_buffers_to_ignore", ())
+        return {name: buffer for name, buffer in self.lightning_module.named_buffers() if name not in ignored}
+
+
+def _first_ranks(tensor: torch.Tensor) -> torch.Tensor:
+    copy = tensor.detach().clone(memory_format=torch.contiguous_format)
+    dist.broadcast(copy, src=0)
+    return copy
+
+
+def _fix_buckets(wrapper: DistributedDataParallel) -> None:
+    """Make DDP settle its gradient buckets before the first step.
+
+    It regroups them once, after its first backward pass. From three ranks up that changes the order of sums, so a
+    resumed run's first step would round otherwise than the unbroken run's. A dummy pass gets that over with, and
+    meets the parameters last to first, as a real one roughly does.
+    """
+    sparse = {id(module.weight) for module in wrapper.modules() if getattr(module, "sparse", False) is True}
+    parameters = [parameter for parameter in wrapper.parameters() if parameter.requires_grad]
+    with torch.enable_grad():
+        terms = [
+            nn.functional.embedding(torch.zeros(1, dtype=torch.long, device=one.device), one, sparse=True)
+            if id(one) in sparse
+            else one
+            for one in parameters
+        ]
+        prepare_for_backward(wrapper, None)
+        torch.autograd.backward([term.sum().abs() for term in terms])
+    for parameter in parameters:
+        parameter.grad = None

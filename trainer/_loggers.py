@@ -1,0 +1,51 @@
+"""The part of the facade that deals with the CSV and TensorBoard loggers' versions, writers and files."""
+
+import csv
+import io
+from typing import Any
+
+import fsspec
+
+from restrike import _lightning
+from restrike._lightning import pl
+
+CSVLogger, TensorBoardLogger = pl.loggers.CSVLogger, pl.loggers.TensorBoardLogger
+
+
+def may_have_earlier_versions(logger: Any, existing: list[int]) -> tuple[bool, bool]:
+    """Whether the logger numbered its version by itself, as far as can be told, and whether it has done so yet."""
+    version = logger._version if isinstance(logger, CSVLogger | TensorBoardLogger) else logger.version
+    following = 1 + max((number for number in existing if number != version), default=-1)
+    return version in (None, following, _lightning.SLURMEnvironment.job_id()), version is not None
+
+
+def continue_version(logger: Any, version: int | str) -> None:
+    """Have a logger that has not chosen its version take an earlier one."""
+    if logger._version is None:
+        logger._version = version
+
+
+class _KeepingWriter(_lightning.CSVWriter):
+    def _check_log_dir_exists(self) -> None:
+        """Lightning's deletes `metrics.csv` here."""
+        read_columns(self)
+
+
+def keep_history(logger: Any) -> None:
+    if isinstance(logger, TensorBoardLogger):
+        logger._default_hp_metric = False  # the run that is resumed has logged it
+    elif logger._experiment is None and type(logger).experiment is CSVLogger.experiment:
+        logger._fs.makedirs(logger.log_dir, exist_ok=True)
+        logger._experiment = _KeepingWriter(log_dir=logger.log_dir)
+
+
+def read_columns(writer: Any) -> None:
+    filesystem, path = fsspec.core.url_to_fs(writer.metrics_file_path)
+    if filesystem.isfile(path):
+        with filesystem.open(path, "rb") as file:
+            writer.metrics_keys = next(csv.reader(io.TextIOWrapper(file, newline="")), [])
+
+
+def flush(logger: Any) -> None:
+    if logger._experiment is not None:
+        logger.experiment.flush() if isinstance(logger, TensorBoardLogger) else logger.save()

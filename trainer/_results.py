@@ -1,0 +1,290 @@
+"""What `self.log` writes to: one stage's running values, saveable, and reduced over ranks by their weights."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torchmetrics import Metric
+
+from restrike._lightning import MisconfigurationException, PossibleUserWarning, WarningCache, extract_batch_size, pl
+
+NEUTRAL = {"mean": 0.0, "sum": 0.0, "max": -math.inf, "min": math.inf}
+_REDUCTIONS: dict[Any, str] = {
+    **{name: name for name in NEUTRAL},
+    **{getattr(torch, name): name for name in NEUTRAL},
+    **{"avg": "mean", sum: "sum", max: "max", min: "min"},
+}
+_warnings = WarningCache()
+
+
+class Options(NamedTuple):
+    fx: str
+    name: str
+    prog_bar: bool
+    logger: bool
+    on_step: bool
+    on_epoch: bool
+    reduction: str
+    enable_graph: bool
+    add_dataloader_idx: bool
+    dataloader_idx: int | None
+    metric_attribute: str | None
+    sync: bool
+
+
+class Entry:
+    """One logged name: a torchmetrics metric, or a running reduction of tensors."""
+
+    def __init__(self, meta: Options, metric: Metric | None = None) -> None:
+        self.meta = meta
+        self.metric = metric
+        self.group: Any = None
+        self.borrowed = False  # made from a checkpoint or another rank, not by this process's own call
+        self.clear()
+        self.has_reset = False
+        suffix = f"/dataloader_idx_{meta.dataloader_idx}" * (
+            meta.add_dataloader_idx and meta.dataloader_idx is not None
+        )
+        forked = meta.on_step and meta.on_epoch
+        self.name = meta.name + suffix
+        self.step_name = f"{meta.name}_step{suffix}" if forked else self.name
+        self.epoch_name = f"{meta.name}_epoch{suffix}" if forked else self.name
+
+    def clear(self) -> None:
+        self.total: torch.Tensor | None = None
+        self.weight: int | float = 0
+        self.latest: Any = None
+        self.computed: Any = None
+        self.has_reset = True
+
+    def add(self, value: torch.Tensor, weight: int | float) -> None:
+        reduction = self.meta.reduction
+        if reduction == "mean":
+            value, self.weight = value * weight, self.weight + weight
+        if self.total is None:
+            self.total = value
+        elif reduction in ("mean", "sum"):
+            self.total = self.total.to(value.device) + value
+        else:
+            self.total = getattr(torch, reduction)(self.total.to(value.device), value)
+
+    def state_dict(self) -> dict[str, Any]:
+        latest = self.latest if isinstance(self.latest, torch.Tensor) else None
+        values = {"total": self.total, "weight": self.weight, "latest": latest, "computed": self.computed}
+        return {"meta": self.meta._asdict(), **values}
+
+
+class Results(dict[str, Entry]):
+    """Has the methods and attributes that `LightningModule.log` and Lightning's logger connector use."""
+
+    def __init__(self, trainer: pl.Trainer, training: bool) -> None:
+        super().__init__()
+        self._trainer = trainer
+        self.training = training
+        self.batch: Any = None
+        self.batch_size: int | None = None
+        self.dataloader_idx: int | None = None
+        self.share = 1.0  # this rank's weight in the present step; 0 in a filler, which counts for nothing
+        self.alone = False  # whether some rank may have no batch for the present step
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict.__new__, (type(self),), vars(self), None, iter(self.items())
+
+    def log(
+        self,
+        fx: str,
+        name: str,
+        value: torch.Tensor | Metric,
+        prog_bar: bool = False,
+        logger: bool = True,
+        on_step: bool = False,
+        on_epoch: bool = True,
+        reduce_fx: Any = "mean",
+        enable_graph: bool = False,
+        sync_dist: bool = False,
+        sync_dist_fn: Any = None,
+        sync_dist_group: Any = None,
+        add_dataloader_idx: bool = True,
+        batch_size: int | None = None,
+        metric_attribute: str | None = None,
+        rank_zero_only: bool = False,
+    ) -> None:
+        loader = self.dataloader_idx
+        suffix = f".{loader}" if add_dataloader_idx and loader is not None else ""
+        shown, when = (prog_bar, logger), (on_step, on_epoch)
+        kind = (_reduction(reduce_fx), enable_graph, add_dataloader_idx, loader, metric_attribute)
+        meta = Options(fx + suffix, name, *shown, *when, *kind, sync_dist and not rank_zero_only)
+        entry = self._entry(f"{fx}.{name}{suffix}", meta)
+        entry.group, entry.computed, entry.has_reset = sync_dist_group, None, False
+        if isinstance(value, Metric):
+            entry.metric, entry.latest = value, value._forward_cache
+            return
+        value = _as_float(value if enable_graph else value.detach(), meta)
+        if on_step:
+            entry.latest = self._step_value(entry, value) if meta.sync and not self.alone else value
+        if on_epoch and self.share:
+            entry.add(value, self._weight(batch_size) if meta.reduction == "mean" else 1)
+
+    def metrics(self, on_step: bool) -> dict[str, dict[str, Any]]:
+        views: dict[str, dict[str, Any]] = {"callback": {}, "log": {}, "pbar": {}}
+        for entry in self.values():
+            meta = entry.meta
+            if entry.has_reset or meta.dataloader_idx != self.dataloader_idx:
+                continue
+            if not (meta.on_step if on_step else meta.on_epoch):
+                continue
+            value, name = (entry.latest, entry.step_name) if on_step else (self._epoch_value(entry), entry.epoch_name)
+            if value is None:
+                continue
+            if not isinstance(value, torch.Tensor):
+                raise ValueError(
+                    f"The `.compute()` return of the metric logged as {meta.name!r} must be a tensor. Found {value}"
+                )
+            if value.requires_grad and not meta.enable_graph:
+                value = value.detach()
+            if meta.logger:
+                views["log"][name] = value
+            if self.training or not on_step:
+                views["callback"][entry.name] = views["callback"][name] = value
+            if meta.prog_bar:
+                views["pbar"][name] = _as_number(value)
+        return views
+
+    def reset(self, metrics: bool | None = None, fx: str | None = None) -> None:
+        for entry in self.values():
+            if metrics in (None, entry.metric is not None) and fx in (None, entry.meta.fx):
+                entry.clear()
+                if entry.metric is not None:
+                    entry.metric.reset()
+
+    def cpu(self) -> "Results":
+        for entry in self.values():
+            for name in ("total", "latest", "computed"):
+                if isinstance(value := getattr(entry, name), torch.Tensor):
+                    setattr(entry, name, value.cpu())
+        return self
+
+    def state_dict(self) -> dict[str, Any]:
+        return {key: entry.state_dict() for key, entry in self.items() if not entry.has_reset}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.clear()
+        device = self._trainer.strategy.root_device
+        for key, saved in state.items():
+            if entry := self._borrow(key, Options(**saved["meta"])):
+                for name in ("total", "weight", "latest", "computed"):
+                    value = saved[name]
+                    setattr(entry, name, value.to(device) if isinstance(value, torch.Tensor) else value)
+
+    def present_options(self) -> dict[str, Options]:
+        return {key: entry.meta for key, entry in self.items() if not entry.has_reset and entry.group is None}
+
+    def align(self, every_ranks_options: list[dict[str, Options]]) -> None:
+        """Hold the same entries in the same order as all ranks, as reducing needs, even after no batch at all."""
+        for options in every_ranks_options:
+            for key, meta in options.items():
+                entry = self.pop(key, None)
+                if entry is None or entry.has_reset:
+                    self._borrow(key, meta)
+                else:
+                    self[key] = entry
+
+    def _borrow(self, key: str, meta: Options) -> Entry | None:
+        metric = None
+        if meta.metric_attribute is not None:
+            metric = dict(self._trainer.lightning_module.named_modules()).get(meta.metric_attribute)
+            if not isinstance(metric, Metric):
+                return None
+        entry = self[key] = Entry(meta, metric)
+        entry.borrowed = True
+        return entry
+
+    def _entry(self, key: str, meta: Options) -> Entry:
+        entry = self.get(key)
+        if entry is None or entry.meta != meta:
+            if not meta.on_step and not meta.on_epoch:
+                raise MisconfigurationException("`self.log(on_step=False, on_epoch=False)` is not useful.")
+            if entry is not None and not entry.borrowed:
+                raise MisconfigurationException(
+                    f"You called `self.log({meta.name}, ...)` twice in `{meta.fx}` with different arguments. This is "
+                    "not allowed"
+                )
+            earlier, entry = entry, Entry(meta)
+            if earlier is not None and earlier.meta.reduction == meta.reduction:
+                entry.total, entry.weight = earlier.total, earlier.weight
+            self[key] = entry
+        entry.borrowed = False
+        return entry
+
+    def _weight(self, batch_size: int | None) -> int:
+        if batch_size is not None:
+            return batch_size
+        if self.batch_size is None and self.batch is not None:
+            self.batch_size = extract_batch_size(self.batch)
+        return 1 if self.batch_size is None else self.batch_size
+
+    def _step_value(self, entry: Entry, value: torch.Tensor) -> torch.Tensor:
+        reduction = entry.meta.reduction
+        if not self.share:
+            value = torch.full_like(value, NEUTRAL[reduction])
+        return self._over_ranks(entry, value * self.share if reduction == "mean" else value, reduction)
+
+    def _epoch_value(self, entry: Entry) -> Any:
+        if entry.computed is None:
+            entry.computed = self._reduced(entry) if entry.metric is None else entry.metric.compute()
+        return entry.computed
+
+    def _reduced(self, entry: Entry) -> torch.Tensor:
+        meta, total, weight = entry.meta, entry.total, entry.weight
+        if total is None:
+            total = torch.tensor(NEUTRAL[meta.reduction], device=self._trainer.strategy.root_device)
+        if not meta.sync:
+            if self._trainer.world_size > 1:
+                _warnings.warn(
+                    f"It is recommended to use `self.log({meta.name!r}, ..., sync_dist=True)` when logging on epoch "
+                    "level in distributed setting to accumulate the metric across devices.",
+                    category=PossibleUserWarning,
+                )
+            return total / weight if meta.reduction == "mean" else total.clone()
+        # One type for all ranks, since a rank without batches cannot know the others'.
+        wide = torch.float32 if total.device.type in ("mps", "xla") else torch.float64
+        if meta.reduction != "mean":
+            return self._over_ranks(entry, total.to(wide), meta.reduction).to(total.dtype)
+        sums = torch.stack([total.to(wide), torch.as_tensor(weight, dtype=wide, device=total.device).reshape(())])
+        sums = self._over_ranks(entry, sums, "sum")
+        return (sums[0] / sums[1]).to(total.dtype)
+
+    def _over_ranks(self, entry: Entry, value: torch.Tensor, reduction: str) -> torch.Tensor:
+        return self._trainer.strategy.reduce(value.clone(), group=entry.group, reduce_op=reduction)  # type: ignore[no-any-return]
+
+
+# Logging inside a compiled step must not be traced. torch 2.0 has no such switch.
+if hasattr(torch, "compiler"):
+    Results.log = torch.compiler.disable(Results.log)  # type: ignore[method-assign]
+
+
+def _reduction(reduce_fx: Any) -> str:
+    if reduction := _REDUCTIONS.get(reduce_fx.lower() if isinstance(reduce_fx, str) else reduce_fx):
+        return reduction
+    raise MisconfigurationException(
+        "Only `self.log(..., reduce_fx={min,max,mean,sum})` are supported. If you need a custom reduction, please log "
+        f"a `torchmetrics.Metric` instance instead. Found: {reduce_fx}"
+    )
+
+
+def _as_float(value: torch.Tensor, meta: Options) -> torch.Tensor:
+    if value.dtype in (torch.float32, torch.float64):
+        return value
+    dtype = torch.float64 if torch.get_default_dtype() == torch.float64 else torch.float32
+    if not value.is_floating_point():
+        _warnings.warn(
+            f"You called `self.log({meta.name!r}, ...)` in your `{meta.fx}` but the value needs to be floating to be "
+            f"reduced. Converting it to {dtype}. Convert it yourself to silence this warning."
+        )
+    return value.to(dtype)
+
+
+def _as_number(value: torch.Tensor) -> float:
+    if value.numel() != 1:
+        raise ValueError(f"The metric `{value}` does not contain a single element, so the bar cannot show it.")
+    return value.item()

@@ -1,0 +1,134 @@
+"""The part of the facade that deals with signals. A handler only notes its signal; the loops act on it."""
+
+import contextlib
+import os
+import signal
+import subprocess
+from collections.abc import Iterator
+from typing import Any
+
+import torch.multiprocessing
+
+from restrike import _lightning, ranks
+from restrike._lightning import TrainerFn, pl
+
+
+class Preempted(_lightning.SIGTERMException):
+    """Ends the process with the status that the signal would have given it."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(128 + number)
+
+
+class Signals(_lightning.StockSignalConnector):
+    def __init__(self, trainer: pl.Trainer) -> None:
+        super().__init__(trainer)
+        self.agreed: int | None = None  # the signal that all ranks know of
+        self._received: set[int] = set()
+
+    @property
+    def requeue_signal(self) -> int | None:
+        cluster = self.trainer._accelerator_connector.cluster_environment
+        requeues = isinstance(cluster, _lightning.SLURMEnvironment) and cluster.auto_requeue
+        return cluster.requeue_signal if requeues else None  # type: ignore[attr-defined]
+
+    @property
+    def awaited(self) -> list[int]:
+        """In order of precedence. SLURM follows its warning with SIGTERM."""
+        numbers = [self.requeue_signal, signal.SIGTERM, signal.SIGINT]
+        return [int(number) for number in dict.fromkeys(numbers) if number is not None]
+
+    def register_signal_handlers(self) -> None:
+        self.received_sigterm, self.agreed, self._received = False, None, set()
+        self._original_handlers = {}
+        for number in self.awaited:
+            present = signal.getsignal(number)
+            # Ctrl-C waits only where there is something to save, and a user's own handler for it stays in charge.
+            if number == signal.SIGINT:
+                taken = self.trainer.state.fn == TrainerFn.FITTING and present is signal.default_int_handler
+            else:
+                taken = number == signal.SIGTERM or not self._has_already_handler(number)
+            if taken:
+                self._original_handlers[number] = present
+                self._register_signal(number, self._note)
+
+    def agree(self) -> None:
+        """Make a signal to any rank, and any rank's wish to stop, known to all. Every rank must call this."""
+        trainer = self.trainer
+        if trainer.world_size == 1 and not (self._received or self.received_sigterm):
+            return
+        received = self._received | ({signal.SIGTERM} if self.received_sigterm else set())
+        trainer.should_stop, *flags = ranks.any_rank(
+            trainer, trainer.should_stop, *(n in received for n in self.awaited)
+        )
+        self.agreed = next((number for number, flag in zip(self.awaited, flags, strict=True) if flag), None)
+
+    def exit(self) -> None:
+        """Once all ranks have saved."""
+        assert self.agreed is not None
+        trainer, launcher = self.trainer, self.trainer.strategy.launcher
+        if self.agreed == self.requeue_signal and trainer.is_global_zero:
+            _requeue()
+        if isinstance(launcher, _lightning.ScriptLauncher):
+            launcher.procs.clear()  # or its watcher would take their exit for a crash, and kill this process
+        trainer.strategy.barrier("preempted")
+        # The first rank to exit makes the launcher send SIGTERM to those that are still closing their files.
+        if trainer.world_size > 1:
+            self._original_handlers[signal.SIGTERM] = signal.SIG_IGN
+        raise Preempted(self.agreed)
+
+    def _note(self, number: int, frame: Any) -> None:
+        self._received.add(number)
+        if number == signal.SIGINT:
+            # A rank that waits for the others runs no Python, so only the system can stop it at once.
+            signal.signal(number, signal.default_int_handler if self.trainer.world_size == 1 else signal.SIG_DFL)
+            if self.trainer.is_global_zero:
+                os.write(2, b"\nStopping after this batch, with a checkpoint. Press Ctrl-C again to stop at once.\n")
+        elif number == signal.SIGTERM:
+            self.received_sigterm = True
+            if callable(earlier := self._original_handlers.get(number)):
+                earlier(number, frame)
+
+
+@contextlib.contextmanager
+def relaying_signals(trainer: pl.Trainer) -> Iterator[None]:
+    """For the parent of spawned ranks, which trains nothing: pass signals on, and exit as the ranks do."""
+    launcher, signals = trainer.strategy.launcher, trainer._signal_connector
+    if not isinstance(launcher, _lightning.SpawnLauncher):
+        yield
+        return
+    assert isinstance(signals, Signals)
+    parent, received = os.getpid(), []
+
+    def relay(number: int, frame: Any) -> None:
+        if os.getpid() != parent:  # a forked rank that has yet to set its own handlers
+            os._exit(128 + number)
+        if number == signal.SIGINT and number in received:
+            launcher.kill(signal.SIGKILL)
+            raise KeyboardInterrupt
+        received.append(number)
+        # A terminal sends Ctrl-C to the ranks as well, and a second one would stop them before they save.
+        launcher.kill(signal.SIGTERM if number == signal.SIGINT else number)
+
+    earlier = {number: signal.getsignal(number) for number in signals.awaited}
+    try:
+        for number in earlier:
+            signals._register_signal(number, relay)
+        yield
+    except torch.multiprocessing.ProcessExitedException as error:
+        if error.exit_code - 128 in signals.awaited or (received and -error.exit_code in signals.awaited):
+            raise Preempted(received[0] if received else error.exit_code - 128) from None
+        raise
+    finally:
+        for number, handler in earlier.items():
+            signals._register_signal(number, handler)
+
+
+def _requeue() -> None:
+    job = os.environ["SLURM_JOB_ID"]
+    if array := os.environ.get("SLURM_ARRAY_JOB_ID"):
+        job = f"{array}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+    try:
+        subprocess.run(["scontrol", "requeue", job], check=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        _lightning.rank_zero_warn(f"The checkpoint is saved, but job {job} was not requeued: {error} Submit it again.")

@@ -1,0 +1,157 @@
+"""Checkpoint files that are whole or absent, and that are checked before they are trusted."""
+
+import contextlib
+import os
+import pickle
+import uuid
+import zipfile
+from collections.abc import Callable, Iterator
+from typing import IO, Any
+
+import fsspec
+import torch
+from fsspec.implementations.local import LocalFileSystem
+
+from restrike._lightning import pl
+from restrike.checkpoints.safety import load_without_code
+from restrike.data.sources import ResumeError
+
+UNFINISHED = ".restrike-unfinished"  # the ending of a file that is being written
+
+
+class DamagedCheckpointError(ResumeError):
+    """A file's bytes are not the ones that were saved."""
+
+
+class DurableCheckpointIO(pl.plugins.io.TorchCheckpointIO):
+    def __init__(self) -> None:
+        super().__init__()
+        self.weights_only: bool | None = None  # for versions of Lightning that do not pass it along
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        if storage_options is not None:
+            return super().save_checkpoint(checkpoint, path, storage_options)  # which explains its refusal
+        write_durably(str(path), lambda file: torch.save(checkpoint, file))
+
+    def load_checkpoint(self, path: Any, map_location: Any = "cpu", weights_only: bool | None = None) -> dict[str, Any]:
+        trusted = (self.weights_only if weights_only is None else weights_only) is False
+        with _opened(str(path)) as file:
+            is_archive = _verify(file, path)
+            file.seek(0)
+            try:
+                if trusted:
+                    return torch.load(file, map_location=map_location, weights_only=False)  # type: ignore[no-any-return]
+                return load_without_code(file, map_location)  # type: ignore[no-any-return]
+            except pickle.UnpicklingError as error:
+                if trusted or not is_archive:
+                    raise _damaged(path, error) from error
+                raise pickle.UnpicklingError(
+                    f"{path} holds objects whose loading could run code. If you trust the file, pass "
+                    f"weights_only=False to fit, validate, test or predict.\n{error}"
+                ) from None
+            except (EOFError, KeyError, IndexError, RuntimeError, UnicodeDecodeError) as error:
+                if is_archive:
+                    raise
+                raise _damaged(path, error) from error
+
+
+def write_durably(path: str, write: Callable[[IO[bytes]], Any]) -> None:
+    """Write beside `path`, flush to the disk, and rename. Whatever fails, what was at `path` stays whole."""
+    filesystem, target = fsspec.core.url_to_fs(path)
+    folder, name = target.rsplit("/", 1)
+    local = isinstance(filesystem, LocalFileSystem)
+    unfinished = f"{folder}/.{name[:100]}.{uuid.uuid4().hex[:8]}{UNFINISHED}"
+    try:
+        filesystem.makedirs(folder or "/", exist_ok=True)
+        with open(unfinished, "wb") if local else filesystem.open(unfinished, "wb") as file:
+            write(file)
+            if local:
+                file.flush()
+                os.fsync(file.fileno())
+        if local:
+            os.replace(unfinished, target)
+            _flush_folder(folder or "/")
+        else:
+            filesystem.mv(unfinished, target)
+    except BaseException as error:
+        with contextlib.suppress(OSError):
+            filesystem.rm_file(unfinished)
+        cause = error if isinstance(error, OSError) else error.__context__  # torch hides it behind a RuntimeError
+        if not isinstance(error, Exception) or not isinstance(cause, OSError):
+            raise
+        advice = "Any earlier file there is unchanged. Free some space, or choose a folder that can be written."
+        raise OSError(cause.errno, f"Could not write {path}: {cause.strerror or cause}. {advice}") from error
+
+
+def check_intact(path: str) -> None:
+    with _opened(path) as file:
+        _verify(file, path)
+
+
+def read_outline(path: str) -> dict[str, Any]:
+    """A checkpoint's plain values, with a placeholder for each tensor and object. Reads no weights, runs no code."""
+    with _opened(path) as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                name = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
+                with archive.open(name) as pickled:
+                    outline = _OutlineUnpickler(pickled).load()
+        except Exception as error:  # damaged bytes can trip a parser in any way
+            raise _damaged(path, error) from error
+    return outline if isinstance(outline, dict) else {}
+
+
+class _Placeholder:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    __call__ = __setstate__ = __setitem__ = append = extend = add = __init__
+
+
+class _OutlineUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> type:
+        return _Placeholder
+
+    def persistent_load(self, key: Any) -> None:
+        return None
+
+
+@contextlib.contextmanager
+def _opened(path: str) -> Iterator[IO[bytes]]:
+    filesystem, name = fsspec.core.url_to_fs(path)
+    if not filesystem.exists(name):
+        raise FileNotFoundError(f"Checkpoint file not found: {path}")
+    with filesystem.open(name, "rb") as file:
+        yield file
+
+
+def _verify(file: IO[bytes], path: Any) -> bool:
+    """Check the CRCs in torch's zip archive, which torch itself does not. False for its older format, with none."""
+    if file.read(2) != b"PK" and not zipfile.is_zipfile(file):
+        return False
+    try:
+        with zipfile.ZipFile(file) as archive:
+            has_checksums = any(entry.CRC for entry in archive.infolist())  # torch can be told to write none
+            wrong = archive.testzip() if has_checksums else None
+    except Exception as error:  # as in `read_outline`
+        raise _damaged(path, error) from error
+    if wrong is not None:
+        raise _damaged(path, f"the checksum of {wrong} is wrong")
+    return True
+
+
+def _damaged(path: Any, reason: object) -> DamagedCheckpointError:
+    detail = str(reason).partition("\n")[0][:200] or type(reason).__name__
+    return DamagedCheckpointError(
+        f'{path} is damaged, or is no checkpoint ({detail}). Use another file; ckpt_path="auto" finds an intact one.'
+    )
+
+
+def _flush_folder(folder: str) -> None:
+    """Make the rename durable, before any older checkpoint is deleted. Not every system can."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,70 @@
+"""From the user's loader to the one that is iterated: sharding, then the plugin's reset hook."""
+
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from restrike import _lightning, ranks
+from restrike._facade import shards_loaders
+from restrike._lightning import RunningStage, TrainerFn, pl
+from restrike.data import Pipeline, PipelineIterator
+from restrike.data.sources import Shard, sharding
+from restrike.loops.steps import has_transfer_hooks
+from restrike.plugins import TrainingTypePlugin
+
+
+def is_absent(loader: Any) -> bool:
+    """`[]` is how a `*_dataloader` hook says that there is no loader."""
+    return type(loader) is list and not loader
+
+
+def reshaped(trainer: pl.Trainer, loader: Any, stage: RunningStage, trainer_fn: TrainerFn) -> Any:
+    if is_absent(loader):
+        return loader
+    overfits = trainer_fn == TrainerFn.FITTING and trainer.overfit_batches > 0  # type: ignore[attr-defined]
+    if overfits and isinstance(loader, Pipeline | PipelineIterator):
+        loader = getattr(loader, "pipeline", loader).replace(shuffle=False)
+    loader = _sharded(trainer, loader, stage)
+    hook_name = f"on_reset_{stage.dataloader_prefix}_dataloader"
+    if hook := getattr(trainer.accelerator, hook_name, None) or getattr(trainer.strategy, hook_name, None):
+        given, loader = loader, hook(loader)
+        if loader is not given:
+            loader = _sharded(trainer, loader, stage)
+        if not hasattr(type(loader), "__iter__") and not hasattr(type(loader), "__getitem__"):
+            raise TypeError(f"`{hook_name}` returned {loader!r}, which cannot be iterated. Return the loader to use.")
+    # Last, because for prediction Lightning rebuilds a DataLoader into one that no longer shows its batch size.
+    if not isinstance(loader, DataLoader) or sharding.sharding_of(loader) is None:
+        return _lightning.process_loader(trainer, trainer_fn, stage, loader)
+    if stage == RunningStage.PREDICTING and loader.batch_sampler is not None:
+        loader = sharding.with_batches(loader, _lightning.IndexRecorder(loader.batch_sampler))
+    loader = trainer.strategy.process_dataloader(loader)
+    _lightning.add_worker_seeding(loader, trainer.global_rank)
+    return loader
+
+
+def _sharded(trainer: pl.Trainer, loader: Any, stage: RunningStage) -> Any:
+    shard = ranks.shard_of(trainer) if shards_loaders(trainer) else Shard()
+    training = stage == RunningStage.TRAINING
+    if isinstance(loader, Pipeline | PipelineIterator):
+        return _own_iterator(trainer, loader, shard, training)
+    if shard.count == 1 or not isinstance(trainer.strategy, TrainingTypePlugin):
+        return loader  # a stock strategy shards in Lightning's way
+    if stage == RunningStage.PREDICTING:
+        loader = sharding.keeping_last_batch(loader)
+    return sharding.sharded(loader, shard, training=training)
+
+
+def _own_iterator(
+    trainer: pl.Trainer, given: Pipeline | PipelineIterator, shard: Shard, training: bool
+) -> PipelineIterator:
+    """Always a new one: the position of an iterator that the user holds is theirs."""
+    options: dict[str, Any] = {"output": "torch", "device": None, "shard_id": shard.rank, "num_shards": shard.count}
+    if isinstance(given, PipelineIterator):
+        options.update(output=given.output, device=given.device)
+        if given.num_shards > 1:
+            options.update(shard_id=given.shard_id, num_shards=given.num_shards)
+    device = trainer.strategy.root_device
+    if device.type == "cuda" and options["output"] == "torch" and not has_transfer_hooks(trainer):
+        options["device"] = options["device"] or device
+    pipeline = given.pipeline if isinstance(given, PipelineIterator) else given
+    return pipeline.iterator(**options, filler=training)

@@ -1,0 +1,43 @@
+"""The little that the loops need to say between ranks. With one process, none of it costs anything."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from restrike._lightning import pl
+from restrike.data.sources import Shard
+
+
+def shard_of(trainer: pl.Trainer) -> Shard:
+    layout = trainer.distributed_sampler_kwargs
+    if not layout:
+        return Shard()
+    return Shard(rank=layout["rank"], count=layout["num_replicas"], from_first_rank=trainer.strategy.broadcast)
+
+
+def gather(trainer: pl.Trainer, value: Any) -> list[Any]:
+    """Every rank's `value`, in the order of ranks."""
+    if not _is_connected(trainer):
+        return [value]
+    values: list[Any] = [None] * trainer.world_size
+    with torch.inference_mode(False):  # gloo's threads cannot write to inference tensors
+        dist.all_gather_object(values, value, group=getattr(trainer.strategy, "host_group", None))
+    return values
+
+
+def any_rank(trainer: pl.Trainer, *flags: bool) -> list[bool]:
+    """For each flag, whether it is set on any rank."""
+    if trainer.world_size == 1:
+        return list(flags)
+    with torch.inference_mode(False):
+        if (group := getattr(trainer.strategy, "host_group", None)) is not None:
+            dist.all_reduce(counts := torch.tensor(flags, dtype=torch.int32), group=group)
+        else:
+            counts = torch.tensor(flags, dtype=torch.int32, device=trainer.strategy.root_device)
+            counts = trainer.strategy.reduce(counts, reduce_op="sum")
+    return [count > 0 for count in counts.tolist()]
+
+
+def _is_connected(trainer: pl.Trainer) -> bool:
+    return trainer.world_size > 1 and dist.is_available() and dist.is_initialized()
