@@ -73,11 +73,10 @@ def main(arguments: list[str] | None = None) -> Detector:
 
     seed_everything(0)
     model = Detector(len(coco.classes))
-    last = options.out / "checkpoints" / "last.ckpt"
-    checkpoints = ModelCheckpoint(last.parent, every_n_train_steps=options.save_every, save_last=True)
+    checkpoints = ModelCheckpoint(options.out / "checkpoints", every_n_train_steps=options.save_every)
     limits = {"max_epochs": options.epochs, "max_steps": options.max_steps}
     trainer = Trainer(**limits, deterministic=True, default_root_dir=options.out, callbacks=[checkpoints])
-    trainer.fit(model, datamodule=data, ckpt_path=last if last.exists() else None)
+    trainer.fit(model, datamodule=data, ckpt_path="auto")
     return model
 
 

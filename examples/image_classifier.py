@@ -67,14 +67,13 @@ def main(arguments: list[str] | None = None) -> Classifier:
 
     seed_everything(0)
     model = Classifier(len(photos.classes))
-    last = options.out / "checkpoints" / "last.ckpt"
     Trainer(
         max_epochs=options.epochs,
         max_steps=options.max_steps,
         deterministic=True,
         default_root_dir=options.out,
-        callbacks=[ModelCheckpoint(last.parent, every_n_train_steps=options.save_every, save_last=True)],
-    ).fit(model, datamodule=PipelineDataModule(train=train, val=val), ckpt_path=last if last.exists() else None)
+        callbacks=[ModelCheckpoint(options.out / "checkpoints", every_n_train_steps=options.save_every)],
+    ).fit(model, datamodule=PipelineDataModule(train=train, val=val), ckpt_path="auto")
     return model
 
 
