@@ -3,13 +3,17 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := trainer plugins accelerators data
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test test-oldest lint bench clean
 
 demo: $(VENV)/.demo
 	$(BIN)/restrike demo
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -n auto --dist worksteal $(ARGS)
+
+# The oldest supported versions, which are the ones that poptorch needs. torch 2.0.1 runs on Python 3.10 and 3.11.
+test-oldest: $(VENV)-oldest/.installed
+	$(VENV)-oldest/bin/pytest -n auto --dist worksteal tests/trainer tests/plugins tests/accelerators $(ARGS)
 
 # mypy cannot follow the folder mapping of an editable install, so it gets the same mapping as links.
 lint: $(VENV)/.dev
@@ -24,7 +28,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/step_cost.py
 
 clean:
-	rm -rf $(VENV) build dist *.egg-info
+	rm -rf $(VENV) $(VENV)-oldest build dist *.egg-info
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -32,4 +36,9 @@ $(BIN)/python:
 # One stamp for each extra.
 $(VENV)/.%: pyproject.toml setup.py constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]"
+	touch $@
+
+$(VENV)-oldest/.installed: pyproject.toml setup.py requirements-oldest.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --requirement requirements-oldest.txt --editable .
 	touch $@

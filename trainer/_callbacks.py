@@ -1,6 +1,7 @@
 """The part of the facade that deals with stock callbacks: what their `state_dict` omits, and what they cannot know."""
 
 import copy
+import math
 from typing import Any
 
 from restrike._lightning import pl
@@ -13,7 +14,7 @@ def callbacks_of(trainer: pl.Trainer, kind: Any = object) -> list[Any]:
     return [callback for callback in trainer.callbacks if isinstance(callback, kind)]  # type: ignore[attr-defined]
 
 
-def model_checkpoint_memory(trainer: pl.Trainer, saver: object, hook: str | None) -> dict[str, Any]:
+def model_checkpoint_memory(trainer: pl.Trainer, saver: Any, hook: str | None) -> dict[str, Any]:
     """What each ModelCheckpoint will remember once `saver`, which is saving from `hook`, has finished."""
     memory = {}
     for callback in callbacks_of(trainer, ModelCheckpoint):
@@ -61,13 +62,17 @@ def has_fired(callback: pl.callbacks.EarlyStopping) -> bool:
     return bool(reason or callback.stopped_epoch or callback.wait_count >= max(callback.patience, 1))
 
 
-def show_resumed_position(trainer: pl.Trainer, batches_done: int) -> None:
+def position_bar(trainer: pl.Trainer, batches_done: int) -> None:
     """Start the bar at `batches_done`, with a rate that counts only the batches run from here on."""
     bar = trainer.progress_bar_callback
     if not isinstance(bar, pl.callbacks.TQDMProgressBar | pl.callbacks.RichProgressBar) or not bar.is_enabled:
         return
-    # With only `max_steps` for a limit, Lightning's total is the steps that are left.
-    total = min(trainer.num_training_batches, batches_done + bar.total_train_batches)
+    left = bar.total_train_batches
+    if trainer.max_epochs == -1 and trainer.max_steps > 0:  # then Lightning's total is the steps that are left
+        takes_over = getattr(trainer.strategy, "takes_over_optimization", False)
+        rate = trainer.strategy.updates_per_batch if takes_over else 1 / trainer.accumulate_grad_batches  # type: ignore[attr-defined]
+        left = math.ceil(round((trainer.max_steps - trainer.global_step) / rate, 6))
+    total = min(trainer.num_training_batches, batches_done + left)
     if isinstance(bar, pl.callbacks.TQDMProgressBar):
         meter = bar.train_progress_bar
         meter.total = None if total == float("inf") else total

@@ -86,7 +86,7 @@ class _BatchCounting:
         self.batch_progress.is_last_batch = is_last
 
 
-class EvaluationFacade(LoopFacade, _BatchCounting, _lightning.StockEvaluationLoop):  # type: ignore[misc]
+class EvaluationFacade(LoopFacade, _BatchCounting, _lightning.StockEvaluationLoop):
     def __init__(self, stock: _lightning.StockEvaluationLoop) -> None:
         super().__init__(stock.trainer, stock._trainer_fn, stock._stage, stock.verbose, stock.inference_mode)
         self._results = Results(stock.trainer, training=False)  # type: ignore[assignment]
@@ -138,7 +138,7 @@ class EvaluationFacade(LoopFacade, _BatchCounting, _lightning.StockEvaluationLoo
         self._seen_batches_per_dataloader.update(memory["logged_batches"])
 
 
-class PredictionFacade(LoopFacade, _BatchCounting, _lightning.StockPredictionLoop):  # type: ignore[misc]
+class PredictionFacade(LoopFacade, _BatchCounting, _lightning.StockPredictionLoop):
     stage, trainer_fn = RunningStage.PREDICTING, TrainerFn.PREDICTING
 
     def reset(self) -> None:
@@ -176,7 +176,7 @@ class _EpochFacade(_lightning.StockEpochLoop):
         return super()._should_accumulate() if self.plugin_updates is None else self.plugin_updates == 0
 
 
-class FitFacade(LoopFacade, _BatchCounting, _lightning.StockFitLoop):  # type: ignore[misc]
+class FitFacade(LoopFacade, _BatchCounting, _lightning.StockFitLoop):
     stage, trainer_fn = RunningStage.TRAINING, TrainerFn.FITTING
     epoch_loop: _EpochFacade
     carries_gradients = False  # restored ones, which the next batch must add to whatever its number
@@ -239,7 +239,7 @@ class FitFacade(LoopFacade, _BatchCounting, _lightning.StockFitLoop):  # type: i
 
     @property
     def epochs_processed(self) -> int:
-        return self.epoch_progress.current.processed  # type: ignore[attr-defined, no-any-return]
+        return self.epoch_progress.current.processed  # type: ignore[attr-defined]
 
     @property
     def can_stop_early(self) -> bool:
@@ -252,7 +252,7 @@ class FitFacade(LoopFacade, _BatchCounting, _lightning.StockFitLoop):  # type: i
     # Batches.
 
     @property
-    def batch_progress(self) -> Any:  # type: ignore[override]
+    def batch_progress(self) -> Any:
         return self.epoch_loop.batch_progress
 
     @property
@@ -312,7 +312,7 @@ class FitFacade(LoopFacade, _BatchCounting, _lightning.StockFitLoop):  # type: i
 
     @property
     def seconds_since_validation(self) -> float:
-        return time.monotonic() - self.trainer._last_val_time  # type: ignore[attr-defined, no-any-return]
+        return time.monotonic() - self.trainer._last_val_time  # type: ignore[attr-defined]
 
     @seconds_since_validation.setter
     def seconds_since_validation(self, seconds: float) -> None:

@@ -3,7 +3,7 @@
 import importlib
 import os
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 NAMESPACES = ("pytorch_lightning", "lightning.pytorch")
 
@@ -22,11 +22,12 @@ NAMESPACE = _choose_namespace()
 
 if TYPE_CHECKING:
     import pytorch_lightning as pl
+    import pytorch_lightning.overrides.distributed
+    import pytorch_lightning.trainer.connectors  # noqa: F401
 else:
     pl = importlib.import_module(NAMESPACE)
 
-_loops, _connectors = pl.loops, pl.trainer.connectors
-_data = _connectors.data_connector
+_loops, _data = pl.loops, pl.trainer.connectors.data_connector
 
 # Loops, whose counters and attributes stock callbacks, the Tuner and the checkpoint connector read and write.
 StockFitLoop = pl.loops.fit_loop._FitLoop
@@ -87,3 +88,8 @@ def check_namespace(thing: object) -> None:
             f"{type(thing).__name__} is built on `{other}`, but Restrike was loaded with `{NAMESPACE}`. "
             f"Set RESTRIKE_LIGHTNING={other} in the environment, or import everything from `{NAMESPACE}`."
         )
+
+
+def results_of(trainer: pl.Trainer) -> Any:
+    """What `self.log` writes to in the present stage; None in prediction."""
+    return trainer._results

@@ -86,6 +86,7 @@ class Results(dict[str, Entry]):
         self.dataloader_idx: int | None = None
         self.share = 1.0  # this rank's weight in the present step; 0 in a filler, which counts for nothing
         self.alone = False  # whether some rank may have no batch for the present step
+        self.diverted: list[Any] | None = None  # takes the calls while a step is traced, and has no values yet
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict.__new__, (type(self),), vars(self), None, iter(self.items())
@@ -111,9 +112,13 @@ class Results(dict[str, Entry]):
     ) -> None:
         loader = self.dataloader_idx
         suffix = f".{loader}" if add_dataloader_idx and loader is not None else ""
-        shown, when = (prog_bar, logger), (on_step, on_epoch)
-        kind = (_reduction(reduce_fx), enable_graph, add_dataloader_idx, loader, metric_attribute)
-        meta = Options(fx + suffix, name, *shown, *when, *kind, sync_dist and not rank_zero_only)
+        reduction, sync = _reduction(reduce_fx), sync_dist and not rank_zero_only
+        how = (prog_bar, logger, on_step, on_epoch)
+        meta = Options(
+            fx + suffix, name, *how, reduction, enable_graph, add_dataloader_idx, loader, metric_attribute, sync
+        )
+        if self.diverted is not None:
+            return self.diverted.append((meta, value, batch_size))
         entry = self._entry(f"{fx}.{name}{suffix}", meta)
         entry.group, entry.computed, entry.has_reset = sync_dist_group, None, False
         if isinstance(value, Metric):
@@ -255,7 +260,7 @@ class Results(dict[str, Entry]):
         return (sums[0] / sums[1]).to(total.dtype)
 
     def _over_ranks(self, entry: Entry, value: torch.Tensor, reduction: str) -> torch.Tensor:
-        return self._trainer.strategy.reduce(value.clone(), group=entry.group, reduce_op=reduction)  # type: ignore[no-any-return]
+        return self._trainer.strategy.reduce(value.clone(), group=entry.group, reduce_op=reduction)
 
 
 # Logging inside a compiled step must not be traced. torch 2.0 has no such switch.

@@ -30,7 +30,7 @@ class Signals(_lightning.StockSignalConnector):
     def requeue_signal(self) -> int | None:
         cluster = self.trainer._accelerator_connector.cluster_environment
         requeues = isinstance(cluster, _lightning.SLURMEnvironment) and cluster.auto_requeue
-        return cluster.requeue_signal if requeues else None  # type: ignore[attr-defined]
+        return cluster.requeue_signal if requeues else None
 
     @property
     def awaited(self) -> list[int]:
@@ -43,6 +43,8 @@ class Signals(_lightning.StockSignalConnector):
         self._original_handlers = {}
         for number in self.awaited:
             present = signal.getsignal(number)
+            if isinstance(present, _Relay):  # inherited by a forked rank
+                present = present.earlier[number]
             # Ctrl-C waits only where there is something to save, and a user's own handler for it stays in charge.
             if number == signal.SIGINT:
                 taken = self.trainer.state.fn == TrainerFn.FITTING and present is signal.default_int_handler
@@ -90,6 +92,23 @@ class Signals(_lightning.StockSignalConnector):
                 earlier(number, frame)
 
 
+class _Relay:
+    def __init__(self, launcher: Any, numbers: list[int]) -> None:
+        self._launcher, self._parent = launcher, os.getpid()
+        self.earlier = {number: signal.getsignal(number) for number in numbers}
+        self.received: list[int] = []
+
+    def __call__(self, number: int, frame: Any) -> None:
+        if os.getpid() != self._parent:  # a forked rank that has no handler of its own for this
+            os._exit(128 + number)
+        if number == signal.SIGINT and number in self.received:
+            self._launcher.kill(signal.SIGKILL)
+            raise KeyboardInterrupt
+        self.received.append(number)
+        # A terminal sends Ctrl-C to the ranks as well, and a second one would stop them before they save.
+        self._launcher.kill(signal.SIGTERM if number == signal.SIGINT else number)
+
+
 @contextlib.contextmanager
 def relaying_signals(trainer: pl.Trainer) -> Iterator[None]:
     """For the parent of spawned ranks, which trains nothing: pass signals on, and exit as the ranks do."""
@@ -98,19 +117,8 @@ def relaying_signals(trainer: pl.Trainer) -> Iterator[None]:
         yield
         return
     assert isinstance(signals, Signals)
-    parent, received = os.getpid(), []
-
-    def relay(number: int, frame: Any) -> None:
-        if os.getpid() != parent:  # a forked rank that has yet to set its own handlers
-            os._exit(128 + number)
-        if number == signal.SIGINT and number in received:
-            launcher.kill(signal.SIGKILL)
-            raise KeyboardInterrupt
-        received.append(number)
-        # A terminal sends Ctrl-C to the ranks as well, and a second one would stop them before they save.
-        launcher.kill(signal.SIGTERM if number == signal.SIGINT else number)
-
-    earlier = {number: signal.getsignal(number) for number in signals.awaited}
+    relay = _Relay(launcher, signals.awaited)
+    earlier, received = relay.earlier, relay.received
     try:
         for number in earlier:
             signals._register_signal(number, relay)

@@ -53,6 +53,7 @@ class Trainer(pl.Trainer):
             facade.loop = EvaluationLoop(facade)
         predict.loop = PredictionLoop(predict)
         self._training = fit.loop = FitLoop(fit, fit.validation.loop)
+        self._loops = [facade.loop for facade in (fit, fit.validation, validate, test, predict)]
         self._checkpoints = CheckpointConnector(self, self._training, resume_data=resume_data)
         self._checkpoint_connector = self._checkpoints
         self._files = DurableCheckpointIO()
@@ -127,20 +128,17 @@ class Trainer(pl.Trainer):
             return stock(*args, **kwargs)
 
     def _run(self, model: pl.LightningModule, ckpt_path: Any = None, *args: Any, **kwargs: Any) -> Any:
-        return super()._run(model, self._checkpoints.prepare(ckpt_path), *args, **kwargs)
+        try:
+            return super()._run(model, self._checkpoints.prepare(ckpt_path), *args, **kwargs)
+        finally:
+            # After an error Lightning tears down only the active loop, and in a spawned rank none at all.
+            self._training.resumption = None
+            for loop in self._loops:
+                loop.close()
 
     def _run_sanity_check(self) -> None:
         if not self.is_resuming:  # the saved run has had its own
             super()._run_sanity_check()
-
-    def _teardown(self) -> None:
-        # Lightning closes only the active loop, which after an error in validation is not the one with the workers.
-        try:
-            super()._teardown()
-        finally:
-            self._training.close()
-            self._training.validation.close()
-            self._training.resumption = None
 
 
 def _full_signature() -> inspect.Signature:

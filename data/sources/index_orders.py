@@ -20,6 +20,10 @@ from restrike.data.sources.workers import NumberedIndices, index_slot, is_stock
 _MOST_IN_A_TABLE = 2**20  # samples; beyond that, making torch's permutation would hold up a resume
 
 
+def _unsharded_batches(loader: DataLoader[Any]) -> Any:
+    return getattr(loader.batch_sampler, "unsharded", loader.batch_sampler)
+
+
 class PlainOrder:
     """Sequential or plainly shuffled. Its position is a count of samples, so it holds under any layout."""
 
@@ -27,7 +31,7 @@ class PlainOrder:
 
     @staticmethod
     def fits(loader: DataLoader[Any]) -> bool:
-        batches: Any = getattr(loader.batch_sampler, "unsharded", loader.batch_sampler)
+        batches = _unsharded_batches(loader)
         if not is_stock(batches, BatchSampler):
             return False
         if is_stock(batches.sampler, RandomSampler):
@@ -37,7 +41,7 @@ class PlainOrder:
     def __init__(self, loader: DataLoader[Any], name: str) -> None:
         self._name = name
         self._shard: Shard = getattr(loader.batch_sampler, "shard", Shard())
-        self._batches: Any = getattr(loader.batch_sampler, "unsharded", loader.batch_sampler)
+        self._batches = _unsharded_batches(loader)
         self._step_rows = self._batches.batch_size * self._shard.count
         self._shuffled = not is_stock(self._batches.sampler, SequentialSampler)
         self._first_seed: int | None = None
@@ -100,7 +104,7 @@ class PlainOrder:
 
     def _next_seed(self) -> int:
         if (generator := self._batches.sampler.generator) is not None:
-            return self._shard.from_first_rank(random_state.draw_seed(generator))  # type: ignore[no-any-return]
+            return self._shard.from_first_rank(random_state.draw_seed(generator))
         # Only the first comes from the global generator. How far the model has moved that by a later epoch depends
         # on the batch size and the number of ranks, and the order must not.
         if self._first_seed is None:

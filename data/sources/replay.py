@@ -10,7 +10,7 @@ from restrike.data.sources.attributes import Attributes
 from restrike.data.sources.workers import stop_iterator
 
 # Iterators over items that already exist draw no random numbers, so they need no stream of their own.
-_READY_MADE = (type(iter([])), type(iter(())), type(iter(range(0))), type(iter(deque())))
+_READY_MADE: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))), type(iter(deque())))
 
 
 class Replay:

@@ -1,9 +1,10 @@
 """Keeps DataLoader workers alive through the signals that a scheduler or a terminal sends to a whole job."""
 
-import multiprocessing
+import multiprocessing.context
 import os
 import signal
 from collections.abc import Iterator
+from operator import getitem
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -59,6 +60,11 @@ class _WorkerStart:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, self.signals)
         if self.users is not None:
             self.users(worker_id)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if multiprocessing.context.get_spawning_popen() is None:  # the user's copy of the loader is not ours to shield
+            return getitem, ([self.users], 0)
+        return _WorkerStart, (self.users, self.signals, self.raised)
 
     def _on_signal(self, number: int, frame: object) -> None:
         if not self.raised.value:

@@ -8,6 +8,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from restrike.data.sources import random_state
+from restrike.data.sources.attributes import Attributes
 from restrike.data.sources.protocol import ResumeError, ResumeWarning, Shard
 from restrike.data.sources.sharding import sharding_of
 from restrike.data.sources.shield import start_workers
@@ -27,6 +28,8 @@ class StatefulSource:
         self.name = name
         self._loader = loader
         self._sharding = sharding_of(loader)
+        self._order = Attributes(self._sharding, order_only=True)  # our sharding hides the sampler from the loader
+        self._order_at_start: dict[str, Any] = {}
         self._ranks = shard.count
         self._holder = loader if has_state(loader) else loader.dataset
         self._iterator: Iterator[Any] | None = None
@@ -43,7 +46,7 @@ class StatefulSource:
             self._reopen()
         self._epoch, self._limit, self._position = epoch, limit, 0
         self._stream, self._snapshots = None, {}
-        self._origin = random_state.capture()
+        self._origin, self._order_at_start = random_state.capture(), self._order.capture()
         self._iterator = start_workers(self._loader)
 
     def __next__(self) -> Any:
@@ -76,6 +79,7 @@ class StatefulSource:
             "epoch": self._epoch,
             "limit": self._limit,
             "origin": self._origin,
+            "order": self._order_at_start,
             "layout": self._layout(),
         }
 
@@ -91,6 +95,8 @@ class StatefulSource:
                 ResumeWarning,
                 stacklevel=2,
             )
+        self._order_at_start = state["order"]
+        self._order.restore(self._order_at_start)
         self._holder.load_state_dict(copy.deepcopy(state["own"]))
         self._epoch, self._limit, self._origin = state["epoch"], state["limit"], state["origin"]
         self._stream = state["stream"] and random_state.Stream(state["stream"])

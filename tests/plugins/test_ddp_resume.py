@@ -17,6 +17,22 @@ from support.runs import Recorder, assert_resumes_from_everywhere, run
 SIZE = 25  # leaves a last step of one row under a global batch of 6 or 12
 
 
+class Counted(loaders.Fixed):
+    """Has a state, so its StatefulDataLoader resumes by its own."""
+
+    loads = 0
+
+    def __getitem__(self, index):
+        self.loads += 1
+        return loaders.sample(index, self.loads / 100)
+
+    def state_dict(self):
+        return {"loads": self.loads}
+
+    def load_state_dict(self, state):
+        self.loads = state["loads"]
+
+
 class Synced(Recorder):
     def log(self, *args, **kwargs):
         super().log(*args, **{**kwargs, "sync_dist": True})
@@ -41,11 +57,12 @@ class Wide(Synced):
         (2, lambda: loaders.pipeline(SIZE, batch_size=3)),
         (2, lambda: DataLoader(loaders.Noisy(SIZE), batch_size=3, shuffle=True, num_workers=1)),
         (2, lambda: DataLoader(loaders.Noisy(), batch_size=2, sampler=loaders.LazySampler())),
+        (2, lambda: loaders.torchdata(Counted(), shuffle=True)),
         (3, lambda: loaders.pipeline(SIZE, batch_size=2)),
         (3, lambda: DataLoader(loaders.Noisy(SIZE), batch_size=2, shuffle=True)),
         (3, lambda: DataLoader(loaders.Noisy(), batch_sampler=loaders.RememberingBatchSampler())),
     ],
-    ids=["2 pipeline", "2 workers", "2 sampler", "3 pipeline", "3 shuffled", "3 batch sampler"],
+    ids=["2 pipeline", "2 workers", "2 sampler", "2 stateful", "3 pipeline", "3 shuffled", "3 batch sampler"],
 )
 def test_the_same_layout_resumes_bit_for_bit(count, source, tmp_path):
     def work():
@@ -148,3 +165,14 @@ def test_what_cannot_be_split_anew_is_refused_by_name(source, tmp_path):
     ):
         run(module, tmp_path, resume=path, hooks=())
     assert run(module, tmp_path, resume=path, hooks=(), resume_data=False).trace[0][:4] == ("train", 0, 0, 1)
+
+
+def test_all_ranks_hear_that_no_checkpoint_is_intact(tmp_path):
+    def work():
+        with pytest.raises(ResumeError) as raised:
+            run(Recorder, tmp_path, resume="auto", logger=False, **ddp(2))
+        return str(raised.value)
+
+    (tmp_path / "checkpoints").mkdir()
+    (tmp_path / "checkpoints" / "last.ckpt").write_bytes(b"PK")
+    assert ["none is intact" in message for message in on_ranks(2, work)] == [True, True]

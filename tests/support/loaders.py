@@ -3,6 +3,7 @@
 import random
 
 import numpy as np
+import pytest
 import torch
 from pytorch_lightning.utilities import CombinedLoader
 from torch.utils.data import (
@@ -185,9 +186,7 @@ def endless():
 
 
 def torchdata(dataset, **options):
-    from torchdata.stateful_dataloader import StatefulDataLoader
-
-    return StatefulDataLoader(dataset, batch_size=BATCH, **options)
+    return pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader(dataset, batch_size=BATCH, **options)
 
 
 def shuffled(dataset=Noisy, **options):

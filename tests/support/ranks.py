@@ -8,10 +8,11 @@ import traceback
 import warnings
 
 import cloudpickle
+import pytest
 
 # A server that has imported everything once forks each rank, which saves seconds per rank.
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch._dynamo", "restrike.trainer"])
+context = multiprocessing.get_context("forkserver")
+context.set_forkserver_preload(["torch._dynamo", "restrike.trainer"])
 
 
 def free_port():
@@ -27,9 +28,9 @@ def ddp(count):
 def on_ranks(count, work):
     """What `work()` returns on each rank."""
     cloudpickle.register_pickle_by_value(sys.modules[work.__module__])
-    port, pipes = free_port(), [_context.Pipe(duplex=False) for _ in range(count)]
+    port, pipes = free_port(), [context.Pipe(duplex=False) for _ in range(count)]
     ranks = [
-        _context.Process(target=_rank, args=(rank, count, port, cloudpickle.dumps(work), pipes[rank][1]))
+        context.Process(target=_rank, args=(rank, count, port, cloudpickle.dumps(work), pipes[rank][1]))
         for rank in range(count)
     ]
     try:
@@ -41,6 +42,8 @@ def on_ranks(count, work):
         for process in ranks:
             process.kill()
             process.join()
+    if outcomes[0][1] == "skipped":
+        pytest.skip(outcomes[0][0])
     errors = [f"rank {rank}: {error}" for rank, (_, error) in enumerate(outcomes) if error]
     assert not errors, "\n".join(errors)
     return [result for result, _ in outcomes]
@@ -52,6 +55,8 @@ def _rank(rank, count, port, work, sender):
     warnings.simplefilter("ignore")
     try:
         outcome = cloudpickle.loads(work)(), None
+    except pytest.skip.Exception as skipped:
+        outcome = skipped.msg, "skipped"
     except BaseException:
         sender.send_bytes(cloudpickle.dumps((None, traceback.format_exc())))
         os._exit(1)  # which frees the ranks that wait for this one

@@ -142,6 +142,8 @@ def record(trainer_class, module=Everything, train=fixed, val=lambda: fixed(6), 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("case", CASES)
 def test_hooks_logs_results_weights_and_counters(case):
+    if case == "skipped steps" and not hasattr(pl.callbacks, "EMAWeightAveraging"):
+        pytest.skip("before 2.6, Lightning does not step its schedulers when an epoch is cut short; we always do")
     for ours, stock in zip(record(Trainer, **CASES[case]), record(pl.Trainer, **CASES[case]), strict=True):
         assert ours == stock
 

@@ -44,17 +44,26 @@ class CheckpointConnector(StockCheckpointConnector):
         if hasattr(trainer.strategy, "set_world_ranks"):
             trainer.strategy.set_world_ranks()  # a spawned process does not know its rank yet
         if self._searched and trainer.is_global_zero:
-            found = discovery.find_checkpoint(trainer, self._explicit_folders)
-            if found is None and not fitting:
-                raise FileNotFoundError('ckpt_path="auto" found no checkpoint to evaluate. Pass the path of one.')
-            if found is None:
-                rank_zero_info('ckpt_path="auto" found no checkpoint, so training starts afresh.')
-            elif fitting:
-                self._loop.history.continue_in_place(found.logs)
-            ckpt_path = found and found.path
+            try:
+                ckpt_path = self._search(fitting)
+            except (ResumeError, OSError) as error:
+                if trainer.world_size == 1:
+                    raise
+                ckpt_path = error  # raised on every rank once they are connected; they would wait for this one
         if ckpt_path and fitting:
             self._loop.history.protect()
         return ckpt_path
+
+    def _search(self, fitting: bool) -> str | None:
+        found = discovery.find_checkpoint(self.trainer, self._explicit_folders)
+        if found is None and not fitting:
+            raise FileNotFoundError('ckpt_path="auto" found no checkpoint to evaluate. Pass the path of one.')
+        if found is None:
+            rank_zero_info('ckpt_path="auto" found no checkpoint, so training starts afresh.')
+            return None
+        if fitting:
+            self._loop.history.continue_in_place(found.logs)
+        return found.path
 
     def save_on_signal(self) -> None:
         trainer = self.trainer
@@ -89,6 +98,8 @@ class CheckpointConnector(StockCheckpointConnector):
     def resume_start(self, checkpoint_path: Any = None, *args: Any, **kwargs: Any) -> None:
         if self._searched and not self._tuning:
             checkpoint_path = self.trainer.strategy.broadcast(checkpoint_path)
+            if isinstance(checkpoint_path, Exception):
+                raise checkpoint_path
         if self._tuning and "weights_only" in kwargs:
             kwargs["weights_only"] = False  # this process wrote the file a moment ago
         super().resume_start(checkpoint_path, *args, **kwargs)
@@ -142,7 +153,7 @@ class CheckpointConnector(StockCheckpointConnector):
             )
         self._run, saved = ours["run"], ours["ranks"]
         if len(saved) == self.trainer.world_size:
-            return plain.decode(saved[self.trainer.global_rank])  # type: ignore[no-any-return]
+            return plain.decode(saved[self.trainer.global_rank])
         return redistributed(plain.decode(saved), self.trainer) if saved else None
 
 

@@ -23,7 +23,7 @@ class DamagedCheckpointError(ResumeError):
     """A file's bytes are not the ones that were saved."""
 
 
-class DurableCheckpointIO(pl.plugins.io.TorchCheckpointIO):
+class DurableCheckpointIO(pl.plugins.TorchCheckpointIO):
     def __init__(self) -> None:
         super().__init__()
         self.weights_only: bool | None = None  # for versions of Lightning that do not pass it along
@@ -40,8 +40,8 @@ class DurableCheckpointIO(pl.plugins.io.TorchCheckpointIO):
             file.seek(0)
             try:
                 if trusted:
-                    return torch.load(file, map_location=map_location, weights_only=False)  # type: ignore[no-any-return]
-                return load_without_code(file, map_location)  # type: ignore[no-any-return]
+                    return torch.load(file, map_location=map_location, weights_only=False)
+                return load_without_code(file, map_location)
             except pickle.UnpicklingError as error:
                 if trusted or not is_archive:
                     raise _damaged(path, error) from error

@@ -101,7 +101,7 @@ def _event_sizes(folder: str) -> dict[str, int]:
 
 def _read(url: str) -> bytes:
     filesystem, path = fsspec.core.url_to_fs(url)
-    return filesystem.cat_file(path) if filesystem.isfile(path) else b""  # type: ignore[no-any-return]
+    return filesystem.cat_file(path) if filesystem.isfile(path) else b""
 
 
 def _head(content: bytes, name: str, size: int) -> bytes:

@@ -62,7 +62,7 @@ def _state_of(metric: Metric) -> dict[str, Any]:
     loose = [name for name, value in vars(metric).items() if isinstance(value, torch.Tensor) and name[0] != "_"]
     names = [*metric._defaults, *loose, *(name for name in _COUNTERS if hasattr(metric, name))]
     state = {name: getattr(metric, name) for name in names}
-    return apply_to_collection(state, torch.Tensor, lambda tensor: tensor.detach().clone())  # type: ignore[no-any-return]
+    return apply_to_collection(state, torch.Tensor, lambda tensor: tensor.detach().clone())
 
 
 def _modules(trainer: pl.Trainer) -> Iterator[tuple[str, torch.nn.Module]]:

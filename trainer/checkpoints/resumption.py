@@ -8,8 +8,8 @@ from restrike._callbacks import (
     ModelCheckpoint,
     callbacks_of,
     load_callback_states,
+    position_bar,
     recall_model_checkpoint_memory,
-    show_resumed_position,
 )
 from restrike._lightning import WEIGHT_AVERAGING, pl, rank_zero_info
 from restrike.checkpoints import module_state
@@ -101,7 +101,7 @@ class Resumption:
             for callback in callbacks_of(trainer, WEIGHT_AVERAGING):
                 callback.on_validation_epoch_end(trainer, trainer.lightning_module)
         if in_epoch and loop.stage is not Stage.EPOCH_START:
-            show_resumed_position(trainer, loop.facade.batch_idx + 1)
+            position_bar(trainer, loop.facade.batch_idx + 1)
         loop.history.rewind(point["history"])
         _set_random_state(trainer, point["random"])
         loop.bookmark.pinned = None
@@ -121,7 +121,7 @@ class Resumption:
             loop.feed.start(loop.trainer.current_epoch)
             loop.feed.count_from(loop.facade.batch_idx + 1)
             loop.facade.logs.return_to_training()
-            show_resumed_position(loop.trainer, loop.facade.batch_idx + 1)
+            position_bar(loop.trainer, loop.facade.batch_idx + 1)
 
     def _set_up_validation(self, loop: "FitLoop") -> None:
         if self._point["val"] is None:

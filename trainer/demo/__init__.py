@@ -51,4 +51,4 @@ def _train(folder: Path, run: str, *options: str) -> dict[str, Any] | None:
     command = [sys.executable, "-m", "restrike.demo.train", str(folder / "digits"), str(folder / run), *options]
     if subprocess.run(command, check=False).returncode != 0:
         return None
-    return json.loads((folder / run / "result.json").read_text())  # type: ignore[no-any-return]
+    return json.loads((folder / run / "result.json").read_text())

@@ -33,7 +33,7 @@ class EvaluationLoop:
 
     def run(self, closing: dict[str, Any] | None = None) -> Outputs:
         """One pass; or, given `closing_state()` from a checkpoint, the hooks that its pass still had to call."""
-        return self.facade.without_gradients(partial(self._run, closing))  # type: ignore[no-any-return]
+        return self.facade.without_gradients(partial(self._run, closing))
 
     def set_up_data(self, saved: dict[str, Any] | None = None) -> None:
         trainer, facade = self.trainer, self.facade

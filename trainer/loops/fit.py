@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from restrike._callbacks import ModelCheckpoint
+from restrike._callbacks import ModelCheckpoint, position_bar
 from restrike._facade import FitFacade, mode_of, signals_of
 from restrike._lightning import (
     PossibleUserWarning,
@@ -21,6 +21,7 @@ from restrike.loops.evaluation import EvaluationLoop
 from restrike.loops.feed import Feed
 from restrike.loops.hooks import Event, profile
 from restrike.loops.loaders import Loaders, set_up_loaders
+from restrike.loops.optimization import taken_over_by
 from restrike.loops.preemption import agree_and_stop_if_signalled, stop_if_signalled
 from restrike.loops.stages import Stage
 from restrike.loops.training_hooks import TrainingHooks
@@ -147,6 +148,8 @@ class FitLoop:
             self.stage = Stage.EPOCH_START
         if self.stage is Stage.EPOCH_START:
             self._tell(self.epoch_start())
+            if taken_over_by(self.trainer):
+                position_bar(self.trainer, 0)  # the bar would take each step that is left for a batch
             self.facade.epoch_started()
             self.feed.start(self.trainer.current_epoch)
             self.stage = Stage.BATCH

@@ -36,12 +36,16 @@ def only_displays(owner: Any) -> bool:
     return isinstance(owner, pl.callbacks.ProgressBar | pl.callbacks.ThroughputMonitor)
 
 
+def profiler_of(trainer: pl.Trainer) -> pl.profilers.Profiler:
+    return trainer.profiler  # type: ignore[attr-defined]
+
+
 def is_profiled(trainer: pl.Trainer) -> bool:
-    return type(trainer.profiler) is not pl.profilers.PassThroughProfiler
+    return type(profiler_of(trainer)) is not pl.profilers.PassThroughProfiler
 
 
 def profile(trainer: pl.Trainer, action: str) -> AbstractContextManager[Any]:
-    return trainer.profiler.profile(action) if is_profiled(trainer) else _NOT_PROFILED
+    return profiler_of(trainer).profile(action) if is_profiled(trainer) else _NOT_PROFILED
 
 
 class Event:
@@ -117,7 +121,7 @@ class Event:
         if is_profiled(trainer):
             kind = "LightningModule" if owner is trainer.lightning_module else "Strategy"
             label = f"[Callback]{owner.state_key}" if is_callback else f"[{kind}]{type(owner).__name__}"
-            hook = partial(_call_profiled, trainer.profiler, f"{label}.{self.name}", hook)
+            hook = partial(_call_profiled, profiler_of(trainer), f"{label}.{self.name}", hook)
         return Listener(owner, hook)
 
     def _name_of(self, owner: Any) -> str:

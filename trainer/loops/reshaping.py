@@ -23,7 +23,7 @@ def reshaped(trainer: pl.Trainer, loader: Any, stage: RunningStage, trainer_fn: 
         return loader
     overfits = trainer_fn == TrainerFn.FITTING and trainer.overfit_batches > 0  # type: ignore[attr-defined]
     if overfits and isinstance(loader, Pipeline | PipelineIterator):
-        loader = getattr(loader, "pipeline", loader).replace(shuffle=False)
+        loader = _recipe(loader).replace(shuffle=False)
     loader = _sharded(trainer, loader, stage)
     hook_name = f"on_reset_{stage.dataloader_prefix}_dataloader"
     if hook := getattr(trainer.accelerator, hook_name, None) or getattr(trainer.strategy, hook_name, None):
@@ -66,5 +66,8 @@ def _own_iterator(
     device = trainer.strategy.root_device
     if device.type == "cuda" and options["output"] == "torch" and not has_transfer_hooks(trainer):
         options["device"] = options["device"] or device
-    pipeline = given.pipeline if isinstance(given, PipelineIterator) else given
-    return pipeline.iterator(**options, filler=training)
+    return _recipe(given).iterator(**options, filler=training)
+
+
+def _recipe(given: Pipeline | PipelineIterator) -> Pipeline:
+    return given.pipeline if isinstance(given, PipelineIterator) else given
