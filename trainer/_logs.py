@@ -55,7 +55,7 @@ class Logs(_lightning.StockLoggerConnector):
 
     @property
     def _present_results(self) -> Results:
-        return self.trainer._results
+        return _lightning.results_of(self.trainer)
 
     def _fit_results(self) -> dict[str, Any]:
         epochs = self.trainer.fit_loop.epoch_loop

@@ -28,7 +28,7 @@ class Signals(_lightning.StockSignalConnector):
 
     @property
     def requeue_signal(self) -> int | None:
-        cluster = self.trainer._accelerator_connector.cluster_environment
+        cluster: Any = self.trainer._accelerator_connector.cluster_environment
         requeues = isinstance(cluster, _lightning.SLURMEnvironment) and cluster.auto_requeue
         return cluster.requeue_signal if requeues else None
 

@@ -12,7 +12,6 @@ from torch.utils.data import (
     Dataset,
     IterableDataset,
     RandomSampler,
-    Sampler,
     SubsetRandomSampler,
     WeightedRandomSampler,
     get_worker_info,
@@ -55,7 +54,7 @@ class Noisy(Fixed):
         return sample(index, noise() + self.rng.random())
 
 
-class LazySampler(Sampler):
+class LazySampler:
     """Draws each index when it is asked for, between the model's own draws."""
 
     def __len__(self):

@@ -6,6 +6,7 @@ import pickle
 import resource
 import signal
 import time
+from functools import partial
 from pathlib import Path
 
 import fsspec
@@ -86,11 +87,13 @@ def test_a_read_only_folder_raises_with_the_path(tmp_path):
 
 
 def test_an_older_file_goes_only_after_the_new_one_is_durable(tmp_path, monkeypatch):
+    def noted(name, real, *args):
+        calls.append(name)
+        return real(*args)
+
     calls = []
     for name in ("fsync", "replace", "remove"):
-        monkeypatch.setattr(
-            os, name, lambda *args, name=name, real=getattr(os, name): (calls.append(name), real(*args))[1]
-        )
+        monkeypatch.setattr(os, name, partial(noted, name, getattr(os, name)))
     fit(ModelCheckpoint(tmp_path, every_n_train_steps=1), max_steps=2)
     assert calls == ["fsync", "replace", "fsync"] * 2 + ["remove"]
 

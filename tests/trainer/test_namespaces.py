@@ -16,7 +16,8 @@ flags = dict(accelerator="cpu", logger=False, enable_progress_bar=False)
 restrike.Trainer(max_steps=3, callbacks=[ModelCheckpoint(".", "a")], **flags).fit(BoringModel())
 trainer = restrike.Trainer(max_steps=5, **flags)
 trainer.fit(BoringModel(), ckpt_path="a.ckpt")
-print(trainer.global_step, restrike.LightningModule is LightningModule, issubclass(PipelineDataModule, LightningDataModule))
+same_module = restrike.LightningModule is LightningModule
+print(trainer.global_step, same_module, issubclass(PipelineDataModule, LightningDataModule))
 """
 
 

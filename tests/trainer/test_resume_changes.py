@@ -32,7 +32,8 @@ def test_another_batch_size_goes_on_with_the_unconsumed_samples(tmp_path_factory
         module = partial(Recorder, partial(make, batch_size=size))
         part = run(module, tmp_path_factory.mktemp("run"), resume=path, hooks=["on_train_batch_end"], max_epochs=1)
         steps = [entry for entry in part.module.trace if entry[0] == "train"]
-        assert not part.warnings and not steps or (steps[-1][2] + 1, steps[-1][4]) == (-(-loaders.SIZE // size), True)
+        assert not part.warnings
+        assert not steps or (steps[-1][2] + 1, steps[-1][4]) == (-(-loaders.SIZE // size), True)
         assert sorted(seen + samples(part.module.trace)) == list(range(loaders.SIZE))
         if not part.saves:
             break

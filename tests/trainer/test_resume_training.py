@@ -277,6 +277,9 @@ def test_exponential_weight_averaging(tmp_path):
     assert_resumes_from_everywhere(Recorder, tmp_path, callbacks=lambda: [stock.EMAWeightAveraging(decay=0.8)])
 
 
+@pytest.mark.skipif(
+    "state_dict" not in vars(torch.optim.swa_utils.SWALR), reason="this torch's SWALR saves a function in its state"
+)
 def test_stochastic_weight_averaging_with_batch_norm(tmp_path):
     class Normed(Recorder):
         def __init__(self):

@@ -1,6 +1,7 @@
 import os
 import signal
 import threading
+from contextlib import suppress
 from multiprocessing import active_children
 
 import pytest
@@ -71,11 +72,9 @@ def test_no_thread_or_worker_outlives_fit(hook, trouble, error):
         Trainer(max_epochs=1, num_sanity_val_steps=0, **BARE),
         type("Troubled", (NoLoaders,), {hook: step})(),
     )
-    try:
+    with suppress(*filter(None, [error])):  # Lightning 2.3 returns after Ctrl-C; later versions exit
         trainer.fit(model, train, loaders.pipeline(num_threads=2))
-    except error or ():
-        assert trainer.interrupted
-    finally:
-        signal.signal(signal.SIGINT, handler)
+    assert trainer.interrupted == bool(error)
+    assert signal.getsignal(signal.SIGINT) is handler
     assert [t.name for t in set(threading.enumerate()) - threads if t.name != "QueueFeederThread"] == []
     assert not active_children()

@@ -36,7 +36,7 @@ def reshaped(trainer: pl.Trainer, loader: Any, stage: RunningStage, trainer_fn: 
     if not isinstance(loader, DataLoader) or sharding.sharding_of(loader) is None:
         return _lightning.process_loader(trainer, trainer_fn, stage, loader)
     if stage == RunningStage.PREDICTING and loader.batch_sampler is not None:
-        loader = sharding.with_batches(loader, _lightning.IndexRecorder(loader.batch_sampler))
+        loader = sharding.with_batches(loader, _lightning.IndexRecorder(loader.batch_sampler))  # type: ignore[arg-type]
     loader = trainer.strategy.process_dataloader(loader)
     _lightning.add_worker_seeding(loader, trainer.global_rank)
     return loader
