@@ -3,5 +3,6 @@
 from restrike.accelerators.accelerator import Accelerator
 from restrike.accelerators.cpu import CPUAccelerator
 from restrike.accelerators.gpu import GPUAccelerator
+from restrike.accelerators.ipu import IPUAccelerator
 
-__all__ = ["Accelerator", "CPUAccelerator", "GPUAccelerator"]
+__all__ = ["Accelerator", "CPUAccelerator", "GPUAccelerator", "IPUAccelerator"]

@@ -2,7 +2,8 @@
 
 from restrike.plugins.ddp import DDPPlugin
 from restrike.plugins.gpu import GPUPlugin
+from restrike.plugins.ipu.plugin import IPUPlugin
 from restrike.plugins.single_device import SingleDevicePlugin
 from restrike.plugins.training_type import StepResult, TrainingTypePlugin
 
-__all__ = ["DDPPlugin", "GPUPlugin", "SingleDevicePlugin", "StepResult", "TrainingTypePlugin"]
+__all__ = ["DDPPlugin", "GPUPlugin", "IPUPlugin", "SingleDevicePlugin", "StepResult", "TrainingTypePlugin"]

@@ -1,24 +1,28 @@
 """Turns the hardware flags into an accelerator and a training-type plugin."""
 
 from collections.abc import Iterable
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 
 from restrike._facade import ddp_arguments, install_hardware
 from restrike._lightning import MisconfigurationException, pl
-from restrike.accelerators import Accelerator, CPUAccelerator, GPUAccelerator
-from restrike.plugins import DDPPlugin, GPUPlugin, SingleDevicePlugin
+from restrike.accelerators import Accelerator, CPUAccelerator, GPUAccelerator, IPUAccelerator
+from restrike.data import checks
+from restrike.plugins import DDPPlugin, GPUPlugin, IPUPlugin, SingleDevicePlugin
 
 _GPU_NAMES = ("gpu", "cuda")
+_ON_THE_HOST = 'To run the same batching without IPUs, pass plugins=[IPUPlugin(executor="host")].'
 
 
 def resolve_flags(flags: dict[str, Any], gpus: int | str | list[int] | None, ipus: int | None) -> dict[str, Any]:
-    """The Trainer's arguments as Lightning knows them: `gpus=` translated, a plugin moved to `strategy=`."""
+    """The Trainer's arguments as Lightning knows them: `gpus=` and `ipus=` translated, a plugin in `strategy=`."""
     flags = {"accelerator": "auto", "devices": "auto", "strategy": "auto", **flags}
     _move_plugin_to_strategy(flags)
     if isinstance(flags["accelerator"], str) and flags["accelerator"].startswith("ddp"):
         _move_distribution_to_strategy(flags)
+    _translate_ipus(flags, gpus, ipus)
     if gpus is not None:
         _translate_gpus(flags, gpus)
     if isinstance(flags["strategy"], SingleDevicePlugin):
@@ -91,6 +95,47 @@ def _translate_gpus(flags: dict[str, Any], gpus: int | str | list[int]) -> None:
     if devices not in ("auto", gpus):
         raise _error(f"gpus={gpus!r} conflicts with devices={devices!r}. Drop one of them.")
     flags.update(accelerator=accelerator if on_gpu else "gpu", devices=gpus)
+
+
+def _translate_ipus(flags: dict[str, Any], gpus: int | str | list[int] | None, ipus: int | None) -> None:
+    """Replicas are not ranks: to Lightning this is one process on one device, and only the plugin knows of them."""
+    accelerator, plugin = flags["accelerator"], flags["strategy"]
+    named = accelerator == "ipu" or isinstance(accelerator, IPUAccelerator)
+    chosen = named or isinstance(plugin, IPUPlugin)
+    if ipus is not None and checks.whole_number("ipus", ipus, least=0) == 0 and chosen:
+        raise _error("ipus=0 asks for no IPU, but the accelerator or the plugin asks for one. Drop one of them.")
+    if not (ipus or chosen):
+        return
+    if plugin == "auto":
+        plugin = flags["strategy"] = IPUPlugin()
+    if not isinstance(plugin, IPUPlugin):
+        name = repr(plugin) if isinstance(plugin, str) else type(plugin).__name__
+        raise _error(f"IPUs are run by IPUPlugin, from one process, and not by {name}. Drop that strategy.")
+    if (named or accelerator == "auto") and gpus in (None, 0) and flags["devices"] != "auto":
+        devices, flags["devices"] = checks.whole_number("devices", flags["devices"], least=1), "auto"
+        if ipus not in (None, devices):
+            raise _error(f"ipus={ipus} conflicts with devices={devices}. Drop one of them.")
+        ipus = devices
+    accumulation = checks.whole_number("accumulate_grad_batches", flags.get("accumulate_grad_batches", 1), least=1)
+    replicas = plugin.lay_out(ipus and int(ipus), accumulation)
+    if plugin.executor == "host":
+        flags["accelerator"] = "auto" if named else accelerator
+        return
+    if gpus not in (None, 0) or not (named or accelerator == "auto"):
+        other = f"gpus={gpus!r}" if gpus else f"accelerator={accelerator!r}"
+        raise _error(f"{other} conflicts with running on IPUs. Drop it. {_ON_THE_HOST}")
+    _require_ipus(replicas)
+    flags["accelerator"] = accelerator if isinstance(accelerator, IPUAccelerator) else IPUAccelerator()
+
+
+def _require_ipus(count: int) -> None:
+    if find_spec("poptorch") is None:
+        raise _error(f"IPUs were asked for, but poptorch, from Graphcore's SDK, is not installed. {_ON_THE_HOST}")
+    if not IPUAccelerator.is_available(count):
+        raise _error(
+            f"{count} IPU(s) were asked for, but poptorch does not find as many. For Graphcore's simulator, set "
+            f"POPTORCH_IPU_MODEL=1. {_ON_THE_HOST}"
+        )
 
 
 def _follow_plugin(flags: dict[str, Any], plugin: SingleDevicePlugin) -> None:

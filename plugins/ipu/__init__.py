@@ -1,0 +1,1 @@
+"""The IPU plugin. Only `restrike.plugins.IPUPlugin` is public."""

@@ -1,0 +1,90 @@
+"""The IPU's batching in plain torch, on a CPU or a GPU."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from lightning_utilities import apply_to_collection
+from torch.optim import Optimizer
+
+from restrike._lightning import pl
+from restrike.data.sources import ResumeWarning
+from restrike.plugins.ipu.layout import Layout
+from restrike.plugins.ipu.optimizers import NO_DEVICE_STATE
+from restrike.plugins.ipu.steps import Step
+
+
+class HostExecutor:
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+
+    def set_up(self, trainer: pl.Trainer) -> None:
+        # Cleared now and after each update, so gradients that another plugin's checkpoint holds join the first one.
+        for optimizer in trainer.optimizers:
+            optimizer.zero_grad()
+
+    def train(self, step: Step, batch: Any, micro_batches: list[Any], batch_idx: int) -> list[Any]:
+        strategy, per_update = step.module.trainer.strategy, self._layout.accumulation * self._layout.replicas
+        optimizer = strategy.optimizers[0]
+        outputs: list[Any] = []
+        for begin in range(0, len(micro_batches), per_update):
+            group = micro_batches[begin : begin + per_update]
+            strategy.optimizer_step(optimizer, partial(self._accumulate, step, group, batch_idx, outputs))
+            optimizer.zero_grad()
+        return outputs
+
+    def evaluate(self, step: Step, batch: Any, micro_batches: list[Any], batch_idx: int) -> list[Any]:
+        return self.evaluate_tail(step, micro_batches, batch_idx)
+
+    def evaluate_tail(self, step: Step, micro_batches: list[Any], batch_idx: int) -> list[Any]:
+        return [_forward(step, micro_batch, batch_idx) for micro_batch in micro_batches]
+
+    def fetch_weights(self) -> None:
+        """They never leave the module."""
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        return optimizer.state_dict()
+
+    def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
+        optimizer.load_state_dict({**state, **NO_DEVICE_STATE})
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        warnings.warn(
+            'This checkpoint is from executor="poptorch". The weights, learning rates and data position carry over, '
+            "but the optimizer's moments and the IPUs' random state mean nothing on the host, and start afresh.",
+            ResumeWarning,
+            stacklevel=2,
+        )
+
+    def tear_down(self) -> None:
+        """It holds nothing."""
+
+    @torch.enable_grad()
+    def _accumulate(self, step: Step, group: list[Any], batch_idx: int, outputs: list[Any]) -> torch.Tensor:
+        strategy, divisor = step.module.trainer.strategy, 1 if self._layout.sums_gradients else len(group)
+        for number, micro_batch in enumerate(group):
+            # Replicas never share buffers, so the module's are those of the first.
+            with _keeping_buffers(step.module) if number % self._layout.replicas else nullcontext():
+                output = _forward(step, micro_batch, batch_idx)
+                strategy.backward(output["loss"] / divisor, strategy.optimizers[0])
+            outputs.append(apply_to_collection(output, torch.Tensor, torch.Tensor.detach))
+        return torch.stack([output["loss"] for output in outputs[-len(group) :]]).sum() / divisor
+
+
+def _forward(step: Step, micro_batch: Any, batch_idx: int) -> Any:
+    with step.logging_for(micro_batch), step.module.trainer.precision_plugin.forward_context():
+        return step(micro_batch, batch_idx)
+
+
+@contextmanager
+def _keeping_buffers(module: torch.nn.Module) -> Iterator[None]:
+    before = {name: buffer.clone() for name, buffer in module.named_buffers()}
+    yield
+    for name, saved in before.items():
+        module.get_buffer(name).detach().copy_(saved)

@@ -1,0 +1,171 @@
+import math
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from restrike._lightning import CombinedLoader, MisconfigurationException, pl, rank_zero_warn
+from restrike.data import checks
+from restrike.plugins.ipu import options, refusals
+from restrike.plugins.ipu.batches import cut, joined_outputs, row_counts
+from restrike.plugins.ipu.device import PoptorchExecutor
+from restrike.plugins.ipu.executor import Executor
+from restrike.plugins.ipu.grouping import batch_size_of
+from restrike.plugins.ipu.host import HostExecutor
+from restrike.plugins.ipu.layout import Layout
+from restrike.plugins.ipu.loaders import regrouped
+from restrike.plugins.ipu.steps import Step
+from restrike.plugins.single_device import SingleDevicePlugin
+from restrike.plugins.training_type import StepResult
+
+
+class IPUPlugin(SingleDevicePlugin):
+    """Graphcore's batching: a host batch holds batch size x device iterations x accumulation x replicas rows.
+
+        Trainer(ipus=2, accumulate_grad_batches=4, plugins=[IPUPlugin(device_iterations=8, executor="host")])
+
+    Args:
+        device_iterations: Weight updates for each host batch.
+        executor: "poptorch" runs on IPUs, and has so far met only a test double. "host" runs in plain torch.
+        training_opts: `poptorch.Options` for training. They must agree with the flags.
+        inference_opts: The same for the other stages. These may have device iterations of their own.
+        autoreport: Whether Poplar writes its reports for the PopVision tools.
+        autoreport_dir: Where it writes them; by default, in the working directory.
+    """
+
+    _training: Layout
+    _inference: Layout
+    _executor: Executor
+
+    def __init__(
+        self,
+        device_iterations: int = 1,
+        executor: str = "poptorch",
+        training_opts: Any = None,
+        inference_opts: Any = None,
+        autoreport: bool = False,
+        autoreport_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
+        super().__init__()
+        self.updates_per_batch = checks.whole_number("device_iterations", device_iterations, least=1)
+        checks.one_of("executor", executor, ("poptorch", "host"))
+        checks.flags(autoreport=autoreport)
+        options.check_type(training_opts, "training_opts")
+        options.check_type(inference_opts, "inference_opts")
+        if autoreport_dir is not None and not autoreport:
+            raise ValueError(f"autoreport_dir={autoreport_dir!r} would stay empty. Pass autoreport=True as well.")
+        if autoreport and executor == "host":
+            rank_zero_warn('autoreport=True writes nothing with executor="host": the reports are Poplar\'s.')
+        self.executor = executor
+        self._training_opts, self._inference_opts = training_opts, inference_opts
+        self._report = {"autoReport.all": "true"} if autoreport else {}
+        if autoreport_dir is not None:
+            self._report["autoReport.directory"] = os.fspath(autoreport_dir)
+        self._micro_batch_sizes: dict[str, int] = {}
+
+    def lay_out(self, replicas: int | None, accumulation: int) -> int:
+        """Called by the Trainer with its flags. Returns the replicas, which the options give if no flag does."""
+        training, inference = self._training_opts, self._inference_opts
+        if replicas is None:
+            replicas = next((one.replication_factor for one in (training, inference) if one is not None), 1)
+        layout = Layout(device_iterations=self.updates_per_batch, accumulation=accumulation, replicas=replicas)
+        self._training = options.reconciled(layout, training, "training_opts")
+        iterations = self.updates_per_batch if inference is None else inference.device_iterations
+        layout = Layout(device_iterations=iterations, replicas=replicas)
+        self._inference = options.reconciled(layout, inference, "inference_opts")
+        if self.executor == "host":
+            self._executor = HostExecutor(self._training)
+        else:
+            self._executor = PoptorchExecutor((self._training, training), (self._inference, inference), self._report)
+        return replicas
+
+    def setup(self, trainer: pl.Trainer) -> None:
+        refusals.refuse_for_any_executor(trainer)
+        super().setup(trainer)
+        self._executor.set_up(trainer)
+
+    def teardown(self) -> None:
+        self._executor.tear_down()
+        super().teardown()
+
+    def on_reset_train_dataloader(self, dataloader: Any) -> Any:
+        return regrouped(dataloader, self._training, "train")
+
+    def on_reset_val_dataloader(self, dataloader: Any) -> Any:
+        return self._for_inference(dataloader, "val")
+
+    def on_reset_test_dataloader(self, dataloader: Any) -> Any:
+        return self._for_inference(dataloader, "test")
+
+    def on_reset_predict_dataloader(self, dataloader: Any) -> Any:
+        return self._for_inference(dataloader, "predict")
+
+    def optimize(self, batch: Any, batch_idx: int) -> StepResult:
+        layout, counts, trainer = self._training, row_counts(batch), self._module.trainer
+        if trainer.accumulate_grad_batches != layout.accumulation:
+            raise MisconfigurationException(
+                f"accumulate_grad_batches went from {layout.accumulation} to {trainer.accumulate_grad_batches}, but it "
+                "is fixed in the size of a host batch. Set it only when you make the Trainer."
+            )
+        if any(count % layout.micro_batches or not count for count in counts):
+            raise MisconfigurationException(
+                f"The members of a training batch have {counts} rows, which cannot each be cut into "
+                f"{layout.arithmetic(None)}. Collate into tensors whose first dimension is the rows."
+            )
+        micro_batches = cut(batch, layout.micro_batches, 1)
+        outputs = self._executor.train(Step(self._module, "training_step"), batch, micro_batches, batch_idx)
+        joined = joined_outputs(outputs)
+        return StepResult(outputs={**joined, "loss": joined["loss"].float().mean()}, updates=layout.device_iterations)
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._evaluate("validation_step", self._module.trainer.val_dataloaders, *args)
+
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._evaluate("test_step", self._module.trainer.test_dataloaders, *args)
+
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._evaluate("predict_step", self._module.trainer.predict_dataloaders, *args)
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        self._executor.fetch_weights()
+        with torch._C.DisableTorchFunctionSubclass():  # or buffers keep a class that only poptorch can unpickle
+            return super().lightning_module_state_dict()
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        return self._executor.optimizer_state(optimizer)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
+            self._executor.load_optimizer_state(optimizer, state)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._executor.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._executor.load_state_dict(state)
+
+    @property
+    def _module(self) -> pl.LightningModule:
+        assert self.lightning_module is not None
+        return self.lightning_module
+
+    def _for_inference(self, dataloader: Any, stage: str) -> Any:
+        self._micro_batch_sizes.clear()
+        return regrouped(dataloader, self._inference, stage)
+
+    def _evaluate(self, name: str, loaders: Any, batch: Any, *numbers: int) -> Any:
+        numbered = Step(self._module, name).takes_batch_idx
+        step, batch_idx = Step(self._module, name, numbers[numbered:]), numbers[0] if numbered else 0
+        counts, parts = row_counts(batch), self._inference.micro_batches
+        rows = counts[0]
+        if step.key not in self._micro_batch_sizes:
+            declared = batch_size_of(CombinedLoader(loaders).flattened[step.loader[0] if step.loader else 0])
+            self._micro_batch_sizes[step.key] = math.ceil((declared or rows) / parts)
+        size = self._micro_batch_sizes[step.key]
+        if rows == size * parts and not any(count % parts for count in counts):
+            return joined_outputs(self._executor.evaluate(step, batch, cut(batch, parts, 1), batch_idx))
+        # Shapes on an IPU are static, and padding would spoil logged means.
+        micro_batches = [batch] if any(count % rows for count in counts) else cut(batch, rows, size)
+        return joined_outputs(self._executor.evaluate_tail(step, micro_batches, batch_idx))

@@ -1,0 +1,97 @@
+"""What cannot be done with host batches, or on an IPU, said before the run starts."""
+
+from typing import Any
+
+import numpy as np
+
+from restrike._lightning import (
+    MisconfigurationException,
+    is_overridden,
+    is_param_in_hook_signature,
+    pl,
+    rank_zero_warn,
+)
+from restrike.plugins.ipu.batches import is_column, leaves
+
+_STEPS = {
+    "fit": ("training_step", "validation_step"),
+    "validate": ("validation_step",),
+    "test": ("test_step",),
+    "predict": ("predict_step",),
+}
+_ON_THE_HOST = 'or use IPUPlugin(executor="host")'
+
+
+def refuse_for_any_executor(trainer: pl.Trainer) -> None:
+    module = trainer.lightning_module
+    assert trainer.state.fn is not None
+    for name in _STEPS[trainer.state.fn.value]:
+        if is_param_in_hook_signature(getattr(module, name), "dataloader_iter", explicit=True):
+            raise MisconfigurationException(
+                f"`{name}` takes `dataloader_iter`, but IPUPlugin hands it each micro-batch. Take `batch` instead."
+            )
+    if trainer.state.fn != "fit":
+        return
+    if not module.automatic_optimization:
+        raise MisconfigurationException(
+            "automatic_optimization=False cannot work with IPUPlugin, which makes the updates itself, with one "
+            "optimizer. Return the loss from `training_step`."
+        )
+    for hook in _overridden(module, "optimizer_step", "optimizer_zero_grad"):
+        raise MisconfigurationException(
+            f"`{hook}` would never be called, since IPUPlugin makes the updates itself. Remove it; for a warm-up, "
+            "use a scheduler."
+        )
+    changers = (pl.callbacks.GradientAccumulationScheduler, pl.callbacks.StochasticWeightAveraging)
+    for name in _callbacks(trainer, changers):
+        raise MisconfigurationException(
+            f"{name} changes accumulate_grad_batches, which is fixed in the size of a host batch. Remove that callback."
+        )
+    _warn_of_silent_hooks(trainer, "on_before_zero_grad")
+
+
+def refuse_for_ipus(trainer: pl.Trainer) -> None:
+    if trainer.precision not in ("32-true", "16-true"):
+        raise MisconfigurationException(
+            f'An IPU cannot compute with precision={trainer.precision!r}. Pass "32-true" or "16-true", {_ON_THE_HOST}.'
+        )
+    if trainer.state.fn != "fit":
+        return
+    if trainer.gradient_clip_val and trainer.gradient_clip_algorithm == "value":
+        raise MisconfigurationException(
+            f'An IPU clips gradients only by norm. Pass gradient_clip_algorithm="norm", {_ON_THE_HOST}.'
+        )
+    for hook in _overridden(trainer.lightning_module, "backward", "configure_gradient_clipping"):
+        raise MisconfigurationException(
+            f"`{hook}` would never be called, since gradients stay on the IPU. Remove it, {_ON_THE_HOST}."
+        )
+    for name in _callbacks(trainer, (pl.callbacks.BaseFinetuning, pl.callbacks.ModelPruning)):
+        raise MisconfigurationException(
+            f"{name} changes the model while it trains, but an IPU compiles it once. Remove it, {_ON_THE_HOST}."
+        )
+    _warn_of_silent_hooks(trainer, "on_before_backward", "on_after_backward", "on_before_optimizer_step")
+
+
+def refuse_untraceable_batch(batch: Any, step_name: str) -> None:
+    for leaf in leaves(batch):
+        if is_column(leaf) or isinstance(leaf, np.ndarray):
+            raise TypeError(
+                f"The batch for `{step_name}` holds a {type(leaf).__name__} of {type(leaf[0]).__name__}, which an IPU "
+                "would compile in as a constant. Make it a tensor, or take it out in `on_before_batch_transfer`."
+            )
+
+
+def _overridden(module: pl.LightningModule, *hooks: str) -> list[str]:
+    return [hook for hook in hooks if is_overridden(hook, module)]
+
+
+def _callbacks(trainer: Any, kinds: tuple[type, ...]) -> list[str]:
+    return [type(callback).__name__ for callback in trainer.callbacks if isinstance(callback, kinds)]
+
+
+def _warn_of_silent_hooks(trainer: Any, *hooks: str) -> None:
+    for owner in (trainer.lightning_module, *trainer.callbacks):
+        base = pl.Callback if isinstance(owner, pl.Callback) else pl.LightningModule
+        for hook in hooks:
+            if is_overridden(hook, owner, base):
+                rank_zero_warn(f"{type(owner).__name__}.{hook} is never called, since IPUPlugin makes the updates.")

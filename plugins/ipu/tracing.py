@@ -1,0 +1,134 @@
+"""A step's Python runs only once, while poptorch compiles it. What it logs becomes outputs, replayed on the host."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torchmetrics import Metric, MetricCollection
+
+from restrike._lightning import pl, rank_zero_warn, results_of
+from restrike.plugins.ipu.batches import mapped
+from restrike.plugins.ipu.steps import Step
+
+
+@dataclass(frozen=True)
+class _Slot:
+    """Stands for one output of the compiled model."""
+
+    number: int
+    dtype: torch.dtype  # the IPU narrows 64-bit types
+
+
+class _NoValueYet:
+    def __repr__(self) -> str:
+        return "<on an IPU, a metric is updated only after the step: pass the metric itself to self.log>"
+
+
+class Trace:
+    """One step's output, and its calls to `self.log` and to torchmetrics in their order, with slots for tensors."""
+
+    def __init__(self, step: Step) -> None:
+        self._step = step
+        self._output: Any = None
+        self._functions: list[Callable[..., Any]] = []
+        self._arguments: list[tuple[Any, Any]] = []
+        self._logged: list[Any] = []
+
+    @contextmanager
+    def diverting(self) -> Iterator[None]:
+        """While the model compiles, note what the step asks of the host, and do none of it."""
+        module = self._step.module
+        results = results_of(module.trainer)
+        metrics = [one for one in module.modules() if isinstance(one, Metric | MetricCollection)]
+        attributes = [dict(vars(metric)) for metric in metrics]
+        for metric in metrics:
+            # Without `_apply`, poptorch would move the metric's state to the IPU, and never back.
+            noted = {name: partial(self._note, getattr(metric, name)) for name in ("forward", "update")}
+            vars(metric).update(noted, _apply=partial(_stay, metric))
+        if results is not None:
+            results.diverted = self._logged
+        try:
+            yield
+        finally:
+            if results is not None:
+                results.diverted = None
+            for metric, before in zip(metrics, attributes, strict=True):
+                vars(metric).clear()
+                vars(metric).update(before)
+
+    def record(self, micro_batch: Any, batch_idx: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        import poptorch
+
+        self._functions, self._arguments = [], []
+        with self._step.module.trainer.precision_plugin.forward_context():
+            output = self._step(micro_batch, batch_idx.reshape(()))
+        if self._step.is_training:
+            output["loss"] = poptorch.identity_loss(output["loss"], reduction="mean")
+        self._note_logged()
+        tensors: list[torch.Tensor] = []
+
+        def to_slot(leaf: Any) -> Any:
+            if not isinstance(leaf, torch.Tensor) or leaf.device != batch_idx.device:
+                return leaf
+            tensors.append(leaf.unsqueeze(0))  # poptorch joins the micro-batches' outputs along this dimension
+            return _Slot(len(tensors) - 1, leaf.dtype)
+
+        self._output, self._arguments = mapped(to_slot, (output, self._arguments))
+        for _, named in self._arguments:
+            if "reduce_fx" in named and isinstance(named["value"], torch.Tensor):
+                rank_zero_warn(
+                    f"`self.log({named['name']!r}, ...)` in `{self._step.name}` is given a value from the host, which "
+                    "an IPU fixes when it compiles the step. If it changes, log it from the batch-end hook."
+                )
+        return tuple(tensors)
+
+    def replay(self, tensors: tuple[torch.Tensor, ...], micro_batches: list[Any]) -> list[Any]:
+        outputs = []
+        for number, micro_batch in enumerate(micro_batches):
+            output, arguments = mapped(partial(_filled, tensors, number), (self._output, self._arguments))
+            with self._step.logging_for(micro_batch):
+                for function, (positional, named) in zip(self._functions, arguments, strict=True):
+                    function(*positional, **named)
+            outputs.append(output)
+        return outputs
+
+    def _note(self, function: Callable[..., Any], /, *positional: Any, **named: Any) -> _NoValueYet:
+        self._note_logged()
+        self._functions.append(function)
+        self._arguments.append((positional, named))
+        return _NoValueYet()
+
+    def _note_logged(self) -> None:
+        for meta, value, batch_size in self._logged:
+            same = ("name", "prog_bar", "on_step", "on_epoch", "add_dataloader_idx", "metric_attribute")
+            named = {name: getattr(meta, name) for name in same}
+            named.update(value=value, reduce_fx=meta.reduction, batch_size=batch_size)
+            # Lightning's own `log`, since an override of it has had its say already.
+            self._functions.append(
+                partial(pl.LightningModule.log, self._step.module, logger=None if meta.logger else False)
+            )
+            self._arguments.append(((), named))
+        self._logged.clear()
+
+
+class Traceable(torch.nn.Module):
+    """What poptorch wraps. One serves all stages, as poptorch's keeping of weights in step relies on that."""
+
+    def __init__(self, module: pl.LightningModule) -> None:
+        super().__init__()
+        self.module = module
+        self.compiling: list[Trace] = []  # a list, so that poptorch's shallow copies of this object share it
+
+    def forward(self, micro_batch: Any, batch_idx: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return self.compiling[0].record(micro_batch, batch_idx)
+
+
+def _filled(tensors: tuple[torch.Tensor, ...], micro_batch: int, leaf: Any) -> Any:
+    return tensors[leaf.number][micro_batch].to(leaf.dtype) if isinstance(leaf, _Slot) else leaf
+
+
+def _stay(metric: torch.nn.Module, *_: Any, **__: Any) -> torch.nn.Module:
+    return metric
