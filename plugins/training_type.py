@@ -1,4 +1,5 @@
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
 import torch
@@ -25,8 +26,8 @@ class TrainingTypePlugin(pl.strategies.Strategy):
                 return DataLoader(dataloader.dataset, 3 * dataloader.batch_size, sampler=dataloader.sampler)
     """
 
-    #: How many updates `optimize` makes for one batch; `estimated_stepping_batches` counts with it.
-    updates_per_batch: int = 1
+    #: How many updates `optimize` makes for one batch, for `estimated_stepping_batches`; 1/n if it accumulates n.
+    updates_per_batch: int | Fraction = 1
     #: Set by the loop for each step: this rank's rows over the mean of all ranks' rows. 0 marks a filler.
     share: float = 1.0
 

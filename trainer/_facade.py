@@ -255,6 +255,11 @@ class FitFacade(LoopFacade, _BatchCounting, _lightning.StockFitLoop):
     def batch_progress(self) -> Any:
         return self.epoch_loop.batch_progress
 
+    def batch_ready(self) -> None:
+        if not getattr(self.trainer.strategy, "takes_over_optimization", False):
+            self.epoch_loop.plugin_updates = None  # a checkpoint may be from a plugin that did
+        super().batch_ready()
+
     @property
     def data_is_used_up(self) -> bool:
         return self.epoch_loop._num_ready_batches_reached()

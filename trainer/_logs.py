@@ -1,14 +1,64 @@
 """The part of the facade that deals with Lightning's logger connector, which hands logged values on."""
 
-from typing import Any
+from collections import deque
+from typing import Any, Protocol
 
 from restrike import _lightning, ranks
 from restrike._results import Results
 
 _VIEWS = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
+_MOST_AWAITED = 100
+
+
+class Awaited(Protocol):
+    """One step's values, which a device may still be computing."""
+
+    def is_ready(self) -> bool: ...
+
+    def log_to(self, results: Results) -> None: ...
 
 
 class Logs(_lightning.StockLoggerConnector):
+    def __init__(self, trainer: Any) -> None:
+        super().__init__(trainer)
+        self._awaited: deque[tuple[Results, Awaited]] = deque()
+
+    def log_later(self, values: Awaited, batch_size: int) -> None:
+        """Log the present step's values once somebody reads them. The bar alone makes do with those that are ready."""
+        results = self._present_results
+        results.batch_size = batch_size
+        self._awaited.append((results, values))
+        if len(self._awaited) > _MOST_AWAITED:
+            self._catch_up(wait=False)
+
+    @property
+    def callback_metrics(self) -> dict[str, Any]:
+        self._catch_up()
+        return super().callback_metrics
+
+    @property
+    def logged_metrics(self) -> dict[str, Any]:
+        self._catch_up()
+        return super().logged_metrics
+
+    @property
+    def progress_bar_metrics(self) -> dict[str, Any]:
+        self._catch_up(wait=False)
+        return super().progress_bar_metrics
+
+    def update_train_step_metrics(self) -> None:
+        if self._awaited and self.trainer.loggers and (self.should_update_logs or self.trainer.fast_dev_run):  # type: ignore[attr-defined]
+            self._catch_up()
+        super().update_train_step_metrics()
+
+    def epoch_end_reached(self) -> None:
+        self._catch_up()
+        super().epoch_end_reached()
+
+    def teardown(self) -> None:
+        self._awaited.clear()  # any that are left belong to a run that failed
+        super().teardown()
+
     @property
     def should_update_logs(self) -> bool:
         trainer: Any = self.trainer
@@ -39,6 +89,7 @@ class Logs(_lightning.StockLoggerConnector):
         self._first_loop_iter = False
 
     def state_dict(self) -> dict[str, Any]:
+        self._catch_up()
         return {
             "results": {stage: results.state_dict() for stage, results in self._fit_results().items()},
             "views": {name: dict(getattr(self, name)) for name in _VIEWS},
@@ -52,6 +103,17 @@ class Logs(_lightning.StockLoggerConnector):
         for name, view in state["views"].items():
             setattr(self, name, _lightning.move_data_to_device(dict(view), self.trainer.strategy.root_device))
         self._first_loop_iter, self._current_fx = state["first_batch"], state["hook"]
+
+    def _catch_up(self, *, wait: bool = True) -> None:
+        results = None
+        while self._awaited and (wait or self._awaited[0][1].is_ready()):
+            results, values = self._awaited.popleft()
+            values.log_to(results)
+        if results is not None:
+            views = results.metrics(on_step=True)
+            self._callback_metrics.update(views["callback"])
+            self._logged_metrics.update(views["log"])
+            self._progress_bar_metrics.update(views["pbar"])
 
     @property
     def _present_results(self) -> Results:

@@ -48,6 +48,8 @@ class Trainer(pl.Trainer):
         flags = resolve_flags({**vars(flags_from_environment(pl.Trainer)), **kwargs}, gpus, ipus)
         super().__init__(**flags)
         adopt_hardware(self, flags)
+        # As they were given: Lightning resolves "auto" by what torch can see, which is not what JAX can.
+        self._hardware_flags = {name: flags[name] for name in ("accelerator", "devices", "strategy")}
         fit, validate, test, predict = install_facades(self)
         for facade in (fit.validation, validate, test):
             facade.loop = EvaluationLoop(facade)
@@ -76,10 +78,10 @@ class Trainer(pl.Trainer):
         if plugin is None or self.max_epochs in (None, -1) or math.isinf(self.num_training_batches):
             return estimate
         assert self.max_epochs is not None
-        updates = self.num_training_batches * plugin.updates_per_batch * max(self.max_epochs, 1)
+        updates = math.ceil(self.num_training_batches * plugin.updates_per_batch) * max(self.max_epochs, 1)
         if self.max_steps == -1:
             return updates
-        return min(updates, math.ceil(self.max_steps / plugin.updates_per_batch) * plugin.updates_per_batch)
+        return min(updates, int(math.ceil(self.max_steps / plugin.updates_per_batch) * plugin.updates_per_batch))
 
     def fit(
         self,
