@@ -1,9 +1,11 @@
 import os
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 
 from restrike.accelerators.accelerator import Accelerator
+from restrike.accelerators.cpu import CPUAccelerator
 
 _SIMULATOR_SWITCHES = ("POPTORCH_IPU_MODEL", "POPTORCH_SMALL_IPU_MODEL")
 
@@ -36,6 +38,10 @@ class IPUAccelerator(Accelerator):
     @staticmethod
     def get_parallel_devices(devices: int) -> list[torch.device]:
         return [torch.device("cpu")]  # one process feeds all replicas
+
+    def get_device_stats(self, device: torch.device | str | int) -> dict[str, Any]:
+        """The host's: poptorch gives none for the IPUs."""
+        return CPUAccelerator().get_device_stats(device)
 
     def setup_device(self, device: torch.device) -> None:
         """Each compiled model attaches to the IPUs when it is its turn."""

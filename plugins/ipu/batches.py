@@ -1,5 +1,6 @@
 """Cuts a host batch into micro-batches, and joins batches or step outputs again."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from numbers import Number
@@ -16,7 +17,7 @@ def mapped(function: Callable[..., Any], *trees: Any) -> Any:
     first = trees[0]
     if all(isinstance(tree, Mapping) and tree.keys() == first.keys() for tree in trees):
         members = {key: mapped(function, *(tree[key] for tree in trees)) for key in first}
-        return members if isinstance(first, dict) else type(first)(members)
+        return members if isinstance(first, defaultdict) else type(first)(members)
     if all(isinstance(tree, list | tuple) and not is_column(tree) and len(tree) == len(first) for tree in trees):
         items = [mapped(function, *members) for members in zip(*trees, strict=True)]
         return type(first)(*items) if hasattr(first, "_fields") else type(first)(items)
@@ -32,6 +33,10 @@ def leaves(tree: Any) -> list[Any]:
 def is_column(value: Any) -> bool:
     """Whether this is a Python sequence with one plain value for each row."""
     return type(value) in (list, tuple) and bool(value) and all(isinstance(one, Number | str | bytes) for one in value)
+
+
+def is_plain(value: Any) -> bool:
+    return isinstance(value, _CONSTANTS) or is_column(value)
 
 
 def row_counts(batch: Any) -> list[int]:

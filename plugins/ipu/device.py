@@ -41,10 +41,11 @@ class PoptorchExecutor:
     def set_up(self, trainer: pl.Trainer) -> None:
         refusals.refuse_for_ipus(trainer)
         self._traceable, self._tails = Traceable(trainer.lightning_module), {}
+        self._seed = torch.initial_seed() % 2**32
         if trainer.state.fn == "fit":
             twin_of(trainer.optimizers[0], trainer.gradient_clip_val)  # for its refusals, before minutes of compiling
             trainer.optimizers[0].zero_grad()
-            self._optimizer_state, self._seed = {}, torch.initial_seed() % 2**32
+            self._optimizer_state = {}
         if self._report:
             outer = os.environ.get(_ENGINE_OPTIONS)
             os.environ[_ENGINE_OPTIONS] = json.dumps({**json.loads(outer or "{}"), **self._report})

@@ -24,7 +24,8 @@ from restrike.plugins.ipu.layout import Layout
 def regrouped(loader: Any, layout: Layout, stage: str) -> Any:
     """Training drops an incomplete host batch. The other stages keep every sample."""
     if (poptorch := sys.modules.get("poptorch")) and isinstance(loader, poptorch.DataLoader):
-        return _checked_poptorch_loader(loader, layout, stage)
+        _check_poptorch_loader(loader, layout, stage)
+        return _safe_from_rebuilding(loader, stage)
     training = stage == "train"
     if isinstance(loader, Pipeline | PipelineIterator):
         return _regrouped_pipeline(loader, layout, training)
@@ -33,7 +34,13 @@ def regrouped(loader: Any, layout: Layout, stage: str) -> Any:
         return _grouped(kind, loader, layout, training)
     if not is_stock(loader.batch_sampler, BatchSampler):
         return with_batches(loader, _grouped(GroupedIndices, loader.batch_sampler, layout, training))
-    return _with_larger_batches(loader, layout, training)
+    larger = _with_larger_batches(loader, layout, training)
+    return larger if is_map_style(loader) else _safe_from_rebuilding(larger, stage)
+
+
+def _safe_from_rebuilding(loader: DataLoader[Any], stage: str) -> Any:
+    """For prediction Lightning builds each DataLoader anew, and gets the batch size of these two kinds wrong."""
+    return GroupedBatches(loader, 1, training=False) if stage == "predict" else loader
 
 
 def _regrouped_pipeline(given: Pipeline | PipelineIterator, layout: Layout, training: bool) -> Any:
@@ -86,7 +93,7 @@ def _report_remainder(length: int | None, micro_batch: int | None, layout: Layou
         )
 
 
-def _checked_poptorch_loader(loader: Any, layout: Layout, stage: str) -> Any:
+def _check_poptorch_loader(loader: Any, layout: Layout, stage: str) -> None:
     name = f"The {stage} loader, a poptorch.DataLoader,"
     if loader.combinedBatchSize is not None:
         layout.check(loader.options, name)
@@ -102,5 +109,3 @@ def _checked_poptorch_loader(loader: Any, layout: Layout, stage: str) -> Any:
             raise MisconfigurationException(f"{name} ends in a short host batch. Pass drop_last=True.")
     elif samples is not None and loader.drop_last and (lost := samples % loader.batch_size):
         rank_zero_warn(f"{name} drops its last {lost} samples. Pass drop_last=False, and they run on the host.")
-    # For prediction Lightning builds every DataLoader anew, which would multiply this one's batch size again.
-    return GroupedBatches(loader, 1, training=False) if stage == "predict" else loader

@@ -82,7 +82,7 @@ class IPUPlugin(SingleDevicePlugin):
         return replicas
 
     def setup(self, trainer: pl.Trainer) -> None:
-        refusals.refuse_for_any_executor(trainer)
+        refusals.refuse_for_any_executor(trainer, self._training)
         super().setup(trainer)
         self._executor.set_up(trainer)
 

@@ -12,6 +12,7 @@ from restrike._lightning import (
     rank_zero_warn,
 )
 from restrike.plugins.ipu.batches import is_column, leaves
+from restrike.plugins.ipu.layout import Layout
 
 _STEPS = {
     "fit": ("training_step", "validation_step"),
@@ -22,7 +23,7 @@ _STEPS = {
 _ON_THE_HOST = 'or use IPUPlugin(executor="host")'
 
 
-def refuse_for_any_executor(trainer: pl.Trainer) -> None:
+def refuse_for_any_executor(trainer: pl.Trainer, layout: Layout) -> None:
     module = trainer.lightning_module
     assert trainer.state.fn is not None
     for name in _STEPS[trainer.state.fn.value]:
@@ -46,6 +47,11 @@ def refuse_for_any_executor(trainer: pl.Trainer) -> None:
     for name in _callbacks(trainer, changers):
         raise MisconfigurationException(
             f"{name} changes accumulate_grad_batches, which is fixed in the size of a host batch. Remove that callback."
+        )
+    if _callbacks(trainer, (pl.callbacks.LearningRateFinder,)) and layout.device_iterations * layout.accumulation > 1:
+        raise MisconfigurationException(
+            "Lightning's learning-rate finder counts on one update for each batch. Run it with device_iterations=1 "
+            "and accumulate_grad_batches=1."
         )
     _warn_of_silent_hooks(trainer, "on_before_zero_grad")
 

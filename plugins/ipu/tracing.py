@@ -10,7 +10,7 @@ import torch
 from torchmetrics import Metric, MetricCollection
 
 from restrike._lightning import pl, rank_zero_warn, results_of
-from restrike.plugins.ipu.batches import mapped
+from restrike.plugins.ipu.batches import is_plain, mapped
 from restrike.plugins.ipu.steps import Step
 
 
@@ -71,6 +71,12 @@ class Trace:
         tensors: list[torch.Tensor] = []
 
         def to_slot(leaf: Any) -> Any:
+            if not (isinstance(leaf, torch.Tensor | Metric) or is_plain(leaf)):
+                shown = repr(leaf) if isinstance(leaf, _NoValueYet) else f"a {type(leaf).__name__}"
+                raise TypeError(
+                    f"`{self._step.name}` hands on {shown}, which cannot come back from an IPU. Use tensors, nested "
+                    "in tuples, lists or dicts."
+                )
             if not isinstance(leaf, torch.Tensor) or leaf.device != batch_idx.device:
                 return leaf
             tensors.append(leaf.unsqueeze(0))  # poptorch joins the micro-batches' outputs along this dimension

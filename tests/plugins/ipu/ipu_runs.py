@@ -15,7 +15,7 @@ FLAGS = {**BARE, "accelerator": "auto", "max_epochs": 1, "num_sanity_val_steps":
 
 
 def rows(size, batch_size=2, **options):
-    return DataLoader(loaders.Fixed(size), batch_size, **options)
+    return DataLoader(loaders.Fixed(size), batch_size=batch_size, **options)
 
 
 def adam(parameters):

@@ -104,6 +104,7 @@ def having(**members):
         (having(optimizer_step=lambda *args: None), {}, "`optimizer_step` would never be called"),
         (having(on_train_start=lambda self: setattr(self.trainer, "accumulate_grad_batches", 2)), {}, "from 1 to 2"),
         (Classifier, {"callbacks": pl.callbacks.GradientAccumulationScheduler({0: 2})}, "Scheduler changes"),
+        (Classifier, {"callbacks": pl.callbacks.LearningRateFinder()}, "one update for each batch"),
     ],
 )
 def test_refused_by_both_executors(make, flags, reason, executor):

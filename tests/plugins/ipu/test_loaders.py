@@ -63,7 +63,9 @@ def test_host_batches_follow_the_loaders_own_order(kind, numbers, extra):
     trainer.fit(model, KINDS[kind](size, batch_size))
     assert [entry[2] for entry in model.trace] == [order[at : at + host] for at in range(0, size - host + 1, host)]
     assert trainer.num_training_batches in (size // host, float("inf"))
-    predictions = trainer.predict(model, KINDS[kind](size, batch_size))
+    model.predict_dataloader = lambda: KINDS[kind](size, batch_size)  # Lightning notes the arguments of one made here
+    predictions = trainer.predict(model)
+    assert {len(batch["index"]) for batch in predictions[:-1]} <= {host // accumulation}
     assert [int(one) for batch in predictions for one in batch["index"]] == order
     assert trainer.num_predict_batches[0] in (len(predictions), float("inf"))
 

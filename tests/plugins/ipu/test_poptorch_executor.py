@@ -4,6 +4,7 @@ import json
 import os
 import warnings
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -60,6 +61,9 @@ def test_what_tracing_would_freeze_is_named(poptorch):
         def test_step(self, batch):
             self.log("rate", 0.5)
 
+        def predict_step(self, batch):
+            return SimpleNamespace(x=batch["x"])
+
         def validation_step(self, batch):
             self.log("now", self.accuracy(self.net(batch["x"]), batch["y"]))
 
@@ -67,6 +71,8 @@ def test_what_tracing_would_freeze_is_named(poptorch):
         assert ipu_trainer("poptorch").test(Constant(), rows(8), verbose=False) == [{"rate": 0.5}]
     with pytest.raises(ValueError, match="pass the metric itself"):
         ipu_trainer("poptorch").validate(Constant(), rows(8))
+    with pytest.raises(TypeError, match="SimpleNamespace, which cannot come back"):
+        ipu_trainer("poptorch").predict(Constant(), rows(8))
     with pytest.raises(TypeError, match=r"list of str.*constant"):
         ipu_trainer("poptorch").test(Constant(), rows(8, collate_fn=lambda samples: [torch.ones(8), ["a"] * 8]))
 
