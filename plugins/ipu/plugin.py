@@ -49,7 +49,8 @@ class IPUPlugin(SingleDevicePlugin):
         autoreport_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         super().__init__()
-        self.updates_per_batch = checks.whole_number("device_iterations", device_iterations, least=1)
+        self._iterations = checks.whole_number("device_iterations", device_iterations, least=1)
+        self.updates_per_batch = self._iterations
         checks.one_of("executor", executor, ("poptorch", "host"))
         checks.flags(autoreport=autoreport)
         options.check_type(training_opts, "training_opts")
@@ -70,9 +71,9 @@ class IPUPlugin(SingleDevicePlugin):
         training, inference = self._training_opts, self._inference_opts
         if replicas is None:
             replicas = next((one.replication_factor for one in (training, inference) if one is not None), 1)
-        layout = Layout(device_iterations=self.updates_per_batch, accumulation=accumulation, replicas=replicas)
+        layout = Layout(device_iterations=self._iterations, accumulation=accumulation, replicas=replicas)
         self._training = options.reconciled(layout, training, "training_opts")
-        iterations = self.updates_per_batch if inference is None else inference.device_iterations
+        iterations = self._iterations if inference is None else inference.device_iterations
         layout = Layout(device_iterations=iterations, replicas=replicas)
         self._inference = options.reconciled(layout, inference, "inference_opts")
         if self.executor == "host":
