@@ -45,7 +45,7 @@ class Assembly:
         if loader.arrays is None:
             batch, scaling = self._stack()
         else:
-            batch, scaling = loader.arrays.gather(rows.indices, loader.allocate), None
+            batch, scaling = loader.gather(rows.indices), None
         batch["index"] = index = loader.allocate(rows.indices.shape, np.dtype(np.int64))
         index[:] = rows.indices
         index[rows.counted :] = -1

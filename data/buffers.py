@@ -12,14 +12,14 @@ import numpy as np
 Allocate = Callable[[tuple[int, ...], np.dtype], np.ndarray]
 
 # JAX takes a host buffer without copying it only at this alignment.
-_ALIGNMENT = 64
+ALIGNMENT = 64
 # Smaller blocks are recycled well enough by malloc.
 _LEAST_RECYCLED_BYTES = 1 << 20
 _MOST_IDLE_BLOCKS = 3
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    return _aligned_in(np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8), shape, dtype)
+    return _aligned_in(np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8), shape, dtype)
 
 
 class BufferPool:
@@ -32,7 +32,7 @@ class BufferPool:
         self._idle: deque[mmap.mmap] = deque(maxlen=_MOST_IDLE_BLOCKS)
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        size = math.prod(shape) * dtype.itemsize + _ALIGNMENT
+        size = math.prod(shape) * dtype.itemsize + ALIGNMENT
         if size < _LEAST_RECYCLED_BYTES:
             return aligned_empty(shape, dtype)
         block = self._take(size)
@@ -63,4 +63,4 @@ def _give_back(pool: "weakref.ref[BufferPool]", block: mmap.mmap) -> None:
 
 
 def _aligned_in(memory: np.ndarray, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % ALIGNMENT)

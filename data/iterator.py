@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from restrike.data import checks
 from restrike.data.fingerprint import Fingerprint, describe_change, fingerprint
 from restrike.data.loading import Loader
-from restrike.data.outputs import CONVERTERS, check_device, stage_for
+from restrike.data.outputs import CONVERTERS, Layout, check_device, stage_for
 from restrike.data.prefetch import Prefetcher
 from restrike.data.schedule import Position, Schedule
 
@@ -165,7 +165,8 @@ class PipelineIterator:
 
     def _load(self) -> dict[str, Any]:
         if self._loader is None:
-            self._loader = Loader(self.pipeline, self._schedule, stage_for(self.output, self.device))
+            blocks = self.device.blocks if isinstance(self.device, Layout) else 1
+            self._loader = Loader(self.pipeline, self._schedule, stage_for(self.output, self.device), blocks)
         loader = self._loader
         if loader.num_threads == 0:
             batch = loader.load_batch(self._schedule.rows_at(self._position))

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from restrike.data.deferred import BrokenImageError, Deferred, UnreadFile, defer
 from restrike.data.order import sample_generator
 from restrike.data.readers.array_reader import ArrayReader
 from restrike.data.readers.image_files import ImageFileReader
+from restrike.data.row_blocks import RowBlocks, allocate_in_blocks, needs_blocks
 from restrike.data.schedule import BatchRows, Schedule
 from restrike.data.threads import default_threads
 from restrike.data.values import as_numpy
@@ -27,13 +29,16 @@ _UNDECODED = (UnreadFile, bytes, bytearray, memoryview, np.ndarray)
 
 
 class Loader:
-    """Holds no position, so any number of threads may share it."""
+    """Holds no position, so any number of threads may share it. A batch has `blocks` aligned runs of rows."""
 
-    def __init__(self, pipeline: "Pipeline", schedule: Schedule, stage: "DeviceStage | None") -> None:
+    def __init__(self, pipeline: "Pipeline", schedule: Schedule, stage: "DeviceStage | None", blocks: int = 1) -> None:
         self._reader, self._ops, self._seed = pipeline.reader, pipeline.ops, pipeline.seed
         self._read = _way_to_read(self._reader, self._ops)
         self.stage = stage
-        self.allocate = BufferPool().allocate if stage is None else stage.allocate
+        self.allocate = self._allocate_whole = BufferPool().allocate if stage is None else stage.allocate
+        self._blocks = blocks
+        if blocks > 1:
+            self.allocate = partial(allocate_in_blocks, self._allocate_whole, blocks)
         self.max_boxes: int | None = getattr(self._reader, "max_boxes", None)
         self.arrays = None
         if isinstance(self._reader, ArrayReader) and self._reader.numeric and not self._ops:
@@ -74,6 +79,15 @@ class Loader:
                 "which is each row's place in the reader. Give yours another name."
             )
         return sample
+
+    def gather(self, indices: np.ndarray) -> dict[str, Any]:
+        """The fields of a batch of plain arrays."""
+        arrays, count = self.arrays, self._blocks
+        assert arrays is not None
+        if count == 1 or not any(needs_blocks((len(indices), *v.shape), v.dtype, count) for v in arrays[0].values()):
+            return arrays.gather(indices, self._allocate_whole)
+        blocks = [arrays.gather(block, self._allocate_whole) for block in indices.reshape(count, -1)]
+        return {field: RowBlocks([block[field] for block in blocks]) for field in blocks[0]}
 
     def load_batch(self, rows: BatchRows) -> Any:
         assembly = Assembly(self, rows)

@@ -1,5 +1,6 @@
 """Hands a batch of NumPy arrays over to the library that consumes it."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -7,6 +8,17 @@ import numpy as np
 
 if TYPE_CHECKING:
     from restrike.data.device_stage import DeviceStage
+
+
+class Layout(ABC):
+    """A `device` for JAX output that spreads each batch over several devices."""
+
+    #: The equal runs of rows that devices take from a batch, each of which should start at an aligned address.
+    blocks = 1
+
+    @abstractmethod
+    def place(self, batch: dict[str, Any]) -> dict[str, Any]:
+        """This process's rows, as JAX arrays."""
 
 
 def check_device(output: str, device: Any) -> None:
@@ -43,18 +55,11 @@ def _to_torch(batch: dict[str, Any], device: None) -> dict[str, Any]:
 
 
 def _to_jax(batch: dict[str, Any], device: Any) -> dict[str, Any]:
-    import jax  # type: ignore[import-not-found, unused-ignore]
+    if isinstance(device, Layout):
+        return device.place(batch)
+    from restrike.data.jax.transfer import on_device
 
-    for field, value in batch.items():
-        if isinstance(value, np.ndarray):
-            dtype = jax.dtypes.canonicalize_dtype(value.dtype)
-            if value.dtype.kind in "iu" and dtype != value.dtype and not np.array_equal(value.astype(dtype), value):
-                raise OverflowError(
-                    f"The field {field!r} holds {value.dtype} values that JAX would silently cut to {dtype}. "
-                    "Make them smaller in an op, or call jax.config.update('jax_enable_x64', True)."
-                )
-            batch[field] = jax.device_put(value, device)
-    return batch
+    return on_device(batch, device)
 
 
 CONVERTERS: dict[str, Callable[[dict[str, Any], Any], dict[str, Any]]] = {

@@ -1,0 +1,183 @@
+"""What a decorated function returns. They wrap any iterator that behaves as a `PipelineIterator` does."""
+
+import atexit
+import threading
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from restrike.data.iterator import PipelineIterator
+
+Batch = dict[str, Any]
+Self = TypeVar("Self", bound="DataIterator")
+
+# A thread that is inside JAX when the interpreter ends can abort the process.
+_GRACE_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class ArraySpec:
+    """The type and global shape of one field, as in CLU."""
+
+    dtype: np.dtype
+    shape: tuple[int, ...]
+
+
+class DataIterator:
+    """Yields dicts of JAX arrays. Each `for` runs one epoch, or what is left of it. Made by `data_iterator`."""
+
+    def __init__(self, source: PipelineIterator, output_map: Sequence[str] | None, checkpoints: Any) -> None:
+        self._source, self._output_map = source, output_map
+        self._index: jax.Array | None = None
+        if checkpoints is not None:
+            source.load_state_dict(_only_state(checkpoints))
+            iter(source)  # from an epoch's last batch on to the next epoch
+
+    @property
+    def epoch(self) -> int:
+        return self._source.epoch
+
+    @property
+    def is_nonpadding(self) -> jax.Array:
+        """For each row of the batch that `next` returned last, whether it is a real one: `index != -1`."""
+        if self._index is None:
+            raise RuntimeError("is_nonpadding describes the latest batch, and there is none yet. Call next() first.")
+        return self._index >= 0
+
+    def __len__(self) -> int:
+        """Batches in a whole epoch."""
+        return len(self._source)
+
+    def __iter__(self: Self) -> Self:
+        iter(self._source)
+        return self
+
+    def __next__(self) -> Batch:
+        batch = self._take()
+        self._index = batch["index"]
+        return self._picked(batch)
+
+    def checkpoints(self) -> list[dict[str, Any]]:
+        """The position, as plain values that JSON can hold. It is the same in every process."""
+        return [self._source.state_dict()]
+
+    def close(self) -> None:
+        """Stops the threads. The position is kept, and the next batch starts them again."""
+        self._source.close()
+
+    def __enter__(self: Self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _take(self) -> Batch:
+        return next(self._source)
+
+    def _picked(self, batch: Batch) -> Batch:
+        return {field: batch[field] for field in self._output_map or batch}
+
+
+class PeekableDataIterator(DataIterator):
+    """Can also look at its next batch, which does not count as consumed. Made by `peekable_data_iterator`."""
+
+    def __init__(self, source: PipelineIterator, output_map: Sequence[str] | None, checkpoints: Any) -> None:
+        super().__init__(source, output_map, checkpoints)
+        self._lock = threading.RLock()
+        # While there is a batch ahead, the source is past it or is being moved by another thread.
+        self._ahead: Future[Batch] | None = None
+        self._index_ahead: jax.Array | None = None
+        self._before_peek: list[dict[str, Any]] = []
+        self._latest_spec: dict[str, ArraySpec] = {}
+
+    @property
+    def element_spec(self) -> dict[str, ArraySpec]:
+        """The arrays of the next batch, or at the end of an epoch, those of the last."""
+        try:
+            return _spec(self.peek())
+        except StopIteration:
+            return self._latest_spec
+
+    def peek(self) -> Batch:
+        """The batch that `next` will return. At the end of an epoch it raises `StopIteration`, and stays there."""
+        with self._lock:
+            ahead = self.peek_async()
+            if ahead.exception() is not None:
+                self._ahead = None  # so that the batch is tried again
+            return ahead.result()
+
+    def peek_async(self) -> "Future[Batch]":
+        """`peek` in another thread. The future holds the batch that is next now, whenever it is read."""
+        with self._lock:
+            if self._ahead is not None:
+                return self._ahead
+            ahead: Future[Batch] = Future()
+            ahead.set_running_or_notify_cancel()  # a cancelled peek would lose its batch
+            if not self._source.remaining:
+                ahead.set_exception(StopIteration())
+                return ahead
+            self._before_peek, self._ahead = super().checkpoints(), ahead
+            thread = threading.Thread(target=self._load_ahead, args=(ahead,), name="restrike-peek", daemon=True)
+            thread.start()
+            return ahead
+
+    def __iter__(self) -> "PeekableDataIterator":
+        with self._lock:
+            return self if self._ahead is not None else super().__iter__()
+
+    def __next__(self) -> Batch:
+        with self._lock:
+            batch = super().__next__()
+            if not self._source.remaining:
+                self._latest_spec = _spec(batch)
+            return batch
+
+    def checkpoints(self) -> list[dict[str, Any]]:
+        with self._lock:
+            return super().checkpoints() if self._ahead is None else list(self._before_peek)
+
+    def close(self) -> None:
+        with self._lock:
+            if self._ahead is not None:
+                wait([self._ahead])
+            super().close()
+
+    def _take(self) -> Batch:
+        if self._ahead is None:
+            return super()._take()
+        batch = {**self.peek(), "index": self._index_ahead}
+        self._ahead = None
+        return batch
+
+    def _load_ahead(self, ahead: "Future[Batch]") -> None:
+        join = threading.current_thread().join
+        atexit.register(join, _GRACE_SECONDS)
+        try:
+            batch = next(self._source)
+            self._index_ahead = batch["index"]
+            ahead.set_result(self._picked(batch))
+        except BaseException as error:
+            ahead.set_exception(error)
+        finally:
+            atexit.unregister(join)
+
+
+def _spec(batch: Batch) -> dict[str, ArraySpec]:
+    return {
+        field: ArraySpec(value.dtype, value.shape) for field, value in batch.items() if isinstance(value, jax.Array)
+    }
+
+
+def _only_state(checkpoints: Any) -> Mapping[str, Any]:
+    cure = "Pass the list that an iterator's checkpoints() returned, or None to start afresh."
+    if not isinstance(checkpoints, list | tuple):
+        raise TypeError(f"checkpoints is a {type(checkpoints).__name__}, not a list. {cure}")
+    if not checkpoints or not all(isinstance(state, Mapping) for state in checkpoints):
+        raise ValueError(f"checkpoints={checkpoints!r:.80} holds no position of a pipeline. {cure}")
+    if any(state != checkpoints[0] for state in checkpoints):
+        raise ValueError(f"checkpoints holds {len(checkpoints)} positions that differ. {cure}")
+    return checkpoints[0]

@@ -1,0 +1,49 @@
+"""Hands host memory to JAX. On the CPU an aligned array is not copied: the JAX array keeps it alive."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Sharding
+
+from restrike.data.buffers import aligned_empty
+from restrike.data.row_blocks import RowBlocks
+
+HostArray = np.ndarray | RowBlocks
+
+
+def on_device(batch: dict[str, Any], device: Any) -> dict[str, Any]:
+    return {
+        field: jax.device_put(narrowed(field, value), device) if isinstance(value, np.ndarray) else value
+        for field, value in batch.items()
+    }
+
+
+def sharded(field: str, host: HostArray, sharding: Sharding, held: np.ndarray | None = None) -> jax.Array:
+    """A global array. `held` marks which of its rows `host` holds, if that is not all."""
+    shape = host.shape if held is None else (len(held), *host.shape[1:])
+
+    def shard(where: Any) -> np.ndarray:
+        if not shape:
+            return narrowed(field, np.asarray(host))
+        start, stop, _ = where[0].indices(shape[0])
+        first = start if held is None else int(held[:start].sum())
+        return narrowed(field, host[first : first + stop - start][(slice(None), *where[1:])])
+
+    # Unlike `device_put`, this takes shards that lie apart in memory, and it costs less than half as much.
+    return jax.make_array_from_callback(shape, sharding, shard)
+
+
+def narrowed(field: str, array: np.ndarray) -> np.ndarray:
+    """`array` in the type that JAX would give it, which is one of 32 bits unless `jax_enable_x64` is set."""
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+    if dtype == array.dtype:
+        return array
+    narrow = aligned_empty(array.shape, dtype)
+    narrow[...] = array
+    if dtype.kind in "iu" and (narrow != array).any():
+        raise OverflowError(
+            f"The field {field!r} holds {array.dtype} values, such as {array[narrow != array][0]}, that JAX would "
+            f"silently cut to {dtype}. Make them smaller in an op, or call jax.config.update('jax_enable_x64', True)."
+        )
+    return narrow
