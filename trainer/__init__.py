@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from pytorch_lightning import Callback, LightningDataModule, LightningModule, seed_everything
 
     from restrike.data.sources import ResumeError, ResumeWarning
+    from restrike.jax_module import JaxModule as JaxModule
     from restrike.trainer import Trainer
 
 __version__ = "0.1.0"
@@ -20,7 +21,13 @@ __all__ = [
     "seed_everything",
 ]
 
-_OWN_NAMES = {"Trainer": "trainer", "ResumeError": "data.sources", "ResumeWarning": "data.sources"}
+# JaxModule is not in `__all__`, so that `from restrike import *` needs no JAX.
+_OWN_NAMES = {
+    "Trainer": "trainer",
+    "JaxModule": "jax_module",
+    "ResumeError": "data.sources",
+    "ResumeWarning": "data.sources",
+}
 
 
 def __getattr__(name: str) -> Any:

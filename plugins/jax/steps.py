@@ -1,0 +1,95 @@
+"""The pure functions that the plugin jits."""
+
+from collections.abc import Callable, Mapping
+from numbers import Real
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+Loss = Callable[[Any, Any, jax.Array | None], Any]
+
+
+class TrainState(NamedTuple):
+    params: Any
+    optimizer_state: Any
+    key: jax.Array
+    gradients: Any  # their sum since the last update, or None
+
+
+class Report(NamedTuple):
+    """The means over one batch, and the number of real rows that they stand for."""
+
+    values: dict[str, jax.Array]
+    rows: Any
+
+
+def train_step(
+    loss: Loss,
+    optimizer: optax.GradientTransformation,
+    clip: optax.GradientTransformation,
+    state: TrainState,
+    batch: Any,
+    accumulation: int,
+    update: bool,
+) -> tuple[TrainState, Report]:
+    params, optimizer_state, key, earlier = state
+    key, step_key = jax.random.split(key)
+
+    def objective(params: Any) -> tuple[jax.Array, tuple[Report, Mapping[str, Any]]]:
+        report, replaced = _measure(loss, params, batch, step_key)
+        return report.values["loss"] / accumulation, (report, replaced)
+
+    gradients, (report, replaced) = jax.grad(objective, has_aux=True)(params)
+    if earlier is not None:
+        gradients = jax.tree.map(jnp.add, earlier, gradients)
+    if update:
+        gradients, _ = clip.update(gradients, clip.init(params))
+        updates, optimizer_state = optimizer.update(gradients, optimizer_state, params)
+        params, gradients = optax.apply_updates(params, updates), None
+    return TrainState(_with_entries(params, replaced), optimizer_state, key, gradients), report
+
+
+def evaluation_step(loss: Loss, params: Any, batch: Any) -> Report:
+    return _measure(loss, params, batch, None)[0]
+
+
+def rows_in(batch: Any) -> int:
+    return next((leaf.shape[0] for leaf in jax.tree.leaves(batch) if getattr(leaf, "ndim", 0)), 1)
+
+
+def _measure(loss: Loss, params: Any, batch: Any, key: jax.Array | None) -> tuple[Report, Mapping[str, Any]]:
+    returned = loss(params, batch, key)
+    value, *rest = returned if isinstance(returned, tuple) and returned else (returned,)
+    if len(rest) > 2 or not all(isinstance(part, Mapping) for part in rest):
+        raise TypeError(
+            f"`loss` returned a tuple of {[type(part).__name__ for part in returned]}. Return the loss, or "
+            "(loss, dict of metrics), or (loss, dict of metrics, dict of new entries for params)."
+        )
+    metrics, replaced = rest + [{}] * (2 - len(rest))
+    index = batch.get("index") if isinstance(batch, Mapping) else None
+    real = index >= 0 if isinstance(index, jax.Array) and index.ndim == 1 else jnp.ones(rows_in(batch), bool)
+    values = {name: _mean(name, each, real) for name, each in {**metrics, "loss": value}.items()}
+    return Report(values, real.sum()), replaced
+
+
+def _mean(name: str, value: Any, real: jax.Array) -> jax.Array:
+    shape = jnp.shape(value) if isinstance(value, jax.Array | np.ndarray | Real) else None
+    if shape not in ((), real.shape):
+        given = f"a {type(value).__name__}" if shape is None else f"an array of shape {shape}"
+        raise ValueError(f"`loss` gave {given} for {name!r}. Give a scalar, or one value for each of {len(real)} rows.")
+    wide = jnp.asarray(value, jnp.promote_types(jnp.result_type(value), jnp.float32))
+    return wide.mean(where=real) if shape else wide
+
+
+def _with_entries(params: Any, replaced: Mapping[str, Any]) -> Any:
+    if not replaced:
+        return params
+    if not isinstance(params, dict) or not params.keys() >= replaced.keys():
+        raise ValueError(
+            f"`loss` returned new entries {list(replaced)} that params does not have. Make params a dict that holds "
+            "them, such as {'params': ..., 'batch_stats': ...}."
+        )
+    return jax.tree.map(lambda old, new: jnp.asarray(new, old.dtype), params, {**params, **replaced})

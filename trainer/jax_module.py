@@ -1,0 +1,147 @@
+"""A module whose parameters, loss and optimizer are JAX's, and whose hooks are Lightning's."""
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import numpy as np
+import torch
+
+from restrike._facade import install_checkpoint_io, install_hardware
+from restrike._lightning import MisconfigurationException, pl
+from restrike._results import Results
+from restrike.accelerators import CPUAccelerator
+from restrike.plugins.jax import JaxPlugin, trees
+from restrike.plugins.jax.devices import devices_for
+from restrike.plugins.jax.steps import Report
+
+if TYPE_CHECKING:
+    from restrike.trainer import Trainer
+
+_HOOKS = {"train": "training_step", "val": "validation_step", "test": "test_step"}
+_INSTEAD = {
+    **dict.fromkeys(_HOOKS.values(), "loss(self, params, batch, key)"),
+    "predict_step": "forward(self, params, batch)",
+}
+
+
+class JaxModule(pl.LightningModule):
+    """Give it parameters, and define `loss` and `configure_optimizers`, which returns an optax optimizer.
+
+        class Line(JaxModule):
+            def loss(self, params, batch, key):
+                error = params["slope"] * batch["x"] - batch["y"]
+                return error**2, {"distance": abs(error)}
+
+            def configure_optimizers(self):
+                return optax.adam(0.1)
+
+        Trainer(max_epochs=3).fit(Line({"slope": 0.0}), pipeline)
+
+    For `Trainer.predict`, also define `forward(self, params, batch)`.
+
+    Args:
+        params: Any pytree of arrays. Each step replaces `self.params` and reuses the memory of the old ones.
+        key: Where the steps' random keys come from. `jax.random.key(0)` by default.
+    """
+
+    def __init__(self, params: Any, key: jax.Array | None = None) -> None:
+        super().__init__()
+        for name, leaf in trees.named_leaves(params, "params").items():
+            if not isinstance(leaf, jax.Array | np.ndarray | np.generic | float):
+                raise TypeError(f"{name} is a {type(leaf).__name__}. Pass a pytree of arrays or floats as params.")
+        if key is not None and not isinstance(key, jax.Array):
+            raise TypeError(f"key={key!r} is not a JAX key. Pass jax.random.key(seed).")
+        self.params = params
+        self.key = jax.random.key(0) if key is None else key
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for step, instead in _INSTEAD.items():
+            if step in vars(cls):
+                raise TypeError(f"{cls.__name__} defines `{step}`, which a JaxModule never calls. Define `{instead}`.")
+
+    def loss(self, params: Any, batch: Any, key: jax.Array | None) -> Any:
+        """The loss, or `(loss, metrics)`, or `(loss, metrics, new entries of params)`. It is jitted.
+
+        The loss and each metric is a scalar, or has a value for each row, of which the real rows' mean is taken.
+        `key` is new in every training step, and None in validation and testing.
+        """
+        raise NotImplementedError(f"{type(self).__name__} has no loss. Define `loss(self, params, batch, key)`.")
+
+    def training_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
+        """Lightning insists that the steps exist. `JaxPlugin` runs them."""
+        raise TypeError("Only restrike.Trainer can run a JaxModule. Use it in place of Lightning's.")
+
+    validation_step = test_step = training_step
+
+    def val_dataloader(self) -> Any:
+        return []  # so that Lightning does not warn of a validation step that the user never wrote
+
+    def log(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+        """As Lightning's, from a hook. A JAX scalar is waited for."""
+        if isinstance(value, jax.core.Tracer):
+            raise TypeError(f"self.log({name!r}, ...) cannot work inside jit. Return (loss, {{{name!r}: value}}).")
+        super().log(name, value.item() if isinstance(value, jax.Array) else value, *args, **kwargs)
+
+    def _choose_plugin(self, trainer: "Trainer") -> None:
+        flags, plugin = trainer._hardware_flags, trainer.strategy
+        if not isinstance(plugin, JaxPlugin):
+            if flags["strategy"] != "auto":
+                given = flags["strategy"] if isinstance(flags["strategy"], str) else type(plugin).__name__
+                raise MisconfigurationException(
+                    f"strategy={given!r} cannot run a JaxModule. Leave it out: JaxPlugin splits each batch among the "
+                    "devices."
+                )
+            plugin = JaxPlugin()
+        plugin.devices = plugin.devices or devices_for(flags["accelerator"], flags["devices"])
+        accelerator = CPUAccelerator()  # torch has no business on JAX's devices
+        accelerator.training_type_plugin = plugin
+        install_hardware(trainer, accelerator, plugin)
+        install_checkpoint_io(trainer, trainer._files)
+
+    def _log_later(self, stage: str, report: Report, batch_size: int) -> None:
+        self.trainer.fit_loop.logs.log_later(_AwaitedReport(stage, report), batch_size)  # type: ignore[attr-defined]
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination.update(trees.to_tensors(self.params, f"{prefix}params"))
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: Any,
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        root = f"{prefix}params"
+        names = trees.named_leaves(self.params, root)
+        missing_keys += [name for name in names if name not in state_dict]
+        if changes := trees.shape_changes(state_dict, self.params, root):
+            error_msgs += changes
+        else:
+            self.params = trees.from_tensors(state_dict, self.params, root)
+        rest = {name: value for name, value in state_dict.items() if name not in names}
+        super()._load_from_state_dict(rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
+
+
+class _AwaitedReport(NamedTuple):
+    stage: str
+    report: Report
+
+    def is_ready(self) -> bool:
+        return self.report.rows.is_ready()  # all outputs of one step become ready together
+
+    def log_to(self, results: Results) -> None:
+        training, rows = self.stage == "train", int(np.asarray(self.report.rows))
+        for name, value in self.report.values.items():
+            results.log(
+                _HOOKS[self.stage],
+                f"{self.stage}_{name}",
+                torch.from_numpy(np.array(value)),
+                prog_bar=name == "loss" or not training,
+                on_step=training,
+                batch_size=rows,
+            )
