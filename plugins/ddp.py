@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from restrike._lightning import pl, prepare_for_backward
+from restrike._lightning import pl, prepare_for_backward, rank_zero_warn
 from restrike.data.sources import random_state
 from restrike.plugins.training_type import TrainingTypePlugin
 
@@ -22,6 +22,9 @@ class DDPPlugin(TrainingTypePlugin, pl.strategies.DDPStrategy):
 
     #: A gloo group of all ranks, for flags and objects: agreeing over it never waits for a GPU.
     host_group: Any = None
+
+    #: Set by the loop: whether this evaluation step is one that some rank has no batch for.
+    steps_alone = False
 
     def setup_distributed(self) -> None:
         # Lightning seeds again here. Undone, a script shuffles alike on any number of ranks.
@@ -38,6 +41,28 @@ class DDPPlugin(TrainingTypePlugin, pl.strategies.DDPStrategy):
     def backward(self, closure_loss: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         # DDP takes the plain mean over ranks; in a short step they hold different numbers of rows.
         return super().backward(closure_loss if self.share == 1 else closure_loss * self.share, *args, **kwargs)
+
+    def all_gather(self, tensor: torch.Tensor, group: Any = None, sync_grads: bool = False) -> torch.Tensor:
+        """Since nothing is padded, ranks may hold different numbers of rows, which would abort torch's gather."""
+        if self.host_group is None or group not in (None, dist.group.WORLD) or tensor.ndim == 0:
+            return super().all_gather(tensor, group, sync_grads)
+        if self.steps_alone:
+            raise RuntimeError(
+                "`all_gather` was called in a last evaluation step that some ranks have no batch for. Gather in the "
+                "epoch-end hook instead, or give the loader a DistributedSampler, which pads."
+            )
+        with torch.inference_mode(False):
+            dist.all_reduce(extremes := torch.tensor([len(tensor), -len(tensor)]), dist.ReduceOp.MAX, self.host_group)
+        most, least = int(extremes[0]), -int(extremes[1])
+        if most != least:
+            rank_zero_warn(
+                "`all_gather` was given different numbers of rows, so shorter ranks repeat some of theirs. To count "
+                "each sample once, use torchmetrics or torch.distributed.all_gather_object."
+            )
+        if len(tensor) < most:
+            rows = tensor if len(tensor) else tensor.new_zeros((1, *tensor.shape[1:]))
+            tensor = rows[torch.arange(most, device=rows.device) % len(rows)]
+        return super().all_gather(tensor, group, sync_grads)
 
     def on_validation_start(self) -> None:
         if isinstance(self.model, DistributedDataParallel) and self.model.broadcast_buffers:
@@ -69,6 +94,11 @@ class DDPPlugin(TrainingTypePlugin, pl.strategies.DDPStrategy):
 
     def on_exception(self, exception: BaseException) -> None:
         super().on_exception(exception)
+        if "more than 1 value per channel" in str(exception):
+            logging.getLogger(__name__).error(
+                "The epoch's short last step left this rank one row, too few for batch normalisation. Pass "
+                'drop_last=True to the DataLoader, or last_batch="drop" to the Pipeline.'
+            )
         if isinstance(exception, RuntimeError) and _LOST_PEER.search(str(exception)):
             logging.getLogger(__name__).error(
                 "Rank %d is ending because another rank has died. Look above for that rank's error; if there is "

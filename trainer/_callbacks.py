@@ -7,6 +7,7 @@ from typing import Any
 from restrike._lightning import pl
 
 ModelCheckpoint = pl.callbacks.ModelCheckpoint
+FINDERS = (pl.callbacks.BatchSizeFinder, pl.callbacks.LearningRateFinder)
 _UNSAVED = ("_last_global_step_saved", "_last_checkpoint_saved", "_defer_save_until_validation", "current_score")
 
 
@@ -55,6 +56,21 @@ def save_if_stepped_over(trainer: pl.Trainer, callback: ModelCheckpoint, updates
         candidates = callback._monitor_candidates(trainer)
         callback._save_topk_checkpoint(trainer, candidates)
         callback._save_last_checkpoint(trainer, candidates)
+
+
+def found_batch_sizes(trainer: pl.Trainer) -> dict[str, Any]:
+    """By the name of the attribute that each BatchSizeFinder sets. A found learning rate is in the optimizer."""
+    names = [finder._batch_arg_name for finder in callbacks_of(trainer, pl.callbacks.BatchSizeFinder)]
+    return {name: pl.utilities.parsing.lightning_getattr(trainer.lightning_module, name) for name in names}
+
+
+def set_finders_aside(trainer: pl.Trainer, batch_sizes: dict[str, Any]) -> list[Any]:
+    """Their search in `on_fit_start` would throw the checkpoint away. Returns them, to be put back at the front."""
+    finders = callbacks_of(trainer, FINDERS)
+    trainer.callbacks = [callback for callback in callbacks_of(trainer) if callback not in finders]  # type: ignore[attr-defined]
+    for name, size in batch_sizes.items():
+        pl.utilities.parsing.lightning_setattr(trainer.lightning_module, name, size)
+    return finders
 
 
 def has_fired(callback: pl.callbacks.EarlyStopping) -> bool:

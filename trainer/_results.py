@@ -39,6 +39,7 @@ class Entry:
         self.meta = meta
         self.metric = metric
         self.group: Any = None
+        self.shared = True  # with all other ranks
         self.borrowed = False  # made from a checkpoint or another rank, not by this process's own call
         self.clear()
         self.has_reset = False
@@ -121,6 +122,7 @@ class Results(dict[str, Entry]):
             return self.diverted.append((meta, value, batch_size))
         entry = self._entry(f"{fx}.{name}{suffix}", meta)
         entry.group, entry.computed, entry.has_reset = sync_dist_group, None, False
+        entry.shared = sync_dist_group is None and not rank_zero_only
         if isinstance(value, Metric):
             entry.metric, entry.latest = value, value._forward_cache
             return
@@ -182,17 +184,18 @@ class Results(dict[str, Entry]):
                     setattr(entry, name, value.to(device) if isinstance(value, torch.Tensor) else value)
 
     def present_options(self) -> dict[str, Options]:
-        return {key: entry.meta for key, entry in self.items() if not entry.has_reset and entry.group is None}
+        return {key: entry.meta for key, entry in self.items() if not entry.has_reset and entry.shared}
 
     def align(self, every_ranks_options: list[dict[str, Options]]) -> None:
         """Hold the same entries in the same order as all ranks, as reducing needs, even after no batch at all."""
+        had_no_batch = not any(meta.dataloader_idx == self.dataloader_idx for meta in self.present_options().values())
         for options in every_ranks_options:
             for key, meta in options.items():
                 entry = self.pop(key, None)
-                if entry is None or entry.has_reset:
-                    self._borrow(key, meta)
-                else:
+                if entry is not None:
                     self[key] = entry
+                if (entry is None or entry.has_reset) and (meta.sync or meta.metric_attribute or had_no_batch):
+                    self._borrow(key, meta)
 
     def _borrow(self, key: str, meta: Options) -> Entry | None:
         metric = None

@@ -7,14 +7,14 @@ from torch.utils.data import DataLoader
 from restrike.data.iterator import PipelineIterator
 from restrike.data.sources.evaluation import EvaluationSource
 from restrike.data.sources.map_loader import MapLoaderSource
-from restrike.data.sources.parts import is_map_style
+from restrike.data.sources.parts import has_state, is_map_style
 from restrike.data.sources.pipeline import PipelineSource
 from restrike.data.sources.protocol import ResumeError, ResumeWarning, Shard, Source
-from restrike.data.sources.stateful import StatefulSource, has_state
+from restrike.data.sources.stateful import StatefulSource
 from restrike.data.sources.stream import StreamSource
 from restrike.data.sources.workers import is_torchdata, iterates_as_torch_does
 
-__all__ = ["EvaluationSource", "ResumeError", "ResumeWarning", "Shard", "Source", "has_state", "training_source"]
+__all__ = ["EvaluationSource", "ResumeError", "ResumeWarning", "Shard", "Source", "training_source"]
 
 
 def training_source(loader: Any, name: str, shard: Shard, saved_kind: str | None = None) -> Source:

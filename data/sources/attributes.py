@@ -2,17 +2,21 @@
 
 import copy
 import weakref
+from collections import Counter, OrderedDict, defaultdict, deque
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import DataLoader, Dataset
 
 from restrike.data.iterator import PipelineIterator
 from restrike.data.sources import generators
-from restrike.data.sources.parts import Part, is_map_style, parts_of
+from restrike.data.sources.parts import Part, has_state, is_map_style, parts_of
+from restrike.data.sources.workers import is_torchdata
 
 MAX_BYTES = 256 * 2**20  # per attribute; anything larger is taken to be data, not position
 _SCALARS = frozenset({int, float, str, bool, type(None)})
+_CONTAINERS = (list, tuple, deque, dict, OrderedDict, Counter, defaultdict)
 
 # Each object's attributes when it was first seen, by id. A sampler may outlive many loaders.
 _first_values: dict[int, dict[str, Any]] = {}
@@ -29,6 +33,8 @@ class Attributes:
     def capture(self) -> dict[str, Any]:
         state = {}
         for part in self._parts():
+            if _keeps_own_state(part):
+                state[f"{part.path}()"] = copy.deepcopy(part.owner.state_dict())
             for name, value in _generators_of(part):
                 state[f"{part.path}.{name}"] = generators.get_state(value)
             for name, first in self._watched(part).items():
@@ -39,6 +45,8 @@ class Attributes:
 
     def restore(self, state: dict[str, Any]) -> None:
         for part in self._parts():
+            if _keeps_own_state(part) and f"{part.path}()" in state:
+                _load_own_state(part.owner, state[f"{part.path}()"])
             for name, value in _generators_of(part):
                 if (key := f"{part.path}.{name}") in state:
                     generators.set_state(value, state[key])
@@ -66,10 +74,29 @@ class Attributes:
                 if not name.startswith("__")
                 and value is not samples
                 and not isinstance(value, bool | None)
+                and not (isinstance(part.owner, Dataset) and getattr(value, "ndim", 0) > 1)  # a stream's samples
                 and _size(value) <= MAX_BYTES
             }
             weakref.finalize(part.owner, _first_values.pop, id(part.owner))
         return _first_values[id(part.owner)]
+
+
+def _keeps_own_state(part: Part) -> bool:
+    inner = part.path and not isinstance(part.owner, DataLoader | torch.nn.Module) and not is_torchdata(part.owner)
+    return bool(inner) and has_state(part.owner)
+
+
+def _load_own_state(owner: Any, state: Any) -> None:
+    if _same(owner.state_dict(), state):
+        return
+    # Loading often leaves a note, to skip ahead at the next `iter`. Skipping is our job, so take that back.
+    notes = {name: value for name, value in vars(owner).items() if isinstance(value, bool | None)}
+    owner.load_state_dict(copy.deepcopy(state))
+    if _same(owner.state_dict(), state):
+        loaded = {name: vars(owner)[name] for name in notes}
+        vars(owner).update(notes)
+        if not _same(owner.state_dict(), state):  # they were part of the state after all
+            vars(owner).update(loaded)
 
 
 def _generators_of(part: Part) -> list[tuple[str, Any]]:
@@ -84,17 +111,20 @@ def _size(value: Any, depth: int = 4) -> float:
     """Roughly the bytes in plain data; infinite for anything else."""
     if type(value) in _SCALARS or isinstance(value, np.number):
         return 8
-    if type(value) is np.ndarray and value.ndim <= 1 and not value.dtype.hasobject:
+    if type(value) is np.ndarray and not value.dtype.hasobject:
         return value.nbytes
-    if type(value) is torch.Tensor and value.ndim <= 1 and not value.requires_grad:
+    if type(value) is torch.Tensor and not value.requires_grad:
         return value.numel() * value.element_size()
     if _is_flat(value):
         return 8 * len(value)
-    if depth == 0 or type(value) not in (list, tuple, dict):
+    if depth == 0 or type(value) not in _CONTAINERS:
+        return float("inf")
+    if getattr(value, "default_factory", None) not in (None, list, set, dict, int, float):
         return float("inf")
     total = 0.0
     for member in (list(value), *value.values()) if isinstance(value, dict) else value:
-        total += 64 + _size(member, depth - 1)
+        # Tables inside a container are samples or ready-made batches.
+        total += 64 + _size(member, depth - 1) if getattr(member, "ndim", 0) <= 1 else float("inf")
         if total > MAX_BYTES:
             break
     return total
@@ -113,6 +143,6 @@ def _same(left: Any, right: Any) -> bool:
         return torch.equal(left.cpu(), right.cpu())
     if isinstance(left, dict):
         return list(left) == list(right) and all(map(_same, left.values(), right.values()))
-    if isinstance(left, list | tuple) and not (_is_flat(left) and _is_flat(right)):
+    if isinstance(left, list | tuple | deque) and not (_is_flat(left) and _is_flat(right)):
         return len(left) == len(right) and all(map(_same, left, right))
     return bool(left == right)

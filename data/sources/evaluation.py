@@ -1,5 +1,6 @@
 """Evaluation data: every pass starts from the first sample, so there is no position to save."""
 
+import copy
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -33,7 +34,8 @@ class EvaluationSource:
         self._workers = Workers(loader, shard.rank) if persistent else None
         self._iterator: Iterator[Any] = iter(())
         if isinstance(loader, PipelineIterator):
-            loader.prefetch_next_epoch = False
+            self._loader = copy.copy(loader)  # as in training
+            self._loader.prefetch_next_epoch = False
 
     def start(self, epoch: int, limit: int | None) -> None:
         if self._workers:

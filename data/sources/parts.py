@@ -21,6 +21,10 @@ class Part:
     holds_samples: bool  # a map-style data set, or something inside one
 
 
+def has_state(thing: object) -> bool:
+    return callable(getattr(thing, "state_dict", None)) and callable(getattr(thing, "load_state_dict", None))
+
+
 def is_map_style(loader: object) -> bool:
     return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
 

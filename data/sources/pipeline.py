@@ -1,5 +1,6 @@
 """A pipeline's iterator as a source."""
 
+import copy
 from typing import Any
 
 from restrike.data.iterator import PipelineIterator
@@ -13,7 +14,7 @@ class PipelineSource:
     def __init__(self, iterator: PipelineIterator, name: str, shard: Shard) -> None:
         self.name = name
         self.splits_anew = iterator.num_shards == shard.count
-        self._iterator = iterator
+        self._iterator = copy.copy(iterator)  # hooks may read `trainer.train_dataloader` without moving this one
         self._epoch = -1  # runs ahead of the trainer's when a CombinedLoader cycles this pipeline
         self._first_sample = self._first_batch = self._left = 0
 

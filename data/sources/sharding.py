@@ -36,6 +36,12 @@ class ShardedBatches:
         """Where Lightning looks for a `set_epoch` to call."""
         return getattr(self.unsharded, "sampler", self.unsharded)
 
+    def __getattr__(self, name: str) -> Any:
+        """The user's own attributes and methods, such as `batch_size` or `set_epoch`."""
+        if name.startswith("_") or name in ("unsharded", "state_dict", "load_state_dict"):
+            raise AttributeError(name)
+        return getattr(self.unsharded, name)
+
     def __len__(self) -> int:
         if self._splits_rows:
             rows, size = self.unsharded.batch_size, len(self.unsharded.sampler)

@@ -9,15 +9,12 @@ from torch.utils.data import DataLoader
 
 from restrike.data.sources import random_state
 from restrike.data.sources.attributes import Attributes
+from restrike.data.sources.parts import has_state
 from restrike.data.sources.protocol import ResumeError, ResumeWarning, Shard
 from restrike.data.sources.sharding import sharding_of
 from restrike.data.sources.shield import start_workers
 from restrike.data.sources.workers import stop_iterator
 from restrike.data.sources.wrapped import close_inner_loaders
-
-
-def has_state(thing: object) -> bool:
-    return callable(getattr(thing, "state_dict", None)) and callable(getattr(thing, "load_state_dict", None))
 
 
 class StatefulSource:

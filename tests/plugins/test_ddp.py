@@ -222,3 +222,33 @@ def test_sparse_gradients_on_three_ranks():
         return model.table.weight.flatten().tolist()
 
     assert on_ranks(3, work) == [pytest.approx([-1.0] * 6)] * 3
+
+
+def test_lightning_habits_survive_uneven_shards():
+    class Gathering(Plain):
+        def __init__(self):
+            super().__init__(lambda: DataLoader(loaders.Fixed(11), batch_size=4))
+            self.auroc, self.rows = torchmetrics.AUROC("multiclass", num_classes=2), [torch.empty(0)]
+
+        def training_step(self, batch, batch_idx):
+            assert self.trainer.train_dataloader.batch_sampler.batch_size == 4
+            self.gathered = self.all_gather(batch["index"]).tolist()
+            return super().training_step(batch, batch_idx)
+
+        def validation_step(self, batch, batch_idx):
+            self.auroc.update(batch["x"][:, :2], batch["y"])
+            self.log("auroc", self.auroc)
+            self.log("only on rank 0", 1.0, rank_zero_only=True)
+            self.rows.append(batch["index"] + 1.0)
+
+        def on_validation_epoch_end(self):
+            self.rows = self.all_gather(torch.cat(self.rows)).tolist()
+
+    def work():
+        trainer = Trainer(max_epochs=1, num_sanity_val_steps=0, **BARE, **ddp(2))
+        trainer.fit(model := Gathering(), val_dataloaders=DataLoader(loaders.Fixed(1)))
+        metrics = trainer.callback_metrics
+        return model.gathered, model.rows, "auroc" in metrics, "only on rank 0" in metrics
+
+    same = ([[8, 9], [10, 10]], [[1.0], [0.0]], True)
+    assert on_ranks(2, work) == [(*same, True), (*same, False)]

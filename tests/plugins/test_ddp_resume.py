@@ -17,22 +17,6 @@ from support.runs import Recorder, assert_resumes_from_everywhere, run
 SIZE = 25  # leaves a last step of one row under a global batch of 6 or 12
 
 
-class Counted(loaders.Fixed):
-    """Has a state, so its StatefulDataLoader resumes by its own."""
-
-    loads = 0
-
-    def __getitem__(self, index):
-        self.loads += 1
-        return loaders.sample(index, self.loads / 100)
-
-    def state_dict(self):
-        return {"loads": self.loads}
-
-    def load_state_dict(self, state):
-        self.loads = state["loads"]
-
-
 class Synced(Recorder):
     def log(self, *args, **kwargs):
         super().log(*args, **{**kwargs, "sync_dist": True})
@@ -57,7 +41,7 @@ class Wide(Synced):
         (2, lambda: loaders.pipeline(SIZE, batch_size=3)),
         (2, lambda: DataLoader(loaders.Noisy(SIZE), batch_size=3, shuffle=True, num_workers=1)),
         (2, lambda: DataLoader(loaders.Noisy(), batch_size=2, sampler=loaders.LazySampler())),
-        (2, lambda: loaders.torchdata(Counted(), shuffle=True)),
+        (2, lambda: loaders.torchdata(loaders.Counted(), shuffle=True)),
         (3, lambda: loaders.pipeline(SIZE, batch_size=2)),
         (3, lambda: DataLoader(loaders.Noisy(SIZE), batch_size=2, shuffle=True)),
         (3, lambda: DataLoader(loaders.Noisy(), batch_sampler=loaders.RememberingBatchSampler())),

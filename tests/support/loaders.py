@@ -54,6 +54,22 @@ class Noisy(Fixed):
         return sample(index, noise() + self.rng.random())
 
 
+class Counted(Fixed):
+    """A map-style data set with a state."""
+
+    loads = 0
+
+    def __getitem__(self, index):
+        self.loads += 1
+        return sample(index, self.loads / 100)
+
+    def state_dict(self):
+        return {"loads": self.loads}
+
+    def load_state_dict(self, state):
+        self.loads = state["loads"]
+
+
 class LazySampler:
     """Draws each index when it is asked for, between the model's own draws."""
 

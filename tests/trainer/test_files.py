@@ -166,6 +166,7 @@ def test_auto_does_not_start_afresh_over_damaged_files(tmp_path):
 
 def test_auto_looks_nowhere_else(tmp_path):
     fit(every_step(None), logger=CSVLogger(tmp_path), max_steps=2)
+    assert fit(every_step(tmp_path), max_steps=1)[1] == 0
     assert fit(every_step(tmp_path / "explicit"), logger=CSVLogger(tmp_path), max_steps=3)[1] == 0
     assert fit(every_step(None), logger=CSVLogger(tmp_path, "other name"), max_steps=3)[1] == 0
     assert fit(every_step(None), logger=CSVLogger(tmp_path, version="named"), max_steps=3)[1] == 0

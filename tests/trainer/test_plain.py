@@ -1,5 +1,5 @@
 import io
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 
 import numpy as np
 import torch
@@ -32,6 +32,8 @@ VALUES = st.recursive(
         st.lists(inner).map(lambda items: deque(items, 50)),
         st.dictionaries(KEYS, inner),
         st.dictionaries(st.text(), inner).map(OrderedDict),
+        st.dictionaries(KEYS, inner).map(lambda items: defaultdict(list, items)),
+        st.text().map(Counter),
     ),
     max_leaves=8,
 )

@@ -208,7 +208,8 @@ def test_a_learning_rate_set_in_on_train_start_stands(tmp_path):
             self.trainer.optimizers[0].param_groups[0]["lr"] = 1e-4
 
     path, _ = run(Recorder, tmp_path).saves[1]
-    assert run(Lowered, tmp_path, resume=path, hooks=(), logger=False).module.trace[0][-1] == [1e-4]
+    resumed = run(Lowered, tmp_path, resume=path, hooks=(), logger=False)
+    assert resumed.trace[0][-1] == [1e-4] and "changed the restored learning rates" in resumed.warnings[0]
 
 
 def test_frozen_layers_and_eval_modes_set_during_the_run(tmp_path):
@@ -386,3 +387,11 @@ def test_a_checkpoint_from_an_exception_trains_on_the_interrupted_batch(tmp_path
     resumed, unbroken = run(module, tmp_path, resume=tmp_path / "0.ckpt", hooks=()), run(module, tmp_path, hooks=())
     assert "in the middle of a training step" in resumed.warnings[0]
     assert resumed.ending == unbroken.ending
+
+
+def test_a_stop_that_is_called_off_leaves_no_cut(tmp_path):
+    class Wavering(StopsAt):
+        def on_validation_end(self, trainer, module):
+            trainer.should_stop = False
+
+    assert_resumes_from_everywhere(Recorder, tmp_path, callbacks=lambda: [Wavering(2)], hooks=["on_train_epoch_end"])

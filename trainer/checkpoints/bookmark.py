@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from restrike._callbacks import callbacks_of, has_fired
 from restrike._lightning import pl
 from restrike.checkpoints import module_state
+from restrike.checkpoints.epoch_outputs import capture_epoch_outputs
 from restrike.checkpoints.metrics import capture_metrics
-from restrike.data.sources import random_state
-from restrike.hardware import random_state_keeper
+from restrike.checkpoints.randomness import capture_randomness
 from restrike.loops.loaders import Loaders
 from restrike.loops.stages import Stage
 
@@ -41,12 +41,13 @@ class Bookmark:
         self._first_switches = {} if module is None else module_state.capture_switches(module)
         self.hook_random_states: dict[str, Any] = {}
         self.cut: Point | None = None
+        self.stop_was_put_off = False  # by `min_epochs` or `min_steps`
         self.pinned: Point | None = None
         self._before_validation: Point | None = None
 
     def note_random_state(self, hook: str) -> None:
         """A start hook that is called again on resume draws again what it drew."""
-        self.hook_random_states = {**self.hook_random_states, hook: self._random_state()}
+        self.hook_random_states = {**self.hook_random_states, hook: capture_randomness(self._loop.trainer)}
         self.cut = None
 
     def note_validation(self) -> None:
@@ -83,6 +84,7 @@ class Bookmark:
             "cut": self.cut,
             "gradients": module_state.capture_gradients(loop.facade),
             "stopped_by": [stopper.state_key for stopper in stoppers if has_fired(stopper)],
+            "stop_is_pending": trainer.should_stop and (self.stop_was_put_off or not loop.facade.can_stop_early),
         }
 
     def progress(self) -> list[int]:
@@ -103,7 +105,7 @@ class Bookmark:
             "untold": loop.event.untold() if loop.event else [],
             "inside_step": inside_step,
             "counters": facade.counters(without_open_batch=redo),
-            "random": self._random_state(),
+            "random": capture_randomness(trainer),
             "hook_random_states": self.hook_random_states,
             "train": _loaders_state(loop.loaders, held_back=int(redo)),
             "val": _loaders_state(loop.validation.loaders),
@@ -111,14 +113,10 @@ class Bookmark:
             "seconds_since_validation": facade.seconds_since_validation if read_clock else 0.0,
             "logs": facade.logs.state_dict(),
             "metrics": loop.metrics_before_filler or capture_metrics(trainer),
+            "epoch_outputs": capture_epoch_outputs(trainer.lightning_module),
             "history": loop.history.position(),
             "switches": {name: on for name, on in switches.items() if self._first_switches.get(name, on) != on},
         }
-
-    def _random_state(self) -> dict[str, Any]:
-        trainer = self._loop.trainer
-        device_state = random_state_keeper(trainer).get_random_state(trainer.strategy.root_device)
-        return {"host": random_state.capture(), "device": device_state}
 
 
 def _loaders_state(loaders: Loaders | None, held_back: int = 0) -> dict[str, Any] | None:

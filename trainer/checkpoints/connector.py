@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from restrike import ranks
-from restrike._callbacks import model_checkpoint_memory, monitor_states
+from restrike._callbacks import found_batch_sizes, model_checkpoint_memory, monitor_states, set_finders_aside
 from restrike._facade import signals_of
 from restrike._lightning import StockCheckpointConnector, TrainerFn, WarningCache, pl, rank_zero_info
 from restrike.checkpoints import discovery, plain
@@ -34,6 +34,8 @@ class CheckpointConnector(StockCheckpointConnector):
         self._searched = False  # whether this run was started with ckpt_path="auto"
         self._explicit_folders: list[str] = []
         self._run = uuid.uuid4().hex  # a resumed run takes over the saved one's
+        self._found_batch_sizes: dict[str, Any] | None = None
+        self._finders: list[Any] = []
         self._warnings = WarningCache()
 
     def prepare(self, ckpt_path: Any) -> Any:
@@ -108,8 +110,19 @@ class CheckpointConnector(StockCheckpointConnector):
         if not checkpoint or self._tuning or self.trainer.state.fn != TrainerFn.FITTING:
             return
         saved = self._for_this_rank(checkpoint[KEY], path) if KEY in checkpoint else None
+        self._found_batch_sizes = saved["found_batch_sizes"] if saved else {}
         restore_again = partial(self._restore_again, _untouched_copy(checkpoint) if saved else {})
         self._loop.resumption = Resumption(saved, path=path, resume_data=self._resume_data, restore_again=restore_again)
+
+    def restore_callbacks(self) -> None:
+        super().restore_callbacks()
+        if self._found_batch_sizes is not None:
+            self._finders = set_finders_aside(self.trainer, self._found_batch_sizes)
+            self._found_batch_sizes = None
+
+    def restore_training_state(self) -> None:
+        self.trainer.callbacks[:0], self._finders = self._finders, []  # type: ignore[attr-defined]
+        super().restore_training_state()
 
     def _restore_again(self, checkpoint: dict[str, Any]) -> None:
         self._loaded_checkpoint = checkpoint
@@ -131,6 +144,7 @@ class CheckpointConnector(StockCheckpointConnector):
         state = {
             **loop.bookmark.state_dict(),
             "model_checkpoints": model_checkpoint_memory(trainer, saver, event.name if event else None),
+            "found_batch_sizes": found_batch_sizes(trainer),
             "monitors": {} if trainer.is_global_zero else monitor_states(trainer),
             "plugin": {
                 "kind": type(strategy).__name__,

@@ -4,7 +4,9 @@ import contextlib
 import os
 import re
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import fsspec
@@ -47,10 +49,13 @@ def explicit_folders(trainer: pl.Trainer) -> list[str]:
 
 def find_checkpoint(trainer: pl.Trainer, explicit: list[str]) -> Candidate | None:
     """The most advanced intact checkpoint of the run that wrote last, or None if there is no file at all."""
-    endings = (".ckpt", *(saver.FILE_EXTENSION for saver in callbacks_of(trainer, ModelCheckpoint)))
-    folders = explicit or _logger_folders(trainer, endings)
+    savers = callbacks_of(trainer, ModelCheckpoint)
+    # A slash in a file name makes a folder. Any deeper one holds somebody else's files.
+    depth = 1 + max(((saver.filename or "").count("/") for saver in savers), default=0)
+    files_in = partial(_files, endings=(".ckpt", *(saver.FILE_EXTENSION for saver in savers)), depth=depth)
+    folders = explicit or _logger_folders(trainer, files_in)
     candidates, damaged = [], []
-    for path, written in (file for folder in folders for file in _files(folder, endings, tidy=True)):
+    for path, written in (file for folder in folders for file in files_in(folder, tidy=True)):
         try:
             candidates.append(_candidate(path, written))
         except DamagedCheckpointError as error:
@@ -87,7 +92,7 @@ def _candidate(path: str, written: float) -> Candidate | None:
     return Candidate(path=path, written=written, run=ours.get("run"), progress=progress, logs=ours.get("logs", []))
 
 
-def _logger_folders(trainer: pl.Trainer, endings: tuple[str, ...]) -> list[str]:
+def _logger_folders(trainer: pl.Trainer, files_in: Callable[[str], list[Any]]) -> list[str]:
     logger = trainer.logger
     if logger is None:
         return [save_folder(trainer, [])]
@@ -95,7 +100,7 @@ def _logger_folders(trainer: pl.Trainer, endings: tuple[str, ...]) -> list[str]:
     names = filesystem.ls(root, detail=False) if filesystem.isdir(root) else []
     numbers = [int(match[1]) for name in names if (match := re.search(r"/version_(\d+)/?$", name))]
     search_all, version_is_set = may_have_earlier_versions(logger, numbers)
-    if version_is_set and (not search_all or _files(save_folder(trainer, []), endings)):
+    if version_is_set and (not search_all or files_in(save_folder(trainer, []))):
         return [save_folder(trainer, [])]
     return [os.path.join(_versions_root(trainer), f"version_{number}", "checkpoints") for number in numbers]
 
@@ -105,11 +110,11 @@ def _versions_root(trainer: pl.Trainer) -> str:
     return os.path.join(trainer.logger.save_dir or trainer.default_root_dir, str(trainer.logger.name))
 
 
-def _files(folder: str, endings: tuple[str, ...], *, tidy: bool = False) -> list[tuple[str, float]]:
+def _files(folder: str, *, endings: tuple[str, ...], depth: int, tidy: bool = False) -> list[tuple[str, float]]:
     """Each checkpoint and when it was written. `tidy` also removes what a killed save left behind."""
     filesystem, name = fsspec.core.url_to_fs(folder)
     files = []
-    for path in filesystem.find(name) if filesystem.isdir(name) else []:
+    for path in filesystem.find(name, maxdepth=depth) if filesystem.isdir(name) else []:
         if tidy and path.endswith(UNFINISHED):
             with contextlib.suppress(OSError):
                 filesystem.rm_file(path)

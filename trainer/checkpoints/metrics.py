@@ -33,6 +33,12 @@ def restore_metrics(trainer: pl.Trainer, states: dict[str, Any]) -> None:
             metric._computed = None
 
 
+def unknown_metrics(trainer: pl.Trainer, states: dict[str, Any]) -> list[str]:
+    """Those that were made during the saved run, as MetricTracker makes one each epoch."""
+    present = dict(_modules(trainer))
+    return [name for name in states if name.startswith("module.") and name not in present]
+
+
 def merge_metrics(trainer: pl.Trainer, states: list[dict[str, Any]]) -> dict[str, Any]:
     """Several ranks' states as one, reduced as each metric would reduce them at the end of the epoch."""
     merged = {}
@@ -56,6 +62,24 @@ def _merged(name: str, metric: Metric, parts: list[dict[str, Any]]) -> dict[str,
             warnings.warn(f"{message} leaves out what the ranks that are gone had seen.", ResumeWarning, stacklevel=2)
             return parts[0]
     return state
+
+
+def describe_collected(trainer: pl.Trainer) -> dict[tuple[str, str], tuple[torch.dtype, torch.Size]]:
+    """The type and row shape in each list state that holds something."""
+    return {
+        (name, key): (values[0].dtype, values[0].shape[1:])
+        for name, metric in _modules(trainer)
+        for key in (metric._defaults if isinstance(metric, Metric) else ())
+        if isinstance(values := getattr(metric, key), list) and values and isinstance(values[0], torch.Tensor)
+    }
+
+
+def match_collected(trainer: pl.Trainer, every_ranks: list[dict[tuple[str, str], Any]]) -> None:
+    """A rank that had no batch must still gather tensors of the others' type and shape."""
+    metrics: dict[str, Any] = dict(_modules(trainer))
+    for (name, key), (dtype, shape) in (item for described in every_ranks for item in described.items()):
+        if name in metrics and metrics[name]._reductions[key] is dim_zero_cat and not getattr(metrics[name], key):
+            getattr(metrics[name], key).append(torch.empty((0, *shape), dtype=dtype, device=metrics[name].device))
 
 
 def _state_of(metric: Metric) -> dict[str, Any]:

@@ -66,3 +66,25 @@ def restore_schedule(trainer: pl.Trainer, schedule: dict[str, Any]) -> None:
     for config, (kind, state) in zip(trainer.lr_scheduler_configs, schedule["schedulers"], strict=False):
         if type(config.scheduler).__name__ == kind:
             config.scheduler.load_state_dict(state)
+
+
+def capture_moments(trainer: pl.Trainer) -> dict[Any, dict[str, tuple[Any, Any]]]:
+    """A copy, on the host, of what the optimizers keep for each parameter, with the device that each value was on."""
+    return {
+        (number, parameter): {
+            key: (value.to("cpu", copy=True), value.device) if torch.is_tensor(value) else (copy.deepcopy(value), None)
+            for key, value in state.items()
+        }
+        for number, optimizer in enumerate(trainer.optimizers)
+        for parameter, state in optimizer.state.items()
+        if isinstance(state, dict)
+    }
+
+
+def restore_moments(trainer: pl.Trainer, moments: dict[Any, dict[str, tuple[Any, Any]]]) -> None:
+    for number, optimizer in enumerate(trainer.optimizers):
+        for parameter in (one for group in optimizer.param_groups for one in group["params"]):
+            if saved := moments.get((number, parameter)):
+                optimizer.state[parameter] = {
+                    key: value if device is None else value.to(device) for key, (value, device) in saved.items()
+                }

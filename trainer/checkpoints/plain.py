@@ -1,6 +1,6 @@
 """Rewrites state with only the types that `torch.load(weights_only=True)` accepts, and back."""
 
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ import torch
 
 _TAG = "restrike.type"
 _AS_THEY_ARE = (bool, int, float, str, type(None))
+_FACTORIES: dict[str | None, Any] = {None: None, **{kind.__name__: kind for kind in (list, set, dict, int, float)}}
 _LONG = 256  # from here on a list of integers is smaller, and much faster to load, as a tensor
 
 
@@ -22,6 +23,11 @@ def encode(value: Any) -> Any:
         if all(type(key) in _AS_THEY_ARE and key != _TAG for key in value):
             return kind((key, encode(member)) for key, member in value.items())
         return {_TAG: "dict", "items": encode(list(value.items()))}
+    if kind is Counter:
+        return {_TAG: "Counter", "items": encode(dict(value))}
+    if kind is defaultdict and value.default_factory in _FACTORIES.values():
+        factory = getattr(value.default_factory, "__name__", None)
+        return {_TAG: "defaultdict", "items": encode(dict(value)), "factory": factory}
     if kind in (list, tuple):
         if len(value) >= _LONG and set(map(type, value)) == {int} and max(map(abs, value)) < 2**63:
             return {_TAG: f"integer {kind.__name__}", "items": torch.from_numpy(np.array(value, dtype=np.int64))}
@@ -50,6 +56,10 @@ def decode(value: Any) -> Any:
             return value["items"].tolist()
         case "integer tuple":
             return tuple(value["items"].tolist())
+        case "Counter":
+            return Counter(decode(value["items"]))
+        case "defaultdict":
+            return defaultdict(_FACTORIES[value["factory"]], decode(value["items"]))
         case "deque":
             return deque(decode(value["items"]), value["maxlen"])
         case "dict" | "set" | "frozenset" as tag:
@@ -59,6 +69,14 @@ def decode(value: Any) -> Any:
         case tag:
             array = np.frombuffer(value["bytes"].cpu().numpy().tobytes(), value["dtype"]).reshape(value["shape"])
             return array.copy() if tag == "array" else array[()]
+
+
+def is_plain(value: Any) -> bool:
+    """Whether `value` is only numbers, strings, tensors and arrays, in lists, tuples and dicts."""
+    if type(value) in (list, tuple, dict):
+        return all(map(is_plain, value.items() if isinstance(value, dict) else value))
+    is_array = isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "OV"
+    return is_array or type(value) in _AS_THEY_ARE or isinstance(value, torch.Tensor)
 
 
 def _byte_tensor(data: bytes) -> torch.Tensor:

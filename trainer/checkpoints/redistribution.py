@@ -36,9 +36,20 @@ def _point(point: dict[str, Any], inherited: list[dict[str, Any]], trainer: pl.T
     }
     random = point["random"]
     if not inherited:  # a new rank must not repeat the draws of the one that it is modelled on
-        random = {"host": random_state.Stream.branched(random["host"], trainer.global_rank).state, "device": None}
+        host = random_state.Stream.branched(random["host"], trainer.global_rank).state
+        random = {**random, "host": host, "device": None}
+    outputs = {
+        name: {**own, "items": [item for one in inherited for item in one["epoch_outputs"].get(name, own)["items"]]}
+        for name, own in point["epoch_outputs"].items()
+    }
     metrics = merge_metrics(trainer, [one["metrics"] for one in inherited])
-    return {**point, "random": random, "metrics": metrics, "logs": {**point["logs"], "results": results}}
+    return {
+        **point,
+        "random": random,
+        "metrics": metrics,
+        "epoch_outputs": outputs,
+        "logs": {**point["logs"], "results": results},
+    }
 
 
 def _entry(entry: dict[str, Any], inherited: list[dict[str, Any] | None]) -> dict[str, Any]:

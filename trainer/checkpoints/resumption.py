@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from restrike._callbacks import (
+    FINDERS,
     ModelCheckpoint,
     callbacks_of,
     load_callback_states,
@@ -13,9 +14,10 @@ from restrike._callbacks import (
 )
 from restrike._lightning import WEIGHT_AVERAGING, pl, rank_zero_info
 from restrike.checkpoints import module_state
-from restrike.checkpoints.metrics import restore_metrics
-from restrike.data.sources import ResumeError, ResumeWarning, random_state
-from restrike.hardware import random_state_keeper
+from restrike.checkpoints.epoch_outputs import restore_epoch_outputs
+from restrike.checkpoints.metrics import restore_metrics, unknown_metrics
+from restrike.checkpoints.randomness import restore_randomness
+from restrike.data.sources import ResumeError, ResumeWarning
 from restrike.loops.hooks import Event, is_override, only_displays
 from restrike.loops.stages import Stage
 from restrike.plugins import DDPPlugin, TrainingTypePlugin
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
 _CURE = "To keep the model, the optimizer and the step, and start the data afresh, pass Trainer(resume_data=False)."
 # Their start hooks change nothing that a checkpoint holds.
 _HARMLESS = (ModelCheckpoint, pl.callbacks.Timer, pl.callbacks.LearningRateMonitor)
+_ONCE_AN_EPOCH = (pl.callbacks.LearningRateMonitor, *FINDERS)  # they would log, or search, a second time
 
 
 class Resumption:
@@ -58,6 +61,8 @@ class Resumption:
             rank_zero_info("EarlyStopping had ended the saved run. To train on, resume without that callback.")
             trainer.should_stop = True
         goes_further = not trainer.should_stop and not -1 < trainer.max_steps <= trainer.global_step
+        if saved["stop_is_pending"] and (trainer.min_epochs or trainer.min_steps):
+            trainer.should_stop = loop.bookmark.stop_was_put_off = True
         if saved["cut"] and goes_further:
             self._point = saved["cut"]
             # The cut epoch's closing hooks have moved these, and a run that was never cut would not have.
@@ -89,22 +94,36 @@ class Resumption:
         trainer, point = loop.trainer, self._point
         if point["inside_step"]:
             _warn(f"{self._path} was saved in the middle of a training step, so the run goes on, but not bit for bit.")
+        if callbacks_of(trainer, pl.callbacks.ModelPruning):
+            _warn("ModelPruning does not save its masks, so the run goes on, but not bit for bit.")
         self._set_up_validation(loop)
         self._restore_running_values(loop)
         in_epoch = self._call_start_hooks(loop)
         self._restore_running_values(loop)
+        if lost := unknown_metrics(trainer, point["metrics"]):
+            _warn(f"The saved run had made metrics that this one has not, so their values are lost: {lost}.")
+        restore_randomness(trainer, point["random"])  # first, as a loader's own state knows better
         self._restore_data(loop)
         load_callback_states(trainer, {**self._saved["monitors"], **point.get("early_stopping", {})})
         recall_model_checkpoint_memory(trainer, self._saved["model_checkpoints"])
-        self._restore_plugin(trainer.strategy, self._saved["plugin"])
+        self.restore_plugin(trainer.strategy)
         if point.get("averages_swapped_in"):
             for callback in callbacks_of(trainer, WEIGHT_AVERAGING):
                 callback.on_validation_epoch_end(trainer, trainer.lightning_module)
         if in_epoch and loop.stage is not Stage.EPOCH_START:
             position_bar(trainer, loop.facade.batch_idx + 1)
         loop.history.rewind(point["history"])
-        _set_random_state(trainer, point["random"])
+        restore_randomness(trainer, {**point["random"], "owned": {}})
         loop.bookmark.pinned = None
+
+    def restore_plugin(self, plugin: pl.strategies.Strategy) -> None:
+        saved = self._saved and self._saved["plugin"]
+        if not saved or not saved["state"]:
+            return
+        if isinstance(plugin, TrainingTypePlugin) and saved["kind"] == type(plugin).__name__:
+            plugin.load_state_dict(saved["state"])
+        elif saved["kind"] != DDPPlugin.__name__:  # whose state is only how its ranks differed
+            _warn(f"{self._path} holds the state of a {saved['kind']}, which a {type(plugin).__name__} cannot use.")
 
     def _has_data_left(self) -> bool:
         if Stage(self._point["stage"]) in (Stage.BETWEEN_EPOCHS, Stage.EPOCH_END):
@@ -138,18 +157,26 @@ class Resumption:
         """Let hooks set up what no checkpoint holds, then take back what they did to all that it does hold."""
         trainer, untold = loop.trainer, self._point.get("untold", [])
         train_start = loop.train_start()
-        epoch_start = loop.epoch_start().where(lambda owner: not isinstance(owner, pl.callbacks.LearningRateMonitor))
+        epoch_start = loop.epoch_start().where(lambda owner: not isinstance(owner, _ONCE_AN_EPOCH))
         if loop.stage is Stage.EPOCH_START:
             epoch_start.without(untold)
-        in_epoch = self._needs_epoch_start(loop)
+        in_epoch, rates = self._needs_epoch_start(loop), _learning_rates(trainer)
         with loop.facade.as_in_epoch(trainer.current_epoch + (loop.stage is Stage.EPOCH_END and not in_epoch)):
             self._call_again(loop, train_start)
+        # This is how people change a learning rate on resume, so it stands.
+        if self._saved and rates != _learning_rates(trainer):
+            _warn(
+                f"`on_train_start` changed the restored learning rates from {rates} to {_learning_rates(trainer)}. "
+                "If that is meant only for a fresh start, do it `if not trainer.is_resuming`."
+            )
         if in_epoch:
-            # Learning rates set in `on_train_start` stand: that is how people change them on resume.
             schedule = module_state.capture_schedule(trainer)
+            users_own = any(_may_change_state(listener.owner) for listener in epoch_start.listeners)
+            moments = module_state.capture_moments(trainer) if users_own else {}
             loop.facade.announce_epoch_to_samplers()
             self._call_again(loop, epoch_start)
             module_state.restore_schedule(trainer, schedule)
+            module_state.restore_moments(trainer, moments)
         heard = [*train_start.listeners, *(epoch_start.listeners if in_epoch else [])]
         rounded = trainer.precision == "64-true"  # Lightning loads the weights before it widens the parameters
         if self._saved and (rounded or any(_may_change_state(listener.owner) for listener in heard)):
@@ -170,7 +197,7 @@ class Resumption:
 
     def _call_again(self, loop: "FitLoop", event: Event) -> None:
         if state := loop.bookmark.hook_random_states.get(event.name):
-            _set_random_state(loop.trainer, state)
+            restore_randomness(loop.trainer, state)
         event()
 
     def _restore_running_values(self, loop: "FitLoop") -> None:
@@ -181,6 +208,7 @@ class Resumption:
         if self._abandons_epoch:
             return
         restore_metrics(trainer, point["metrics"])
+        restore_epoch_outputs(module, point["epoch_outputs"])
         loop.facade.logs.load_state_dict(point["logs"])
         module_state.restore_gradients(module, self._saved["gradients"])
 
@@ -209,25 +237,15 @@ class Resumption:
             except ResumeError as error:
                 _warn(f"Validation will differ from the saved run's. {error}")
 
-    def _restore_plugin(self, plugin: pl.strategies.Strategy, saved: dict[str, Any]) -> None:
-        if not saved["state"]:
-            return
-        if isinstance(plugin, TrainingTypePlugin) and saved["kind"] == type(plugin).__name__:
-            plugin.load_state_dict(saved["state"])
-        elif saved["kind"] != DDPPlugin.__name__:  # whose state is only how its ranks differed
-            _warn(f"{self._path} holds the state of a {saved['kind']}, which a {type(plugin).__name__} cannot use.")
+
+def _learning_rates(trainer: pl.Trainer) -> list[float]:
+    return [float(group.get("lr") or 0) for optimizer in trainer.optimizers for group in optimizer.param_groups]
 
 
 def _may_change_state(owner: Any) -> bool:
     stock = type(owner) in _HARMLESS or only_displays(owner)
     hooks = ("on_train_start", "on_train_epoch_start")
     return not stock and any(is_override(getattr(owner, hook, None)) for hook in hooks)
-
-
-def _set_random_state(trainer: pl.Trainer, state: dict[str, Any]) -> None:
-    random_state.restore(state["host"])
-    if state["device"] is not None:
-        random_state_keeper(trainer).set_random_state(state["device"], trainer.strategy.root_device)
 
 
 def _capitalised(text: str) -> str:

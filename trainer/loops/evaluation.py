@@ -4,6 +4,7 @@ from collections import ChainMap
 from functools import partial
 from typing import Any
 
+from restrike import ranks
 from restrike._callbacks import callbacks_of
 from restrike._facade import EvaluationFacade, mode_of
 from restrike._lightning import (
@@ -13,6 +14,7 @@ from restrike._lightning import (
     is_overridden,
     verify_dataloader_idx,
 )
+from restrike.checkpoints.metrics import describe_collected, match_collected
 from restrike.loops.hooks import Event, only_displays
 from restrike.loops.loaders import Loaders, set_up_loaders
 from restrike.loops.preemption import agree_and_stop_if_signalled
@@ -116,6 +118,7 @@ class EvaluationLoop:
             in_step = self.loaders.all_ranks_have(*item[1:])
             if trainer.world_size > 1:
                 logs.weigh_step(feed.share(), alone=not in_step)
+                trainer.strategy.steps_alone = not in_step and feed.length is not None  # type: ignore[attr-defined]
             batch_start(*item[:width])
             facade.batch_started()
             try:
@@ -139,7 +142,10 @@ class EvaluationLoop:
     def _close_loaders(self, loaders: range) -> None:
         """All but the first gave this rank no batch. They may have given another rank some."""
         numbered = self._numbers_its_loaders()
+        self.trainer.strategy.steps_alone = False  # type: ignore[attr-defined]
         for loader in loaders if self.trainer.world_size > 1 else loaders[:1]:
+            if self.loaders is not None and 0 in self.loaders.common:
+                match_collected(self.trainer, ranks.gather(self.trainer, describe_collected(self.trainer)))
             self._outputs.append(self.facade.logs.leave_loader(loader if numbered else None))
 
     def _close_pass(self, closing: dict[str, Any] | None) -> None:

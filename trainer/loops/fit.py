@@ -113,6 +113,8 @@ class FitLoop:
             resumption.locate(self)
         self.set_up_data()
         if trainer.limit_train_batches == 0 or (not (resumption and resumption.has_work(self)) and self._is_done()):
+            if resumption:
+                resumption.restore_plugin(trainer.strategy)  # or a checkpoint saved after this fit would lack it
             self.resumption = None
             return
         self._check_loaders_and_module()
@@ -178,7 +180,7 @@ class FitLoop:
         item = feed.latest if takes_iterator else next(feed, None)
         if item is None:
             return self._leave_batches()
-        self.step_before_batch = trainer.global_step
+        self.step_before_batch, self.bookmark.cut = trainer.global_step, None
         facade.mark_last_batch(feed.done)
         batch, batch_idx = item[:2] if takes_iterator else (hooks.transfer(item[0], 0), facade.batch_idx + 1)
         facade.batch_ready()
@@ -296,6 +298,7 @@ class FitLoop:
 
     def _told_to_stop(self) -> bool:
         if self.trainer.should_stop and not self.facade.can_stop_early:
+            self.bookmark.stop_was_put_off = True
             self._warnings.info(
                 f"Trainer was signaled to stop but the required `min_epochs={self.facade.min_epochs!r}` or "
                 f"`min_steps={self.facade.min_steps!r}` has not been met. Training will continue..."

@@ -11,8 +11,9 @@ from torch.utils.data import DataLoader
 from restrike import _lightning, ranks
 from restrike._facade import LoopFacade, assembler_of, awaited_signals, mode_of
 from restrike._lightning import CombinedLoader, RunningStage, TrainerFn, pl
+from restrike.checkpoints.randomness import as_random_as, capture_randomness
 from restrike.data import Pipeline, PipelineIterator
-from restrike.data.sources import EvaluationSource, Source, random_state, training_source
+from restrike.data.sources import EvaluationSource, Source, training_source
 from restrike.data.sources.shield import Shield
 from restrike.loops.feed import Feed
 from restrike.loops.hooks import profile
@@ -43,10 +44,10 @@ def set_up_loaders(
 ) -> Loaders:
     """With `saved`, the loaders are asked for as in the saved run: a subset drawn at random comes out the same."""
     if saved is None:
-        request = {"epoch": facade.trainer.current_epoch, "random": random_state.capture()}
+        request = {"epoch": facade.trainer.current_epoch, "random": capture_randomness(facade.trainer)}
         return _set_up(facade, stage, trainer_fn, request, [])
     request, kinds = saved["request"], [source["kind"] for source in saved["feed"]["sources"]]
-    with random_state.Stream(request["random"]), facade.as_in_epoch(request["epoch"]):
+    with as_random_as(facade.trainer, request["random"]), facade.as_in_epoch(request["epoch"]):
         return _set_up(facade, stage, trainer_fn, request, kinds)
 
 
