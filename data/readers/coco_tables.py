@@ -47,9 +47,12 @@ def looked_up(annotations: Sequence[Annotation], field: str, known: Mapping[Id, 
     except (LookupError, OverflowError, TypeError):
         dangling = [place for place, annotation in enumerate(annotations) if getattr(annotation, field) not in known]
         kind = field.removesuffix("_id")
+        wanted, cure = values[dangling[0]], f"Add the {kind}, or remove them."
+        if twins := [key for key in known if str(key) == str(wanted)]:
+            cure = f"One has the id {twins[0]!r}. Write ids alike: all in quotes, or all without."
         raise ValueError(
-            f"In {source}, annotations[{dangling[0]}] has {field} {getattr(annotations[dangling[0]], field)!r}, and "
-            f"no {kind} has that id ({len(dangling)} such annotations in all). Add the {kind}, or remove them."
+            f"In {source}, annotations[{dangling[0]}] has {field} {wanted!r}, and "
+            f"no {kind} has that id ({len(dangling)} such annotations in all). {cure}"
         ) from None
 
 

@@ -225,7 +225,7 @@ def test_annotations_and_categories_may_be_absent(read, document, missing):
         ("annotations", {"image_id": 8}, r"annotations\[1\] has image_id 8, and no image"),
         ("annotations", {"image_id": -1}, "image_id -1"),
         ("annotations", {"image_id": 10**30}, r"annotations\[1\]"),
-        ("annotations", {"image_id": "7"}, "image_id '7'"),
+        ("annotations", {"image_id": "7"}, "image_id '7'.*has the id 7. Write ids alike"),
         ("annotations", {"category_id": 91}, "category_id 91, and no category"),
         ("annotations", {"category_id": None}, r"annotations\[1\].category_id"),
         ("annotations", {"bbox": [1, 2, 3]}, r"annotations\[1\] has the bbox \[1.0, 2.0, 3.0\]"),
@@ -265,12 +265,45 @@ def test_bad_options_are_named(read, options):
 
 
 @pytest.mark.parametrize(
-    "segmentation", [{"size": [30, 20], "counts": [600]}, {"size": [20, 30], "counts": [5, 5]}, {"counts": "0"}, 3]
+    "segmentation",
+    [
+        {"size": [30, 20], "counts": [600]},
+        {"size": [20, 30], "counts": [5, 5]},
+        {"counts": "0"},
+        3,
+        [[1, 2], [11, 2], [6, 10]],
+        [[1, 2, 11, 2, 6, 10], 3],
+    ],
 )
 def test_a_faulty_segmentation_is_named(read, document, segmentation):
     document["annotations"][3]["segmentation"] = segmentation
     with pytest.raises(RuntimeError, match=r"7\.jpg.*segmentation of annotations\[3\] is faulty"):
         batches(read(masks=True))
+
+
+@pytest.mark.parametrize("counts", ["55", "0", "hb05", "hb0P", "[5, 5, 590]", "é"])
+def test_compressed_runs_that_miss_the_image_are_refused_whatever_memory_held(read, document, monkeypatch, counts):
+    whole = coco_mask.decode({"size": [10, 1], "counts": "55"})
+    # What pycocotools gives for "55" when the memory after the last run happens to be clean.
+    monkeypatch.setattr(coco_mask, "decode", lambda runs: np.pad(whole, ((0, 10), (0, 29))))
+    document["annotations"][4]["segmentation"]["counts"] = counts
+    with pytest.raises(ValueError, match=r"annotations\[4\] is faulty: its run lengths do not cover"):
+        read(masks=True)[3]
+
+
+@quick
+@given(st.lists(st.integers(0, 600), max_size=40))
+def test_any_compressed_runs_that_cover_the_image_are_taken(read, document, edges):
+    runs = np.diff([0, *sorted(edges), 600]).tolist()
+    counts = coco_mask.frPyObjects({"size": [20, 30], "counts": runs}, 20, 30)["counts"]
+    document["annotations"][4]["segmentation"]["counts"] = counts.decode()
+    assert np.array_equal(read(masks=True)[3]["masks"][0].T.ravel(), np.repeat(np.arange(len(runs)) % 2, runs))
+
+
+@pytest.mark.parametrize("segmentation", [{"size": [], "counts": []}, {"size": [0, 0], "counts": ""}, {"counts": None}])
+def test_empty_run_lengths_give_an_empty_mask_whatever_size_they_state(read, document, segmentation):
+    document["annotations"][4]["segmentation"] = segmentation
+    assert np.array_equal(read(masks=True)[3]["masks"], np.zeros((1, 20, 30)))
 
 
 def test_boxes_drawn_without_exif_rotation_are_not_silently_misplaced(read, root, texture):
