@@ -62,8 +62,11 @@ def main(arguments: list[str] | None = None) -> Classifier:
     train = Pipeline(photos, [decode, *augment, NORMALIZE], batch_size=options.batch_size, shuffle=True)
     val = None
     if options.val:
+        held_out = readers.file(options.val)
+        if differing := sorted(set(held_out.classes) ^ set(photos.classes)):  # Labels would name other classes.
+            parser.error(f"only one of the two folders has the classes {differing}. Add them, even as empty folders.")
         middle = [ops.Resize(shorter_side=options.size * 8 // 7), ops.CenterCrop(options.size)]
-        val = Pipeline(readers.file(options.val), [decode, *middle, NORMALIZE], batch_size=options.batch_size)
+        val = Pipeline(held_out, [decode, *middle, NORMALIZE], batch_size=options.batch_size)
 
     seed_everything(0)
     model = Classifier(len(photos.classes))
