@@ -13,7 +13,7 @@ import torch
 
 import restrike
 
-STEPS, ROUNDS = 1500, 5
+STEPS, ROUNDS = 1000, 5
 OFF = {"logger": False, "enable_progress_bar": False}
 
 

@@ -11,7 +11,7 @@ _MOST_AWAITED = 100
 
 
 class Awaited(Protocol):
-    """One step's values, which a device may still be computing."""
+    """Values of one or more steps, which a device may still be computing."""
 
     def is_ready(self) -> bool: ...
 
@@ -22,12 +22,11 @@ class Logs(_lightning.StockLoggerConnector):
     def __init__(self, trainer: Any) -> None:
         super().__init__(trainer)
         self._awaited: deque[tuple[Results, Awaited]] = deque()
+        self._is_behind = False  # whether the latest training step's values have yet to reach the views
 
-    def log_later(self, values: Awaited, batch_size: int) -> None:
+    def log_later(self, values: Awaited) -> None:
         """Log the present step's values once somebody reads them. The bar alone makes do with those that are ready."""
-        results = self._present_results
-        results.batch_size = batch_size
-        self._awaited.append((results, values))
+        self._awaited.append((self._present_results, values))
         if len(self._awaited) > _MOST_AWAITED:
             self._catch_up(wait=False)
 
@@ -46,17 +45,30 @@ class Logs(_lightning.StockLoggerConnector):
         self._catch_up(wait=False)
         return super().progress_bar_metrics
 
-    def update_train_step_metrics(self) -> None:
-        if self._awaited and self.trainer.loggers and (self.should_update_logs or self.trainer.fast_dev_run):  # type: ignore[attr-defined]
+    def end_training_batch(self) -> None:
+        """Leaves the step's values where they are: reading them costs time, and on a GPU a wait."""
+        trainer: Any = self.trainer
+        results = self._training_results
+        results.batch = results.batch_size = None
+        self._is_behind = True
+        if trainer.loggers and (self.should_update_logs or trainer.fast_dev_run):
             self._catch_up()
-        super().update_train_step_metrics()
+            self.update_train_step_metrics()
+
+    def leave_training_batches(self) -> None:
+        """Before another stage takes over: from there, the last step's values could no longer be reached."""
+        self._catch_up()
+        if self._is_behind:
+            self._is_behind = False
+            self._show(self._training_results)
 
     def epoch_end_reached(self) -> None:
-        self._catch_up()
+        self.leave_training_batches()
         super().epoch_end_reached()
 
     def teardown(self) -> None:
         self._awaited.clear()  # any that are left belong to a run that failed
+        self.leave_training_batches()
         super().teardown()
 
     @property
@@ -64,7 +76,8 @@ class Logs(_lightning.StockLoggerConnector):
         trainer: Any = self.trainer
         steps, interval = trainer.fit_loop.epoch_loop, trainer.log_every_n_steps
         updates = steps.plugin_updates or 1
-        if updates > 1 and trainer.training and interval:  # several updates in one batch can jump across a multiple
+        if interval and trainer.state.stage is _lightning.RunningStage.TRAINING:
+            # Several updates in one batch can jump across a multiple.
             return bool((steps._batches_that_stepped + 1) % interval < updates or trainer.should_stop)
         return super().should_update_logs
 
@@ -89,7 +102,7 @@ class Logs(_lightning.StockLoggerConnector):
         self._first_loop_iter = False
 
     def state_dict(self) -> dict[str, Any]:
-        self._catch_up()
+        self.leave_training_batches()
         return {
             "results": {stage: results.state_dict() for stage, results in self._fit_results().items()},
             "views": {name: dict(getattr(self, name)) for name in _VIEWS},
@@ -110,10 +123,17 @@ class Logs(_lightning.StockLoggerConnector):
             results, values = self._awaited.popleft()
             values.log_to(results)
         if results is not None:
-            views = results.metrics(on_step=True)
-            self._callback_metrics.update(views["callback"])
-            self._logged_metrics.update(views["log"])
-            self._progress_bar_metrics.update(views["pbar"])
+            self._show(results)
+
+    def _show(self, results: Results) -> None:
+        views = results.metrics(on_step=True)
+        self._callback_metrics.update(views["callback"])
+        self._logged_metrics.update(views["log"])
+        self._progress_bar_metrics.update(views["pbar"])
+
+    @property
+    def _training_results(self) -> Results:
+        return self.trainer.fit_loop.epoch_loop._results  # type: ignore[return-value]
 
     @property
     def _present_results(self) -> Results:

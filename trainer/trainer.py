@@ -8,7 +8,7 @@ from functools import wraps
 from typing import Any
 
 from restrike._facade import install_checkpoint_io, install_facades
-from restrike._lightning import check_namespace, flags_from_environment, pl
+from restrike._lightning import RunningStage, check_namespace, flags_from_environment, pl
 from restrike._signals import relaying_signals
 from restrike.checkpoints.connector import CheckpointConnector
 from restrike.checkpoints.files import DurableCheckpointIO
@@ -137,6 +137,11 @@ class Trainer(pl.Trainer):
             self._training.resumption = None
             for loop in self._loops:
                 loop.close()
+
+    @property
+    def _results(self) -> Any:
+        # Read several times a step, and Lightning's way to it goes through a chain of slow comparisons.
+        return self.fit_loop.epoch_loop._results if self.state.stage is RunningStage.TRAINING else super()._results
 
     def _run_sanity_check(self) -> None:
         if not self.is_resuming:  # the saved run has had its own

@@ -70,7 +70,7 @@ def test_attributes_that_the_facades_write_exist_in_lightning(tmp_path):
 
 def test_methods_that_we_override_exist_in_lightning():
     overridden = {
-        pl.Trainer: ["_run", "_run_sanity_check"],
+        pl.Trainer: ["_run", "_results", "_run_sanity_check"],
         _lightning.StockEpochLoop: ["_should_accumulate"],
         _lightning.StockLoggerConnector: ["should_update_logs"],
         _lightning.StockCheckpointConnector: ["dump_checkpoint", "restore", "resume_start"],

@@ -100,7 +100,23 @@ class OwnIterator(Everything):
         return self.loss(batch, self.accuracy)
 
 
+class NothingOverridden(Recorder):
+    """Takes the loop's shortest way."""
+
+    predict_step, test_step = Everything.predict_step, Recorder.validation_step
+    test_dataloader = predict_dataloader = Recorder.val_dataloader
+
+    def on_validation_start(self):
+        self.trace.append({name: value.item() for name, value in self.trainer.callback_metrics.items()})
+
+
 CASES = {
+    "nothing overridden": {"module": NothingOverridden, "log_every_n_steps": 3},
+    "nothing overridden, clipped": {
+        "module": NothingOverridden,
+        "gradient_clip_val": 0.05,
+        "accumulate_grad_batches": 2,
+    },
     "defaults": {},
     "accumulation and clipping": {"accumulate_grad_batches": 3, "gradient_clip_val": 0.05, "log_every_n_steps": 2},
     "intervals and limits": {"val_check_interval": 0.5, "limit_train_batches": 4, "limit_val_batches": 1},

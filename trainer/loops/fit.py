@@ -224,9 +224,8 @@ class FitLoop:
         if trainer.world_size > 1:
             self._weigh_step(1.0)
         signals_of(trainer).agree()
-        facade.logs.on_batch_end()
         facade.batch_completed()
-        facade.logs.update_train_step_metrics()
+        facade.logs.end_training_batch()
         if validation_is_due(facade, hooks.signature.takes_iterator):
             self.stage = Stage.VALIDATION
         elif trainer.should_stop and facade.can_stop_early and facade.validates_this_epoch:
@@ -239,6 +238,7 @@ class FitLoop:
     def _validate(self, hooks: TrainingHooks) -> None:
         trainer, facade = self.trainer, self.facade
         closing, self._closing_validation = self._closing_validation, None
+        facade.logs.leave_training_batches()
         self.bookmark.note_validation()
         if closing is None:
             stop_if_signalled(trainer)

@@ -7,6 +7,7 @@ import torch
 
 from restrike._facade import FitFacade, as_hook, lightning_optimizers
 from restrike._lightning import MisconfigurationException, WarningCache, pl, without_gradient_sync
+from restrike.loops.direct import DirectStep, can_go_direct
 from restrike.loops.hooks import Event
 from restrike.plugins import StepResult, TrainingTypePlugin
 
@@ -21,11 +22,12 @@ class AutomaticOptimization:
         trainer = self._trainer = facade.trainer
         self._facade = facade
         self._warnings = warnings
-        self._training_step = Event(trainer, "training_step", "strategy")
-        self._backward = Event(trainer, "backward", "strategy")
+        direct = DirectStep(trainer) if can_go_direct(trainer) else None
+        self._training_step = direct.training_step if direct else Event(trainer, "training_step", "strategy")
+        self._backward = direct.backward if direct else Event(trainer, "backward", "strategy")
+        self._optimizer_step = direct.optimizer_step if direct else Event(trainer, "optimizer_step", "module")
         self._before_zero_grad = Event(trainer, "on_before_zero_grad")
         self._zero_grad = Event(trainer, "optimizer_zero_grad", "module")
-        self._optimizer_step = Event(trainer, "optimizer_step", "module")
 
     def __call__(self, arguments: tuple[Any, ...], batch_idx: int) -> Any:
         trainer, facade = self._trainer, self._facade

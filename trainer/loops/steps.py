@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from restrike._facade import transfer_as_lightning_does
@@ -65,6 +66,8 @@ def _to_host(batch: Any, dataloader_idx: int) -> Any:
     kind = type(batch)
     if kind is torch.Tensor:
         return batch.cpu()
+    if kind is np.ndarray:
+        return batch
     # New containers, as in Lightning: a step that edits its batch must not edit the loader's.
     if kind is list or kind is tuple:
         return kind([_to_host(member, dataloader_idx) for member in batch])
