@@ -13,7 +13,7 @@ from restrike.data.images.headers import JpegHeader, jpeg_header, stored_size
 
 MAX_PIXELS = 2**27
 
-_JPEG_START, _JPEG_SCAN, _JPEG_END = b"\xff\xd8", b"\xff\xda", b"\xff\xd9"
+_JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 # libjpeg's words for pixels that are lost, which OpenCV would fill with grey.
 _LOST_PIXELS = ("premature end", "bad huffman code", "bad arithmetic code", "instead of rst")
 # What libjpeg says of a plain file when it has written every row and finds data left over.
@@ -127,12 +127,13 @@ class Jpeg:
             simplejpeg.decode_jpeg(encoded, "RGB", buffer=pixels, strict=True, **scale)
         except ValueError as error:
             if offset is None or _DATA_LEFT_OVER not in str(error):
-                return _decode_refused_jpeg(whole, reduction, error)
+                return _decode_refused_jpeg(whole, self._header, reduction, error)
         return pixels
 
 
-def _decode_refused_jpeg(encoded: bytes, reduction: int, error: ValueError) -> np.ndarray:
-    cut_short = encoded.rfind(_JPEG_END) <= encoded.rfind(_JPEG_SCAN)
+def _decode_refused_jpeg(encoded: bytes, header: JpegHeader, reduction: int, error: ValueError) -> np.ndarray:
+    # Not from the end of the file, where phones append videos that may hold any bytes.
+    cut_short = encoded.find(_JPEG_END, header.scan_offset) < 0
     if cut_short or any(words in str(error).lower() for words in _LOST_PIXELS):
         raise _unreadable(f"it is cut short or damaged ({error})") from error
     # Real data sets hold whole JPEGs that simplejpeg refuses, for a rare subsampling or a few stray bytes.

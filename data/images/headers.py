@@ -20,6 +20,8 @@ class JpegHeader(NamedTuple):
     orientation: int
     # Where the height is stored, if the file is one plain run of rows from top to bottom.
     height_offset: int | None
+    # Where the pixels start, after any thumbnail.
+    scan_offset: int
 
 
 def jpeg_header(jpeg: bytes) -> JpegHeader | None:
@@ -42,7 +44,8 @@ def jpeg_header(jpeg: bytes) -> JpegHeader | None:
             height, width, components = struct.unpack_from(">HHB", jpeg, frame + 1)
             plain &= components == jpeg[body] and components in (1, 3)
             orientation = _tiff_tags(exif).get(_ORIENTATION_TAG, 1) if exif else 1
-            return JpegHeader(height, width, orientation if 1 <= orientation <= 8 else 1, frame + 1 if plain else None)
+            orientation = orientation if 1 <= orientation <= 8 else 1
+            return JpegHeader(height, width, orientation, frame + 1 if plain else None, position)
     return None
 
 

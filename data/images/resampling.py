@@ -25,7 +25,7 @@ def resize(pixels: np.ndarray, height: int, width: int, out: np.ndarray | None =
     most = _MOST_BLURRED_SHRINKAGE
     if rows > most * height or columns > most * width:
         rows, columns = min(rows, 3 * height), min(columns, 3 * width)
-        pixels = cv2.resize(pixels, (columns, rows), interpolation=cv2.INTER_AREA)
+        pixels = _averaged(pixels, rows, columns)
     blurred = _blur(pixels, rows / height, columns / width)
     return cv2.resize(blurred, (width, height), out, interpolation=cv2.INTER_LINEAR)
 
@@ -41,6 +41,12 @@ def resize_window(
     to_source = np.array([[across, 0, left + (across - 1) / 2], [0, down, top + (down - 1) / 2]])
     flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
     return cv2.warpAffine(_blur(pixels, down, across), to_source, (width, height), out, flags, cv2.BORDER_REPLICATE)
+
+
+def _averaged(pixels: np.ndarray, rows: int, columns: int) -> np.ndarray:
+    if pixels.ndim == 3 and pixels.shape[2] > 4:  # OpenCV's area filter takes no more.
+        return np.dstack([_averaged(pixels[..., :4], rows, columns), _averaged(pixels[..., 4:], rows, columns)])
+    return cv2.resize(pixels, (columns, rows), interpolation=cv2.INTER_AREA)
 
 
 def _blur(pixels: np.ndarray, down: float, across: float) -> np.ndarray:

@@ -138,6 +138,22 @@ def test_the_pixel_limit_is_exact_in_every_format(texture, kind, options):
         through([ops.Decode(max_pixels=1499)], encoded)
 
 
+def test_a_harmless_fault_and_an_appended_video_do_not_pass_for_a_cut_file(texture):
+    whole = encode(texture(64, 64))
+    odd = whole[:20] + bytes(3) + whole[20:]
+    assert errors(through([ops.Decode()], odd + b"video\xff\xda"), pillow(whole)).max() <= 1
+    with pytest.raises(RuntimeError, match="cut short"):
+        through([ops.Decode()], odd[:-100])
+
+
+@pytest.mark.parametrize("channels", [5, 13])
+def test_many_channels_shrink_as_each_does_alone(channels):
+    pixels = np.random.default_rng(0).integers(0, 256, (61, 83, channels), np.uint8)
+    shrink = [ops.Resize((7, 9))]
+    expected = np.dstack([through(shrink, pixels[..., channel]) for channel in range(channels)])
+    assert errors(through(shrink, pixels), expected).max() <= 1
+
+
 def test_a_huge_image_is_refused_from_its_header_alone(texture):
     header = encode(texture(8, 8), "PNG")[:16] + struct.pack(">II", 30_000, 20_000)
     with pytest.raises(RuntimeError, match="30000 x 20000 pixels, more than the limit of 134,217,728"):
