@@ -117,8 +117,8 @@ def _translate_ipus(flags: dict[str, Any], gpus: int | str | list[int] | None, i
             raise _error(f"ipus={ipus} conflicts with devices={devices}. Drop one of them.")
         ipus = devices
     accumulation = checks.whole_number("accumulate_grad_batches", flags.get("accumulate_grad_batches", 1), least=1)
-    replicas = plugin.lay_out(ipus and int(ipus), accumulation)
-    if plugin.executor == "host":
+    replicas = plugin._lay_out(ipus and int(ipus), accumulation)
+    if plugin._on_the_host:
         flags["accelerator"] = "auto" if named else accelerator
         return
     if gpus not in (None, 0) or not (named or accelerator == "auto"):

@@ -12,14 +12,16 @@ import torch
 _CONSTANTS = (Number, str, bytes, type(None))
 
 
-def mapped(function: Callable[..., Any], *trees: Any) -> Any:
+def mapped(function: Callable[..., Any], *trees: Any, are_leaves: Callable[..., bool] | None = None) -> Any:
     """`function` over the leaves of trees of one shape. A list of plain values, such as file names, is one leaf."""
-    first = trees[0]
+    first, within = trees[0], partial(mapped, function, are_leaves=are_leaves)
+    if are_leaves and are_leaves(*trees):
+        return function(*trees)
     if all(isinstance(tree, Mapping) and tree.keys() == first.keys() for tree in trees):
-        members = {key: mapped(function, *(tree[key] for tree in trees)) for key in first}
+        members = {key: within(*(tree[key] for tree in trees)) for key in first}
         return members if isinstance(first, defaultdict) else type(first)(members)
     if all(isinstance(tree, list | tuple) and not is_column(tree) and len(tree) == len(first) for tree in trees):
-        items = [mapped(function, *members) for members in zip(*trees, strict=True)]
+        items = [within(*members) for members in zip(*trees, strict=True)]
         return type(first)(*items) if hasattr(first, "_fields") else type(first)(items)
     return function(*trees)
 
@@ -33,6 +35,14 @@ def leaves(tree: Any) -> list[Any]:
 def is_column(value: Any) -> bool:
     """Whether this is a Python sequence with one plain value for each row."""
     return type(value) in (list, tuple) and bool(value) and all(isinstance(one, Number | str | bytes) for one in value)
+
+
+def lists_rows(value: Any, rows: int) -> bool:
+    """Whether this sequence has a member for each of the rows, rather than members that each have all the rows."""
+    if type(value) not in (list, tuple) or len(value) != rows:
+        return False
+    shapes = [leaf.shape for leaf in leaves(value) if isinstance(leaf, torch.Tensor | np.ndarray)]
+    return any(shape[:1] != (rows,) for shape in shapes)
 
 
 def is_plain(value: Any) -> bool:
@@ -73,9 +83,20 @@ def joined_batches(batches: Sequence[Any]) -> Any:
     return mapped(join, *batches)
 
 
-def joined_outputs(outputs: Sequence[Any]) -> Any:
-    """Rows are concatenated. Whatever has no rows gives one entry for each micro-batch."""
-    return mapped(_joined, *outputs)
+def joined_outputs(outputs: Sequence[Any], micro_batches: Sequence[Any]) -> Any:
+    """Rows are concatenated. What has no rows, or rows of changing shape, gives one entry for each micro-batch."""
+
+    def are_lists_of_rows(*parts: Any) -> bool:
+        if any(type(part) is not list for part in parts):
+            return False
+        rows = [row_counts(micro_batch)[0] for micro_batch in micro_batches]
+        return [len(part) for part in parts] == rows and any(map(lists_rows, parts, rows))
+
+    def join(*parts: Any) -> Any:
+        widths = {part.shape[1:] for part in parts if isinstance(part, torch.Tensor | np.ndarray)}
+        return list(parts) if len(widths) > 1 else _joined(*parts)
+
+    return mapped(join, *outputs, are_leaves=are_lists_of_rows)
 
 
 def _joined(*parts: Any) -> Any:

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from restrike._lightning import pl, rank_zero_warn
 from restrike.data.sources import ResumeWarning
 from restrike.plugins.ipu import options, refusals
+from restrike.plugins.ipu.changes import Changes
 from restrike.plugins.ipu.layout import Layout
 from restrike.plugins.ipu.optimizers import NO_DEVICE_STATE, apply_settings, settings_of, twin_of
 from restrike.plugins.ipu.steps import Step
@@ -31,6 +32,7 @@ class PoptorchExecutor:
         self._outer_engine_options: list[str | None] = []
         self._traceable: Traceable | None = None
         self._compiled: dict[str, tuple[Any, Trace]] = {}
+        self._changes: Changes | None = None  # since the training step was compiled
         self._twin: Any = None
         self._seed = 0
         self._tails: dict[str, int] = {}
@@ -110,27 +112,33 @@ class PoptorchExecutor:
 
     def _run(self, step: Step, batch: Any, micro_batches: list[Any], batch_idx: int) -> list[Any]:
         # A Python number would be compiled in as a constant.
-        inputs = (batch, torch.full((len(micro_batches),), batch_idx, dtype=torch.int32))
+        numbers = torch.full((len(micro_batches),), batch_idx, dtype=torch.int32)
         for key, (other, _) in self._compiled.items():
             if key != step.key and other.isAttachedToDevice():
                 other.detachFromDevice()
         if step.key not in self._compiled:
-            self._compile(step, inputs)
+            self._compile(step, batch, numbers)
         model, trace = self._compiled[step.key]
+        edited = self._changes is not None and self._changes.weights_were_edited()
         if not model.isAttachedToDevice():
             model.attachToDevice()
+        elif edited:  # attaching uploads them too, as does a resume
+            self.fetch_weights()
+            model.copyWeightsToDevice()
         if step.is_training:  # only now, because attaching writes back the settings that went with the saved state
+            assert self._changes is not None
+            self._changes.refuse_switches()
             apply_settings(self._twin, settings_of(step.module.trainer.optimizers[0]))
             model.setOptimizer(self._twin)
-        return trace.replay(model(*inputs), micro_batches)
+        return trace.replay(model(trace.flattened(batch), numbers), micro_batches)
 
-    def _compile(self, step: Step, inputs: tuple[Any, torch.Tensor]) -> None:
+    def _compile(self, step: Step, batch: Any, numbers: torch.Tensor) -> None:
         import poptorch
 
         assert self._traceable is not None
-        refusals.refuse_untraceable_batch(inputs[0], step.name)
+        refusals.refuse_untraceable_batch(batch, step.name)
         layout, given = self._training if step.is_training else self._inference
-        chosen, trace = options.completed(given, layout, self._seed), Trace(step)
+        chosen, trace = options.completed(given, layout, self._seed), Trace(step, batch)
         if step.is_training:
             self._twin = self._restored_twin(step.module.trainer)
             model = poptorch.trainingModel(self._traceable, chosen, self._twin)
@@ -139,7 +147,9 @@ class PoptorchExecutor:
         self._traceable.compiling[:] = [trace]
         # A resumed run compiles at another moment than the unbroken one, so this must not move the host's generator.
         with trace.diverting(), torch.random.fork_rng(devices=[]):
-            model.compile(*inputs)
+            model.compile(trace.flattened(batch), numbers)
+        if step.is_training:
+            self._changes = Changes(step.module)
         self._compiled[step.key] = (model, trace)
         if step.key in self._random_states:
             model.rng_state = self._random_states[step.key]
@@ -167,7 +177,7 @@ class PoptorchExecutor:
         self._optimizer_state, self._random_states = self._present_optimizer_state(), self.state_dict()["random_states"]
         while self._compiled:
             self._compiled.popitem()[1][0].destroy()
-        self._twin = None
+        self._twin = self._changes = None
 
 
 def _wide(tensor: torch.Tensor) -> torch.Tensor:

@@ -32,8 +32,10 @@ class HostExecutor:
         outputs: list[Any] = []
         for begin in range(0, len(micro_batches), per_update):
             group = micro_batches[begin : begin + per_update]
-            strategy.optimizer_step(optimizer, partial(self._accumulate, step, group, batch_idx, outputs))
+            latest: list[Any] = []
+            strategy.optimizer_step(optimizer, partial(self._accumulate, step, group, batch_idx, latest))
             optimizer.zero_grad()
+            outputs += latest
         return outputs
 
     def evaluate(self, step: Step, batch: Any, micro_batches: list[Any], batch_idx: int) -> list[Any]:
@@ -68,13 +70,16 @@ class HostExecutor:
     @torch.enable_grad()
     def _accumulate(self, step: Step, group: list[Any], batch_idx: int, outputs: list[Any]) -> torch.Tensor:
         strategy, divisor = step.module.trainer.strategy, 1 if self._layout.sums_gradients else len(group)
+        if outputs:  # an optimizer such as LBFGS asks for the gradients again
+            outputs.clear()
+            strategy.optimizers[0].zero_grad()
         for number, micro_batch in enumerate(group):
             # Replicas never share buffers, so the module's are those of the first.
             with _keeping_buffers(step.module) if number % self._layout.replicas else nullcontext():
                 output = _forward(step, micro_batch, batch_idx)
                 strategy.backward(output["loss"] / divisor, strategy.optimizers[0])
             outputs.append(apply_to_collection(output, torch.Tensor, torch.Tensor.detach))
-        return torch.stack([output["loss"] for output in outputs[-len(group) :]]).sum() / divisor
+        return torch.stack([output["loss"] for output in outputs]).sum() / divisor
 
 
 def _forward(step: Step, micro_batch: Any, batch_idx: int) -> Any:

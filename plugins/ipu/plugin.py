@@ -59,14 +59,14 @@ class IPUPlugin(SingleDevicePlugin):
             raise ValueError(f"autoreport_dir={autoreport_dir!r} would stay empty. Pass autoreport=True as well.")
         if autoreport and executor == "host":
             rank_zero_warn('autoreport=True writes nothing with executor="host": the reports are Poplar\'s.')
-        self.executor = executor
+        self._on_the_host = executor == "host"
         self._training_opts, self._inference_opts = training_opts, inference_opts
         self._report = {"autoReport.all": "true"} if autoreport else {}
         if autoreport_dir is not None:
             self._report["autoReport.directory"] = os.fspath(autoreport_dir)
-        self._micro_batch_sizes: dict[str, int] = {}
+        self._micro_batch_sizes: dict[str, tuple[int, bool]] = {}  # and whether the loader declares the size
 
-    def lay_out(self, replicas: int | None, accumulation: int) -> int:
+    def _lay_out(self, replicas: int | None, accumulation: int) -> int:
         """Called by the Trainer with its flags. Returns the replicas, which the options give if no flag does."""
         training, inference = self._training_opts, self._inference_opts
         if replicas is None:
@@ -76,7 +76,7 @@ class IPUPlugin(SingleDevicePlugin):
         iterations = self._iterations if inference is None else inference.device_iterations
         layout = Layout(device_iterations=iterations, replicas=replicas)
         self._inference = options.reconciled(layout, inference, "inference_opts")
-        if self.executor == "host":
+        if self._on_the_host:
             self._executor = HostExecutor(self._training)
         else:
             self._executor = PoptorchExecutor((self._training, training), (self._inference, inference), self._report)
@@ -86,6 +86,15 @@ class IPUPlugin(SingleDevicePlugin):
         refusals.refuse_for_any_executor(trainer, self._training)
         super().setup(trainer)
         self._executor.set_up(trainer)
+
+    def on_train_end(self) -> None:
+        trainer = self._module.trainer
+        if math.isinf(trainer.num_training_batches) and not (trainer.global_step or trainer.should_stop):
+            arithmetic = self._training.arithmetic(self._declared_micro_batch())
+            raise MisconfigurationException(
+                f"Nothing was trained: the training data ended before one host batch was full, which is {arithmetic}. "
+                "Lower the batch size, device_iterations, accumulate_grad_batches or ipus."
+            )
 
     def teardown(self) -> None:
         self._executor.tear_down()
@@ -110,6 +119,8 @@ class IPUPlugin(SingleDevicePlugin):
                 f"accumulate_grad_batches went from {layout.accumulation} to {trainer.accumulate_grad_batches}, but it "
                 "is fixed in the size of a host batch. Set it only when you make the Trainer."
             )
+        if layout.micro_batches > 1 and (size := self._declared_micro_batch()):
+            refusals.check_rows(batch, size * layout.micro_batches, may_be_short=False)
         if any(count % layout.micro_batches or not count for count in counts):
             raise MisconfigurationException(
                 f"The members of a training batch have {counts} rows, which cannot each be cut into "
@@ -117,7 +128,7 @@ class IPUPlugin(SingleDevicePlugin):
             )
         micro_batches = cut(batch, layout.micro_batches, 1)
         outputs = self._executor.train(Step(self._module, "training_step"), batch, micro_batches, batch_idx)
-        joined = joined_outputs(outputs)
+        joined = joined_outputs(outputs, micro_batches)
         return StepResult(outputs={**joined, "loss": joined["loss"].float().mean()}, updates=layout.device_iterations)
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -152,6 +163,12 @@ class IPUPlugin(SingleDevicePlugin):
         assert self.lightning_module is not None
         return self.lightning_module
 
+    def _declared_micro_batch(self) -> int | None:
+        """The batch size of the training loader, if there is just one and it says."""
+        first, *others = CombinedLoader(self._module.trainer.train_dataloader).flattened
+        rows = None if others else batch_size_of(first)
+        return rows and rows // self._training.micro_batches
+
     def _for_inference(self, dataloader: Any, stage: str) -> Any:
         self._micro_batch_sizes.clear()
         return regrouped(dataloader, self._inference, stage)
@@ -163,10 +180,13 @@ class IPUPlugin(SingleDevicePlugin):
         rows = counts[0]
         if step.key not in self._micro_batch_sizes:
             declared = batch_size_of(CombinedLoader(loaders).flattened[step.loader[0] if step.loader else 0])
-            self._micro_batch_sizes[step.key] = math.ceil((declared or rows) / parts)
-        size = self._micro_batch_sizes[step.key]
+            self._micro_batch_sizes[step.key] = math.ceil((declared or rows) / parts), bool(declared)
+        size, is_declared = self._micro_batch_sizes[step.key]
+        if parts > 1 and is_declared:
+            refusals.check_rows(batch, size * parts, may_be_short=True)
         if rows == size * parts and not any(count % parts for count in counts):
-            return joined_outputs(self._executor.evaluate(step, batch, cut(batch, parts, 1), batch_idx))
+            micro_batches = cut(batch, parts, 1)
+            return joined_outputs(self._executor.evaluate(step, batch, micro_batches, batch_idx), micro_batches)
         # Shapes on an IPU are static, and padding would spoil logged means.
-        micro_batches = [batch] if any(count % rows for count in counts) else cut(batch, rows, size)
-        return joined_outputs(self._executor.evaluate_tail(step, micro_batches, batch_idx))
+        micro_batches = [batch] if parts == 1 or any(count % rows for count in counts) else cut(batch, rows, size)
+        return joined_outputs(self._executor.evaluate_tail(step, micro_batches, batch_idx), micro_batches)

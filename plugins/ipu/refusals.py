@@ -11,7 +11,7 @@ from restrike._lightning import (
     pl,
     rank_zero_warn,
 )
-from restrike.plugins.ipu.batches import is_column, leaves
+from restrike.plugins.ipu.batches import is_column, leaves, lists_rows, mapped, row_counts
 from restrike.plugins.ipu.layout import Layout
 
 _STEPS = {
@@ -76,6 +76,27 @@ def refuse_for_ipus(trainer: pl.Trainer) -> None:
             f"{name} changes the model while it trains, but an IPU compiles it once. Remove it, {_ON_THE_HOST}."
         )
     _warn_of_silent_hooks(trainer, "on_before_backward", "on_after_backward", "on_before_optimizer_step")
+
+
+def check_rows(batch: Any, rows: int, *, may_be_short: bool) -> None:
+    """A batch is cut along the first dimension, which would garble it if that is not the loader's `rows`."""
+
+    def refuse_list(value: Any) -> None:
+        if lists_rows(value, rows):
+            raise TypeError(
+                f"The batch holds a {type(value).__name__} with a member for each of its {rows} samples, which cannot "
+                "be cut into micro-batches. Pad and stack them into tensors whose first dimension is the rows."
+            )
+
+    counts = set(row_counts(batch))
+    if may_be_short and len(counts) == 1 and max(counts) < rows:
+        return
+    mapped(refuse_list, batch, are_leaves=lambda value: lists_rows(value, rows))
+    if any(count % rows for count in counts):
+        rank_zero_warn(
+            f"A host batch of up to {rows} samples holds members of another length. IPUPlugin cuts each along its "
+            "first dimension, so make sure that this is the rows: with `pad_sequence`, pass batch_first=True."
+        )
 
 
 def refuse_untraceable_batch(batch: Any, step_name: str) -> None:

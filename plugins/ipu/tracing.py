@@ -28,10 +28,11 @@ class _NoValueYet:
 
 
 class Trace:
-    """One step's output, and its calls to `self.log` and to torchmetrics in their order, with slots for tensors."""
+    """One step's output, and what it gives to `self.log`, torchmetrics and lists, with slots for tensors."""
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: Step, batch: Any) -> None:
         self._step = step
+        self._containers = mapped(lambda _: None, batch)
         self._output: Any = None
         self._functions: list[Callable[..., Any]] = []
         self._arguments: list[tuple[Any, Any]] = []
@@ -59,11 +60,14 @@ class Trace:
                 vars(metric).clear()
                 vars(metric).update(before)
 
-    def record(self, micro_batch: Any, batch_idx: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def record(self, flat_batch: tuple[Any, ...], batch_idx: torch.Tensor) -> tuple[torch.Tensor, ...]:
         import poptorch
 
         self._functions, self._arguments = [], []
-        with self._step.module.trainer.precision_plugin.forward_context():
+        members = iter(flat_batch)
+        micro_batch = mapped(lambda _: next(members), self._containers)
+        precision = self._step.module.trainer.precision_plugin
+        with self._noting_appends(), self._watching_host_draws(), precision.forward_context():
             output = self._step(micro_batch, batch_idx.reshape(()))
         if self._step.is_training:
             output["loss"] = poptorch.identity_loss(output["loss"], reduction="mean")
@@ -101,6 +105,42 @@ class Trace:
             outputs.append(output)
         return outputs
 
+    def flattened(self, batch: Any) -> tuple[Any, ...]:
+        """poptorch finds no tensors in containers that it does not know, such as a tokenizer's `UserDict`."""
+        found: list[Any] = []
+
+        def add(expected: None, leaf: Any) -> None:
+            if expected is not None:
+                raise TypeError(
+                    f"The batches for `{self._step.name}` have changed their keys or nesting since an IPU compiled it. "
+                    "Make the loader give batches of one form."
+                )
+            found.append(leaf)
+
+        mapped(add, self._containers, batch)
+        return tuple(found)
+
+    @contextmanager
+    def _noting_appends(self) -> Iterator[None]:
+        """Steps keep their outputs for the end of the epoch in lists on the module."""
+        module = self._step.module
+        lists = [(name, value, len(value)) for name, value in vars(module).items() if type(value) is list]
+        yield
+        for name, value, length in lists:
+            for item in value[length:]:
+                self._note(partial(_append, module, name), item=item)
+            del value[length:]
+
+    @contextmanager
+    def _watching_host_draws(self) -> Iterator[None]:
+        before = torch.get_rng_state().tolist()
+        yield
+        if torch.get_rng_state().tolist() != before:
+            rank_zero_warn(
+                f"`{self._step.name}` draws random numbers on the host, so an IPU uses the same ones for every batch. "
+                "Draw them on the batch's device, as `torch.randn_like` does: `self.device` is the CPU."
+            )
+
     def _note(self, function: Callable[..., Any], /, *positional: Any, **named: Any) -> _NoValueYet:
         self._note_logged()
         self._functions.append(function)
@@ -128,12 +168,16 @@ class Traceable(torch.nn.Module):
         self.module = module
         self.compiling: list[Trace] = []  # a list, so that poptorch's shallow copies of this object share it
 
-    def forward(self, micro_batch: Any, batch_idx: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return self.compiling[0].record(micro_batch, batch_idx)
+    def forward(self, flat_batch: tuple[Any, ...], batch_idx: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return self.compiling[0].record(flat_batch, batch_idx)
 
 
 def _filled(tensors: tuple[torch.Tensor, ...], micro_batch: int, leaf: Any) -> Any:
     return tensors[leaf.number][micro_batch].to(leaf.dtype) if isinstance(leaf, _Slot) else leaf
+
+
+def _append(module: torch.nn.Module, name: str, item: Any) -> None:
+    getattr(module, name).append(item)  # looked up each time, since a hook may have put a new list there
 
 
 def _stay(metric: torch.nn.Module, *_: Any, **__: Any) -> torch.nn.Module:

@@ -108,6 +108,13 @@ class PoplarExecutor:
                 tensor.data.copy_(self._weights[name].detach())
         return stale
 
+    def copyWeightsToDevice(self):
+        assert self.isAttachedToDevice()
+        self._host_is_stale = False
+        with torch._C.DisableTorchFunctionSubclass():
+            for name, tensor in self._host.items():
+                self._weights[name].data.copy_(tensor.data)
+
     def setOptimizer(self, optimizer):
         assert optimizer is self._optimizer, "the double keeps to one optimizer"
         settings, variable = _settings(optimizer), getattr(optimizer, "variable", {"lr"})

@@ -31,7 +31,8 @@ class Graph(TorchDispatchMode):
         self.inputs = tree_map(lambda leaf: leaf.to("meta") if isinstance(leaf, torch.Tensor) else leaf, micro_batch)
         _tracing.append(self)
         try:
-            with torch.no_grad(), self:
+            # poptorch too puts on the IPU what is made with no `device=`.
+            with torch.no_grad(), torch.device("meta"), self:
                 self.outputs = model(*self.inputs)
         finally:
             _tracing.pop()
