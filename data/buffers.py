@@ -1,6 +1,7 @@
 """Memory for the arrays of a batch."""
 
 import contextlib
+import ctypes
 import math
 import mmap
 import weakref
@@ -63,4 +64,5 @@ def _give_back(pool: "weakref.ref[BufferPool]", block: mmap.mmap) -> None:
 
 
 def _aligned_in(memory: np.ndarray, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % ALIGNMENT)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))  # `memory.ctypes.data` is several times slower
+    return np.ndarray(shape, dtype, memory, -address % ALIGNMENT)

@@ -9,7 +9,8 @@ from functools import lru_cache
 import numpy as np
 
 # Positions are shuffled a block at a time, which spreads NumPy's cost per call over many batches.
-_BLOCK = 4096
+_BLOCK = 16384
+_MOST_SORTED = 4096
 _ROUNDS = 8
 
 
@@ -50,7 +51,7 @@ def shard_rows(step_size: int, batch_size: int, shard_id: int, num_shards: int) 
 def _shuffled_block(start: int, size: int, seed: int, epoch: int) -> np.ndarray:
     keys = np.frombuffer(hashlib.shake_128(f"{seed} {epoch}".encode()).digest(8 * _ROUNDS), dtype="<u8")
     positions = np.arange(start, min(start + _BLOCK, size), dtype=np.uint64)
-    if size <= _BLOCK:
+    if size <= _MOST_SORTED:
         # A Feistel network over a few bits favours some orders. Sorting by a hash does not.
         return np.argsort(_mix(_mix(positions ^ keys[0]) ^ keys[1]), kind="stable").astype(np.int64)
     bits = (size - 1).bit_length()

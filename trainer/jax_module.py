@@ -1,6 +1,7 @@
 """A module whose parameters, loss and optimizer are JAX's, and whose hooks are Lightning's."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+import time
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -12,12 +13,14 @@ from restrike._results import Results
 from restrike.accelerators import CPUAccelerator
 from restrike.plugins.jax import JaxPlugin, trees
 from restrike.plugins.jax.devices import devices_for
-from restrike.plugins.jax.steps import Report
+from restrike.plugins.jax.steps import Report, rows_in
 
 if TYPE_CHECKING:
     from restrike.trainer import Trainer
 
 _HOOKS = {"train": "training_step", "val": "validation_step", "test": "test_step"}
+# Values are fetched and summed for many steps at once. The bar can show no run before it is whole.
+_RUN_SECONDS = 0.1
 _INSTEAD = {
     **dict.fromkeys(_HOOKS.values(), "loss(self, params, batch, key)"),
     "predict_step": "forward(self, params, batch)",
@@ -52,7 +55,9 @@ class JaxModule(pl.LightningModule):
         if key is not None and not isinstance(key, jax.Array):
             raise TypeError(f"key={key!r} is not a JAX key. Pass jax.random.key(seed).")
         self.params = params
-        self.key = jax.random.key(0) if key is None else key
+        key = jax.random.key(0) if key is None else key
+        self._key_data, self._key_impl = jax.random.key_data(key), jax.random.key_impl(key)
+        self._reports: _RunOfReports | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -81,9 +86,13 @@ class JaxModule(pl.LightningModule):
         """As Lightning's, from a hook. A JAX scalar is waited for."""
         if isinstance(value, jax.core.Tracer):
             raise TypeError(f"self.log({name!r}, ...) cannot work inside jit. Return (loss, {{{name!r}: value}}).")
+        results = self._trainer and self._trainer._results
+        if results is not None and results.batch is not None and results.batch_size is None:
+            results.batch_size = rows_in(results.batch)  # Lightning can count the rows of tensors only
         super().log(name, value.item() if isinstance(value, jax.Array) else value, *args, **kwargs)
 
     def _choose_plugin(self, trainer: "Trainer") -> None:
+        self._reports = None
         flags, plugin = trainer._hardware_flags, trainer.strategy
         if not isinstance(plugin, JaxPlugin):
             if flags["strategy"] != "auto":
@@ -99,8 +108,10 @@ class JaxModule(pl.LightningModule):
         install_hardware(trainer, accelerator, plugin)
         install_checkpoint_io(trainer, trainer._files)
 
-    def _log_later(self, stage: str, report: Report, batch_size: int) -> None:
-        self.trainer.fit_loop.logs.log_later(_AwaitedReport(stage, report), batch_size)  # type: ignore[attr-defined]
+    def _log_later(self, stage: str, report: Report) -> None:
+        if self._reports is None or not self._reports.extend(report):
+            self._reports = _RunOfReports(stage, report)
+            self.trainer.fit_loop.logs.log_later(self._reports)  # type: ignore[attr-defined]
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -127,21 +138,36 @@ class JaxModule(pl.LightningModule):
         super()._load_from_state_dict(rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
 
 
-class _AwaitedReport(NamedTuple):
-    stage: str
-    report: Report
+class _RunOfReports:
+    """The values of consecutive steps, which the devices may still be computing."""
+
+    def __init__(self, stage: str, first: Report) -> None:
+        self._stage, self._names, self._packed = stage, first.values.keys(), [first.packed]
+        self._open_until = time.monotonic() + _RUN_SECONDS
+
+    def extend(self, report: Report) -> bool:
+        """Whether `report` could still join."""
+        joins = bool(self._packed) and time.monotonic() < self._open_until and report.values.keys() == self._names
+        if joins:
+            self._packed.append(report.packed)
+        return joins
 
     def is_ready(self) -> bool:
-        return self.report.rows.is_ready()  # all outputs of one step become ready together
+        return self._packed[-1].is_ready()
 
     def log_to(self, results: Results) -> None:
-        training, rows = self.stage == "train", int(np.asarray(self.report.rows))
-        for name, value in self.report.values.items():
-            results.log(
-                _HOOKS[self.stage],
-                f"{self.stage}_{name}",
-                torch.from_numpy(np.array(value)),
-                prog_bar=name == "loss" or not training,
-                on_step=training,
-                batch_size=rows,
-            )
+        """As one `log` for each step would, to the bit, so that it does not matter where runs begin and end."""
+        *columns, rows = np.stack([np.asarray(packed) for packed in self._packed], axis=1)
+        self._packed, hook, training = [], _HOOKS[self._stage], self._stage == "train"
+        for name, column in zip(sorted(self._names), columns, strict=True):
+            label, shown = f"{self._stage}_{name}", name == "loss" or not training
+            results.log(hook, label, torch.tensor(column[0]), shown, on_step=training, batch_size=int(rows[0]))
+            entry = results[
+                f"{hook}.{label}" + ("" if results.dataloader_idx is None else f".{results.dataloader_idx}")
+            ]
+            with np.errstate(all="ignore"):  # torch is silent about a loss that diverges
+                terms = np.append(np.asarray(entry.total), (column * rows)[1:])
+                entry.total = torch.tensor(np.add.accumulate(terms)[-1])
+            entry.weight += int(rows[1:].sum(dtype=np.int64))
+            if training:
+                entry.latest = torch.tensor(column[-1])

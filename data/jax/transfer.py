@@ -10,6 +10,8 @@ from restrike.data.buffers import aligned_empty
 from restrike.data.row_blocks import RowBlocks
 
 HostArray = np.ndarray | RowBlocks
+# Below this size, aligning an array costs more than the copy that it spares.
+_LEAST_ALIGNED_BYTES = 1 << 14
 
 
 def on_device(batch: dict[str, Any], device: Any) -> dict[str, Any]:
@@ -39,9 +41,13 @@ def narrowed(field: str, array: np.ndarray) -> np.ndarray:
     dtype = jax.dtypes.canonicalize_dtype(array.dtype)
     if dtype == array.dtype:
         return array
-    narrow = aligned_empty(array.shape, dtype)
-    narrow[...] = array
-    if dtype.kind in "iu" and (narrow != array).any():
+    if array.nbytes < _LEAST_ALIGNED_BYTES:
+        narrow = array.astype(dtype)
+    else:
+        narrow = aligned_empty(array.shape, dtype)
+        narrow[...] = array
+    # Bytes compare several times faster than arrays of two types do, and this runs for every batch's `index`.
+    if dtype.kind in "iu" and narrow.astype(array.dtype).tobytes() != array.tobytes():
         raise OverflowError(
             f"The field {field!r} holds {array.dtype} values, such as {array[narrow != array][0]}, that JAX would "
             f"silently cut to {dtype}. Make them smaller in an op, or call jax.config.update('jax_enable_x64', True)."

@@ -35,7 +35,6 @@ class JaxPlugin(TrainingTypePlugin, pl.strategies.SingleDeviceStrategy):
             )
         self.devices = None if devices is None else list(devices)
         self._placed_params: Any = None  # the tree that we may donate; any other is the user's
-        self._placed_key: Any = None
         self._optimizer_state: Any = None
         self._gradients: Any = None
 
@@ -69,15 +68,16 @@ class JaxPlugin(TrainingTypePlugin, pl.strategies.SingleDeviceStrategy):
             )
         self._optimizer_state = trees.own_copy(optimizer.init(self._params()), self._layout.whole)
         self._gradients = None
+        self._module._key_data = trees.own_copy(self._module._key_data, self._layout.whole)
         self._train = jax.jit(
-            partial(steps.train_step, self._module.loss, optimizer, _clipping(trainer)),
+            partial(steps.train_step, self._module.loss, optimizer, _clipping(trainer), self._module._key_impl),
             static_argnums=(2, 3),
             donate_argnums=0,
             out_shardings=self._layout.whole,
         )
 
     def teardown(self) -> None:
-        self._placed_params = self._placed_key = None  # from here on they are the user's to keep
+        self._placed_params = None  # from here on they are the user's to keep
         super().teardown()
 
     def on_reset_train_dataloader(self, dataloader: Any) -> Any:
@@ -87,10 +87,10 @@ class JaxPlugin(TrainingTypePlugin, pl.strategies.SingleDeviceStrategy):
                 f"The training batch_size={rows} is the global batch, and does not divide among {count} JAX devices. "
                 f"Pass a multiple of {count}, or fewer devices: Trainer(devices=1)."
             )
-        return self._yielding_jax(dataloader)
+        return self._without_torch(dataloader)
 
     def on_reset_val_dataloader(self, dataloader: Any) -> Any:
-        return self._yielding_jax(dataloader)
+        return self._without_torch(dataloader)
 
     on_reset_test_dataloader = on_reset_predict_dataloader = on_reset_val_dataloader
 
@@ -99,17 +99,13 @@ class JaxPlugin(TrainingTypePlugin, pl.strategies.SingleDeviceStrategy):
         trainer = module.trainer
         accumulation = trainer.accumulate_grad_batches
         update = (batch_idx + 1) % accumulation == 0 or trainer.is_last_batch
-        if module.key is not self._placed_key:
-            module.key = trees.own_copy(module.key, self._layout.whole)
         # As under torch, what an epoch that was cut short had accumulated is dropped.
-        state = steps.TrainState(
-            self._params(), self._optimizer_state, module.key, self._gradients if batch_idx else None
-        )
-        batch = self._layout.step_input(batch)
-        state, report = self._train(state, batch, accumulation, update)
-        self._placed_params, self._optimizer_state, self._placed_key, self._gradients = state
-        module.params, module.key = state.params, state.key
-        module._log_later("train", report, steps.rows_in(batch))
+        earlier = self._gradients if batch_idx else None
+        state = steps.TrainState(self._params(), self._optimizer_state, module._key_data, earlier)
+        state, report = self._train(state, self._layout.step_input(batch), accumulation, update)
+        self._placed_params, self._optimizer_state, _, self._gradients = state
+        vars(module).update(params=state.params, _key_data=state.key_data)  # nn.Module's __setattr__ is slow
+        module._log_later("train", report)
         return StepResult(outputs=dict(report.values), updates=int(update))
 
     def validation_step(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
@@ -123,14 +119,14 @@ class JaxPlugin(TrainingTypePlugin, pl.strategies.SingleDeviceStrategy):
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "key": trees.to_tensors(self._module.key, "key"),
+            "key": trees.to_tensors(self._module._key_data, "key"),
             "optimizer": trees.to_tensors(self._optimizer_state, "optimizer"),
             "gradients": trees.to_tensors(self._gradients, "gradients"),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         module = self._module
-        module.key = self._restored(state, "key", module.key)
+        module._key_data = self._restored(state, "key", module._key_data)
         self._optimizer_state = self._restored(state, "optimizer", self._optimizer_state)
         self._gradients = self._restored(state, "gradients", module.params) if state["gradients"] else None
 
@@ -148,17 +144,16 @@ class JaxPlugin(TrainingTypePlugin, pl.strategies.SingleDeviceStrategy):
             module.params = self._placed_params = trees.own_copy(module.params, self._layout.whole)
         return self._placed_params
 
-    def _yielding_jax(self, dataloader: Any) -> Any:
+    def _without_torch(self, dataloader: Any) -> Any:
         if isinstance(dataloader, DataIterator):
             return dataloader._source
         if isinstance(dataloader, PipelineIterator):
-            return dataloader.pipeline.iterator("jax", dataloader.shard_id, dataloader.num_shards, self._layout)
+            return dataloader.pipeline.iterator("numpy", dataloader.shard_id, dataloader.num_shards)
         return dataloader
 
     def _evaluation_step(self, stage: str, batch: Any) -> dict[str, jax.Array]:
-        batch = self._layout.step_input(batch)
-        report = self._evaluate(self._params(), batch)
-        self._module._log_later(stage, report, steps.rows_in(batch))
+        report = self._evaluate(self._params(), self._layout.step_input(batch))
+        self._module._log_later(stage, report)
         return dict(report.values)
 
     def _restored(self, state: dict[str, Any], part: str, like: Any) -> Any:

@@ -15,28 +15,29 @@ Loss = Callable[[Any, Any, jax.Array | None], Any]
 class TrainState(NamedTuple):
     params: Any
     optimizer_state: Any
-    key: jax.Array
+    key_data: jax.Array  # bare, since a typed key is slow to pass in and out of `jit`
     gradients: Any  # their sum since the last update, or None
 
 
 class Report(NamedTuple):
-    """The means over one batch, and the number of real rows that they stand for."""
+    """The means over one batch."""
 
     values: dict[str, jax.Array]
-    rows: Any
+    packed: Any  # the values in the order of their names, then the number of real rows: one array to fetch
 
 
 def train_step(
     loss: Loss,
     optimizer: optax.GradientTransformation,
     clip: optax.GradientTransformation,
+    key_impl: Any,
     state: TrainState,
     batch: Any,
     accumulation: int,
     update: bool,
 ) -> tuple[TrainState, Report]:
-    params, optimizer_state, key, earlier = state
-    key, step_key = jax.random.split(key)
+    params, optimizer_state, key_data, earlier = state
+    key, step_key = jax.random.split(jax.random.wrap_key_data(key_data, impl=key_impl))
 
     def objective(params: Any) -> tuple[jax.Array, tuple[Report, Mapping[str, Any]]]:
         report, replaced = _measure(loss, params, batch, step_key)
@@ -49,7 +50,7 @@ def train_step(
         gradients, _ = clip.update(gradients, clip.init(params))
         updates, optimizer_state = optimizer.update(gradients, optimizer_state, params)
         params, gradients = optax.apply_updates(params, updates), None
-    return TrainState(_with_entries(params, replaced), optimizer_state, key, gradients), report
+    return TrainState(_with_entries(params, replaced), optimizer_state, jax.random.key_data(key), gradients), report
 
 
 def evaluation_step(loss: Loss, params: Any, batch: Any) -> Report:
@@ -72,7 +73,7 @@ def _measure(loss: Loss, params: Any, batch: Any, key: jax.Array | None) -> tupl
     index = batch.get("index") if isinstance(batch, Mapping) else None
     real = index >= 0 if isinstance(index, jax.Array) and index.ndim == 1 else jnp.ones(rows_in(batch), bool)
     values = {name: _mean(name, each, real) for name, each in {**metrics, "loss": value}.items()}
-    return Report(values, real.sum()), replaced
+    return Report(values, jnp.stack([*(values[name] for name in sorted(values)), real.sum()])), replaced
 
 
 def _mean(name: str, value: Any, real: jax.Array) -> jax.Array:
