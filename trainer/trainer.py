@@ -75,13 +75,13 @@ class Trainer(pl.Trainer):
     def estimated_stepping_batches(self) -> int | float:
         """How many times `global_step` will advance in `fit`, after the plugin has reshaped the loaders."""
         estimate, plugin = super().estimated_stepping_batches, taken_over_by(self)
-        if plugin is None or self.max_epochs in (None, -1) or math.isinf(self.num_training_batches):
+        if plugin is None or math.isinf(estimate) or estimate == -1:
             return estimate
-        assert self.max_epochs is not None
-        updates = math.ceil(self.num_training_batches * plugin.updates_per_batch) * max(self.max_epochs, 1)
-        if self.max_steps == -1:
-            return updates
-        return min(updates, int(math.ceil(self.max_steps / plugin.updates_per_batch) * plugin.updates_per_batch))
+        rate, updates = plugin.updates_per_batch, math.inf
+        if self.max_epochs is not None and self.max_epochs != -1 and not math.isinf(self.num_training_batches):
+            updates = math.ceil(self.num_training_batches * rate) * max(self.max_epochs, 1)
+        # The last batch may step over `max_steps`.
+        return updates if self.max_steps == -1 else min(updates, int(math.ceil(self.max_steps / rate) * rate))
 
     def fit(
         self,

@@ -91,3 +91,9 @@ def test_a_wrong_result_is_named():
 
     with pytest.raises(TypeError, match=r"Careless\.optimize returned 0\.5.*StepResult"):
         Trainer(plugins=[Careless()], max_epochs=1, logger=False, **QUIET).fit(Recorder())
+
+
+def test_the_estimate_counts_the_batch_that_steps_over_max_steps():
+    trainer = Trainer(plugins=[ThreeUpdates()], max_steps=7, **BARE)
+    trainer.fit(Recorder(rows(60), list))
+    assert trainer.estimated_stepping_batches == trainer.global_step == 9

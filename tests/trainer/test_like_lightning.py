@@ -210,3 +210,10 @@ def test_profilers_name_the_same_actions():
 def test_arguments_come_from_the_environment_too(monkeypatch):
     monkeypatch.setenv("PL_TRAINER_MAX_STEPS", "7")
     assert (Trainer(**BARE).max_steps, Trainer(max_steps=3, **BARE).max_steps) == (7, 3)
+
+
+def test_data_that_runs_dry_does_not_spin_for_ever():
+    trainer = Trainer(max_steps=100, **BARE)
+    with pytest.warns(UserWarning, match="gave no batch"):
+        trainer.fit(Recorder(lambda: (batch for batch in fixed()), list))
+    assert trainer.global_step == 5

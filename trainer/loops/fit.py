@@ -179,6 +179,11 @@ class FitLoop:
             return self._leave_batches()
         item = feed.latest if takes_iterator else next(feed, None)
         if item is None:
+            if feed.fetched == 0 and facade.max_epochs == -1:
+                rank_zero_warn(
+                    "The training data gave no batch in this epoch. With no `max_epochs`, training stops here."
+                )
+                trainer.should_stop = True
             return self._leave_batches()
         self.step_before_batch, self.bookmark.cut = trainer.global_step, None
         facade.mark_last_batch(feed.done)
