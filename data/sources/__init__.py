@@ -4,7 +4,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from restrike.data.dali import DALIIterator
 from restrike.data.iterator import PipelineIterator
+from restrike.data.sources.dali import DALISource
 from restrike.data.sources.evaluation import EvaluationSource
 from restrike.data.sources.map_loader import MapLoaderSource
 from restrike.data.sources.parts import has_state, is_map_style
@@ -21,6 +23,8 @@ def training_source(loader: Any, name: str, shard: Shard, saved_kind: str | None
     """The most exact way to resume `loader`. `saved_kind` is what it was taken for in the run being resumed."""
     if isinstance(loader, PipelineIterator):
         return PipelineSource(loader, name, shard)
+    if isinstance(loader, DALIIterator):
+        return DALISource(loader, name)
     if is_torchdata(loader) and is_map_style(loader) and not has_state(loader.dataset):
         # Its own state would lose what its workers draw; it is used only if the user has loaded one.
         if (saved_kind == StatefulSource.kind) if saved_kind else (loader.next_iter_state is not None):

@@ -5,9 +5,11 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+from restrike.data.dali import DALIIterator
 from restrike.data.fingerprint import describe_change, fingerprint
 from restrike.data.iterator import PipelineIterator
 from restrike.data.sources.attributes import Attributes
+from restrike.data.sources.dali import dali_share
 from restrike.data.sources.parts import is_map_style
 from restrike.data.sources.pipeline import pipeline_share, step_rows
 from restrike.data.sources.protocol import ResumeWarning, Shard
@@ -36,6 +38,8 @@ class EvaluationSource:
         if isinstance(loader, PipelineIterator):
             self._loader = copy.copy(loader)  # as in training
             self._loader.prefetch_next_epoch = False
+        elif isinstance(loader, DALIIterator):
+            self._loader = loader._successor()
 
     def start(self, epoch: int, limit: int | None) -> None:
         if self._workers:
@@ -51,6 +55,8 @@ class EvaluationSource:
     def share(self, number: int) -> float:
         if isinstance(self._loader, PipelineIterator):
             return pipeline_share(self._loader, number * step_rows(self._loader))
+        if isinstance(self._loader, DALIIterator):
+            return dali_share(self._loader, number)
         return self._sharding.share(number) if self._sharding is not None else 1.0
 
     def state_dict(self, consumed: int) -> dict[str, Any]:
@@ -81,4 +87,6 @@ class EvaluationSource:
     def _listing(self) -> dict[str, int | str] | None:
         if isinstance(self._loader, PipelineIterator):
             return fingerprint(self._loader.pipeline.reader)
+        if isinstance(self._loader, DALIIterator):
+            return self._loader._facts.data
         return fingerprint(self._loader.dataset) if is_map_style(self._loader) else None

@@ -8,9 +8,14 @@ from restrike import _lightning, ranks
 from restrike._facade import shards_loaders
 from restrike._lightning import RunningStage, TrainerFn, pl
 from restrike.data import Pipeline, PipelineIterator
+from restrike.data.dali import DALIIterator, DALIPipeline
+from restrike.data.dali.ready_built import ReadyBuiltDALI, is_ready_built
 from restrike.data.sources import Shard, sharding
 from restrike.loops.steps import has_transfer_hooks
 from restrike.plugins import TrainingTypePlugin
+
+_Recipe = Pipeline | DALIPipeline
+_Iterator = PipelineIterator | DALIIterator
 
 
 def is_absent(loader: Any) -> bool:
@@ -24,6 +29,8 @@ def reshaped(trainer: pl.Trainer, loader: Any, stage: RunningStage, trainer_fn: 
     overfits = trainer_fn == TrainerFn.FITTING and trainer.overfit_batches > 0  # type: ignore[attr-defined]
     if overfits and isinstance(loader, Pipeline | PipelineIterator):
         loader = _recipe(loader).replace(shuffle=False)
+    elif overfits and isinstance(loader, DALIPipeline | DALIIterator):
+        _lightning.rank_zero_warn("overfit_batches cannot stop a DALI graph's shuffling. Turn it off in the reader.")
     loader = _sharded(trainer, loader, stage)
     hook_name = f"on_reset_{stage.dataloader_prefix}_dataloader"
     if hook := getattr(trainer.accelerator, hook_name, None) or getattr(trainer.strategy, hook_name, None):
@@ -45,8 +52,10 @@ def reshaped(trainer: pl.Trainer, loader: Any, stage: RunningStage, trainer_fn: 
 def _sharded(trainer: pl.Trainer, loader: Any, stage: RunningStage) -> Any:
     shard = ranks.shard_of(trainer) if shards_loaders(trainer) else Shard()
     training = stage == RunningStage.TRAINING
-    if isinstance(loader, Pipeline | PipelineIterator):
+    if isinstance(loader, _Recipe | _Iterator):
         return _own_iterator(trainer, loader, shard, training)
+    if is_ready_built(loader):
+        return ReadyBuiltDALI(loader, training=training, ranks=shard.count)
     if shard.count == 1 or not isinstance(trainer.strategy, TrainingTypePlugin):
         return loader  # a stock strategy shards in Lightning's way
     if stage == RunningStage.PREDICTING:
@@ -54,20 +63,21 @@ def _sharded(trainer: pl.Trainer, loader: Any, stage: RunningStage) -> Any:
     return sharding.sharded(loader, shard, training=training)
 
 
-def _own_iterator(
-    trainer: pl.Trainer, given: Pipeline | PipelineIterator, shard: Shard, training: bool
-) -> PipelineIterator:
+def _own_iterator(trainer: pl.Trainer, given: _Recipe | _Iterator, shard: Shard, training: bool) -> _Iterator:
     """Always a new one: the position of an iterator that the user holds is theirs."""
     options: dict[str, Any] = {"output": "torch", "device": None, "shard_id": shard.rank, "num_shards": shard.count}
-    if isinstance(given, PipelineIterator):
+    if isinstance(given, _Iterator):
         options.update(output=given.output, device=given.device)
         if given.num_shards > 1:
             options.update(shard_id=given.shard_id, num_shards=given.num_shards)
     device = trainer.strategy.root_device
     if device.type == "cuda" and options["output"] == "torch" and not has_transfer_hooks(trainer):
         options["device"] = options["device"] or device
-    return _recipe(given).iterator(**options, filler=training)
+    recipe = _recipe(given)
+    if isinstance(recipe, DALIPipeline) and recipe.last_batch == "fill" and not training:
+        recipe = recipe.replace(last_batch="partial")  # steps written for DALI know nothing of `index == -1`
+    return recipe.iterator(**options, filler=training)
 
 
-def _recipe(given: Pipeline | PipelineIterator) -> Pipeline:
-    return given.pipeline if isinstance(given, PipelineIterator) else given
+def _recipe(given: _Recipe | _Iterator) -> Any:
+    return given.pipeline if isinstance(given, _Iterator) else given

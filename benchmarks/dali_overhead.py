@@ -1,0 +1,69 @@
+"""The rate of `DALIPipeline` over that of DALI's own iterator, on the same graph.
+
+python benchmarks/dali_overhead.py PHOTOS    # a folder with one folder of JPEGs for each class
+"""
+
+import argparse
+import statistics
+import time
+from functools import partial
+
+from nvidia.dali import fn, pipeline_def
+from nvidia.dali.plugin.pytorch import DALIGenericIterator, LastBatchPolicy
+
+from restrike.data.dali import DALIPipeline
+
+
+@pipeline_def
+def training_graph(folder, decoder):
+    files, labels = fn.readers.file(file_root=folder, random_shuffle=True, pad_last_batch=True, name="Reader")
+    images = fn.resize(fn.decoders.image_random_crop(files, device=decoder), size=(224, 224))
+    return fn.crop_mirror_normalize(images, mean=[128.0], std=[64.0], mirror=fn.random.coin_flip()), labels
+
+
+def rate(make_iterator, epochs):
+    """Images a second, after an epoch of warm-up. The iterator is new, so that nothing else is prefetching."""
+    iterator = make_iterator()
+    rows(iterator)
+    start = time.perf_counter()
+    images = sum(rows(iterator) for _ in range(epochs))
+    seconds = time.perf_counter() - start
+    time.sleep(0.3)  # for its last prefetch to end
+    return images / seconds
+
+
+def rows(iterator):
+    return sum(len((batch[0] if isinstance(batch, list) else batch)["label"]) for batch in iterator)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder")
+    parser.add_argument("--batch-size", type=int, default=32)
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--decoder", choices=["cpu", "mixed"], default="cpu")
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--epochs", type=int, default=3, help="in each round")
+    options = parser.parse_args()
+
+    graph, names = partial(training_graph, options.folder, options.decoder), ["image", "label"]
+    settings = {"batch_size": options.batch_size, "num_threads": options.threads, "seed": 0}
+    same_epochs = {"reader_name": "Reader", "auto_reset": True, "last_batch_policy": LastBatchPolicy.PARTIAL}
+    contenders = {
+        "DALIGenericIterator": lambda: DALIGenericIterator(graph(**settings), names, **same_epochs),
+        "DALIPipeline": DALIPipeline(graph, names, **settings).iterator,
+    }
+    rates = {name: [] for name in contenders}
+    for number in range(options.rounds):
+        for name in sorted(contenders, reverse=bool(number % 2)):
+            rates[name].append(rate(contenders[name], options.epochs))
+    for name, measured in rates.items():
+        print(f"{name:20} {statistics.median(measured):8.0f} images/s")
+    ratios = [ours / theirs for theirs, ours in zip(*rates.values(), strict=True)]
+    print(
+        f"ratio {statistics.median(ratios):.3f} (median of {len(ratios)}, from {min(ratios):.3f} to {max(ratios):.3f})"
+    )
+
+
+if __name__ == "__main__":
+    main()

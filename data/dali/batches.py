@@ -1,0 +1,80 @@
+"""Turns DALI's outputs into a dict of torch, NumPy or JAX arrays that stay valid for as long as they are held."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from restrike.data.outputs import CONVERTERS, Layout
+
+
+def as_batch(
+    outputs: Mapping[str, Any],
+    index: np.ndarray,
+    ragged: Mapping[str, int | None],
+    *,
+    output: str,
+    device: Any,
+    reused: bool,
+) -> dict[str, Any]:
+    """Keeps as many rows as `index` has. `reused` says that DALI's executor will write to these buffers again."""
+    host: dict[str, Any] = {}
+    direct: dict[str, Any] = {}
+    for name, samples in outputs.items():
+        on_gpu = type(samples).__name__.endswith("GPU")
+        if name in ragged or not samples.is_dense_tensor():
+            if f"num_{name}" in outputs:
+                raise ValueError(f"output_map has 'num_{name}', which the counts of {name!r} need. Rename it.")
+            host[name], host[f"num_{name}"] = _padded(name, samples.as_cpu(), len(index), ragged.get(name))
+        elif output == "torch":
+            direct[name] = _first(_to_torch(samples.as_tensor(), device, reused), len(index))
+        elif on_gpu and output == "jax" and not isinstance(device, Layout):
+            direct[name] = _first(_to_jax(samples.as_tensor(), device, reused), len(index))
+        else:
+            array = np.from_dlpack((samples.as_cpu() if on_gpu else samples).as_tensor())[: len(index)]
+            host[name] = array.copy() if reused else array
+    converted = CONVERTERS[output]({**host, "index": index}, device)
+    if output == "torch" and device is not None:
+        converted = {name: tensor.to(device) for name, tensor in converted.items()}
+    return {**direct, **converted}
+
+
+def _first(array: Any, rows: int) -> Any:
+    return array if len(array) == rows else array[:rows]
+
+
+def _to_torch(tensor: Any, device: Any, reused: bool) -> Any:
+    import torch
+
+    shared = torch.from_dlpack(tensor)
+    result = shared.to(device or shared.device, copy=reused)
+    if reused and shared.is_cuda:
+        torch.cuda.current_stream(shared.device).synchronize()  # DALI does not wait for torch's stream
+    return result
+
+
+def _to_jax(tensor: Any, device: Any, reused: bool) -> Any:
+    import jax
+
+    array = jax.dlpack.from_dlpack(tensor, device=device)
+    return array.copy().block_until_ready() if reused else array
+
+
+def _padded(name: str, samples: Any, rows: int, length: int | None) -> tuple[np.ndarray, np.ndarray]:
+    """Signed integers, which are labels, are padded with -1, and all else with 0."""
+    arrays = [samples.at(row) for row in range(rows)]
+    shapes = {array.shape[1:] for array in arrays if array.size} or {arrays[0].shape[1:]}
+    if len(shapes) > 1 or arrays[0].ndim == 0:
+        raise ValueError(
+            f"The output {name!r} has samples of shapes {sorted({array.shape for array in arrays})[:3]}, and only "
+            "a first axis can be padded. Give them one shape in the graph, with fn.resize, fn.crop or fn.pad."
+        )
+    counts = np.array([len(array) for array in arrays], np.int64)
+    if length is not None and counts.max() > length:
+        raise ValueError(f"A sample has {counts.max()} rows of {name!r}, and ragged[{name!r}]={length}. Raise it.")
+    dtype = arrays[0].dtype
+    padded = np.full((rows, length or counts.max(), *shapes.pop()), -1 if dtype.kind == "i" else 0, dtype)
+    for row, array in zip(padded, arrays, strict=True):
+        if array.size:
+            row[: len(array)] = array
+    return padded, counts
