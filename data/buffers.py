@@ -64,5 +64,5 @@ def _give_back(pool: "weakref.ref[BufferPool]", block: mmap.mmap) -> None:
 
 
 def _aligned_in(memory: np.ndarray, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))  # `memory.ctypes.data` is several times slower
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory.data))  # faster than `memory.ctypes.data`
     return np.ndarray(shape, dtype, memory, -address % ALIGNMENT)

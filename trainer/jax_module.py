@@ -86,7 +86,7 @@ class JaxModule(pl.LightningModule):
         """As Lightning's, from a hook. A JAX scalar is waited for."""
         if isinstance(value, jax.core.Tracer):
             raise TypeError(f"self.log({name!r}, ...) cannot work inside jit. Return (loss, {{{name!r}: value}}).")
-        results = self._trainer and self._trainer._results
+        results = None if self._trainer is None else self._trainer._results
         if results is not None and results.batch is not None and results.batch_size is None:
             results.batch_size = rows_in(results.batch)  # Lightning can count the rows of tensors only
         super().log(name, value.item() if isinstance(value, jax.Array) else value, *args, **kwargs)

@@ -1,7 +1,6 @@
 """The pure functions that the plugin jits."""
 
 from collections.abc import Callable, Mapping
-from numbers import Real
 from typing import Any, NamedTuple
 
 import jax
@@ -77,7 +76,7 @@ def _measure(loss: Loss, params: Any, batch: Any, key: jax.Array | None) -> tupl
 
 
 def _mean(name: str, value: Any, real: jax.Array) -> jax.Array:
-    shape = jnp.shape(value) if isinstance(value, jax.Array | np.ndarray | Real) else None
+    shape = jnp.shape(value) if isinstance(value, jax.Array | np.ndarray | np.number | int | float) else None
     if shape not in ((), real.shape):
         given = f"a {type(value).__name__}" if shape is None else f"an array of shape {shape}"
         raise ValueError(f"`loss` gave {given} for {name!r}. Give a scalar, or one value for each of {len(real)} rows.")
