@@ -2,7 +2,7 @@
 
 Stop it at any time and run it again: it goes on from its last checkpoint, and ends with the same weights.
 
-    pip install "restrike[jax]" flax scikit-learn
+    pip install ".[jax]" flax scikit-learn
     python examples/flax_digits.py
 """
 

@@ -7,6 +7,7 @@ from torch.utils.data import BatchSampler, DataLoader
 
 from restrike._lightning import MisconfigurationException, length_or_none, rank_zero_warn
 from restrike.data import Pipeline, PipelineIterator
+from restrike.data.dali import DALIIterator, DALIPipeline
 from restrike.data.sources import has_state
 from restrike.data.sources.parts import is_map_style
 from restrike.data.sources.sharding import with_batches
@@ -27,7 +28,7 @@ def regrouped(loader: Any, layout: Layout, stage: str) -> Any:
         _check_poptorch_loader(loader, layout, stage)
         return _safe_from_rebuilding(loader, stage)
     training = stage == "train"
-    if isinstance(loader, Pipeline | PipelineIterator):
+    if isinstance(loader, Pipeline | PipelineIterator | DALIPipeline | DALIIterator):
         return _regrouped_pipeline(loader, layout, training)
     if not iterates_as_torch_does(loader) or loader.batch_sampler is None:
         kind = StatefulGroupedBatches if has_state(loader) else GroupedBatches
@@ -43,16 +44,15 @@ def _safe_from_rebuilding(loader: DataLoader[Any], stage: str) -> Any:
     return GroupedBatches(loader, 1, training=False) if stage == "predict" else loader
 
 
-def _regrouped_pipeline(given: Pipeline | PipelineIterator, layout: Layout, training: bool) -> Any:
-    pipeline = given.pipeline if isinstance(given, PipelineIterator) else given
-    assert pipeline.batch_size is not None
+def _regrouped_pipeline(given: Any, layout: Layout, training: bool) -> Any:
+    is_recipe = isinstance(given, Pipeline | DALIPipeline)
+    pipeline = given if is_recipe else given.pipeline
     if training:
-        _report_remainder(len(pipeline.reader), pipeline.batch_size, layout)
+        samples = len(pipeline.reader) if isinstance(pipeline, Pipeline) else pipeline.iterator().num_samples
+        _report_remainder(samples, pipeline.batch_size, layout)
     rows = pipeline.batch_size * layout.micro_batches
     pipeline = pipeline.replace(batch_size=rows, last_batch="drop" if training else "partial")
-    if isinstance(given, Pipeline):
-        return pipeline
-    return pipeline.iterator(given.output, given.shard_id, given.num_shards, given.device)
+    return pipeline if is_recipe else pipeline.iterator(given.output, given.shard_id, given.num_shards, given.device)
 
 
 def _with_larger_batches(loader: DataLoader[Any], layout: Layout, training: bool) -> DataLoader[Any]:

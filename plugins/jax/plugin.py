@@ -10,6 +10,7 @@ import optax
 
 from restrike._lightning import MisconfigurationException, pl
 from restrike.data import PipelineIterator
+from restrike.data.dali import DALIIterator
 from restrike.data.jax import DataIterator
 from restrike.plugins.jax import steps, trees
 from restrike.plugins.jax.batches import DataParallel
@@ -147,7 +148,7 @@ class JaxPlugin(TrainingTypePlugin, pl.strategies.SingleDeviceStrategy):
     def _without_torch(self, dataloader: Any) -> Any:
         if isinstance(dataloader, DataIterator):
             return dataloader._source
-        if isinstance(dataloader, PipelineIterator):
+        if isinstance(dataloader, PipelineIterator | DALIIterator):
             return dataloader.pipeline.iterator("numpy", dataloader.shard_id, dataloader.num_shards)
         return dataloader
 

@@ -13,6 +13,7 @@ from restrike._facade import LoopFacade, assembler_of, awaited_signals, mode_of
 from restrike._lightning import CombinedLoader, RunningStage, TrainerFn, pl
 from restrike.checkpoints.randomness import as_random_as, capture_randomness
 from restrike.data import Pipeline, PipelineIterator
+from restrike.data.dali import DALIIterator
 from restrike.data.sources import EvaluationSource, Source, training_source
 from restrike.data.sources.shield import Shield
 from restrike.loops.feed import Feed
@@ -128,6 +129,6 @@ def _lengths(trainer: pl.Trainer, loader: Sized, name: str, training: bool) -> l
 
 
 def _name(loader: Any, prefix: str, number: int | None) -> str:
-    kind = "Pipeline" if isinstance(loader, PipelineIterator) else type(loader).__name__
+    kind = type(loader.pipeline if isinstance(loader, PipelineIterator | DALIIterator) else loader).__name__
     over = f" over {type(loader.dataset).__name__}" if isinstance(loader, DataLoader) else ""
     return f"the {prefix} loader{'' if number is None else f' {number}'} ({kind}{over})"
