@@ -4,9 +4,11 @@ python benchmarks/dali_overhead.py PHOTOS    # a folder with one folder of JPEGs
 """
 
 import argparse
+import gc
 import statistics
 import time
 from functools import partial
+from itertools import chain, repeat
 
 from nvidia.dali import fn, pipeline_def
 from nvidia.dali.plugin.pytorch import DALIGenericIterator, LastBatchPolicy
@@ -22,18 +24,12 @@ def training_graph(folder, decoder):
 
 
 def rate(make_iterator, epochs):
-    """Images a second, after an epoch of warm-up. The iterator is new, so that nothing else is prefetching."""
-    iterator = make_iterator()
-    rows(iterator)
+    """Images a second after the first batch. Each run has a new iterator, so that nothing else is prefetching."""
+    batches = chain.from_iterable(repeat(make_iterator(), epochs))
+    next(batches)
     start = time.perf_counter()
-    images = sum(rows(iterator) for _ in range(epochs))
-    seconds = time.perf_counter() - start
-    time.sleep(0.3)  # for its last prefetch to end
-    return images / seconds
-
-
-def rows(iterator):
-    return sum(len((batch[0] if isinstance(batch, list) else batch)["label"]) for batch in iterator)
+    images = sum(len((batch[0] if isinstance(batch, list) else batch)["label"]) for batch in batches)
+    return images / (time.perf_counter() - start)
 
 
 def main():
@@ -42,8 +38,8 @@ def main():
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--decoder", choices=["cpu", "mixed"], default="cpu")
-    parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--epochs", type=int, default=3, help="in each round")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--epochs", type=int, default=2, help="in each round")
     options = parser.parse_args()
 
     graph, names = partial(training_graph, options.folder, options.decoder), ["image", "label"]
@@ -53,10 +49,14 @@ def main():
         "DALIGenericIterator": lambda: DALIGenericIterator(graph(**settings), names, **same_epochs),
         "DALIPipeline": DALIPipeline(graph, names, **settings).iterator,
     }
+    for make_iterator in contenders.values():
+        rate(make_iterator, 1)  # warm-up
+        gc.collect()
     rates = {name: [] for name in contenders}
     for number in range(options.rounds):
         for name in sorted(contenders, reverse=bool(number % 2)):
             rates[name].append(rate(contenders[name], options.epochs))
+            gc.collect()  # which stops its threads
     for name, measured in rates.items():
         print(f"{name:20} {statistics.median(measured):8.0f} images/s")
     ratios = [ours / theirs for theirs, ours in zip(*rates.values(), strict=True)]

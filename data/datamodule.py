@@ -4,13 +4,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from restrike._lightning import pl
+from restrike.data.dali import DALIPipeline
 from restrike.data.pipeline import Pipeline
 
-Pipelines = Pipeline | Sequence[Pipeline] | Mapping[str, Pipeline]
+_Recipe = Pipeline | DALIPipeline
+Pipelines = _Recipe | Sequence[_Recipe] | Mapping[str, _Recipe]
 
 
 class PipelineDataModule(pl.LightningDataModule):
-    """Feeds a trainer from pipelines. Each stage takes one `Pipeline`, or a list or dict of them.
+    """Feeds a trainer from pipelines. Each stage takes one `Pipeline` or `DALIPipeline`, or a list or dict of them.
 
     Pass them in, or subclass and override `train_pipeline` and its siblings, which run after `setup`:
 
@@ -61,7 +63,7 @@ class PipelineDataModule(pl.LightningDataModule):
 
 
 def _iterators(pipelines: Any, stage: str) -> Any:
-    if isinstance(pipelines, Pipeline):
+    if isinstance(pipelines, _Recipe):
         return pipelines.iterator()
     if isinstance(pipelines, Mapping):
         return {name: _iterators(pipeline, stage) for name, pipeline in pipelines.items()}

@@ -10,6 +10,7 @@ import numpy as np
 from restrike.data.dali.epochs import Epochs
 from restrike.data.dali.graph import Graph
 from restrike.data.fingerprint import Fingerprint
+from restrike.data.outputs import Layout
 from restrike.data.threads import default_threads
 
 if TYPE_CHECKING:
@@ -43,6 +44,11 @@ def build_and_survey(iterator: "DALIIterator", first_epoch: int) -> tuple[Any, F
         )
     epochs = _epochs(iterator, _built(pipe))
     ragged = {**{recipe.output_map[place]: None for place in graph.annotations()}, **recipe.ragged}
+    if isinstance(iterator.device, Layout) and iterator.num_shards > 1 and None in ragged.values():
+        raise ValueError(
+            f"Each process would pad {list(ragged)} to another length, and a global array has one shape. "
+            "Give each its length in ragged={name: length}."
+        )
     layout = {
         "num_shards": iterator.num_shards,
         "shard_id": iterator.shard_id,

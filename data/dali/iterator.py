@@ -38,14 +38,7 @@ class DALIIterator:
     """Yields one shard's batches, with the epochs of a `PipelineIterator`. Made by `DALIPipeline.iterator`."""
 
     def __init__(
-        self,
-        pipeline: "DALIPipeline",
-        output: str = "torch",
-        shard_id: int = 0,
-        num_shards: int = 1,
-        device: Any = None,
-        *,
-        filler: bool = False,
+        self, pipeline: "DALIPipeline", output: str, shard_id: int, num_shards: int, device: Any, filler: bool
     ) -> None:
         if pipeline.batch_size is None:
             raise ValueError("This DALIPipeline has no batch_size. Pass one, or use pipeline.replace(batch_size=...).")

@@ -10,11 +10,12 @@ import jax
 from jax.sharding import Sharding, SingleDeviceSharding
 
 from restrike.data import checks
+from restrike.data.dali import DALIPipeline
 from restrike.data.jax.iterators import DataIterator, PeekableDataIterator
 from restrike.data.jax.layouts import FieldLayout, GlobalLayout, PmapLayout
 from restrike.data.pipeline import Pipeline
 
-Recipe = Callable[..., Pipeline]
+Recipe = Callable[..., Pipeline | DALIPipeline]
 Shardings = Sharding | Mapping[str, Sharding]
 
 _OVERRIDES = ("batch_size", "num_threads", "seed")
@@ -44,7 +45,7 @@ class _Outputs:
                     "NamedSharding(mesh, PartitionSpec('batch')), or a dict with one for each field."
                 )
 
-    def iterator(self, pipeline: Pipeline, device_id: int | None) -> Any:
+    def iterator(self, pipeline: Pipeline | DALIPipeline, device_id: int | None) -> Any:
         if (batch_size := pipeline.batch_size) is None:
             raise ValueError("The pipeline has no batch_size. Pass batch_size=... in this call, or to Pipeline(...).")
         layout = self._layout(batch_size, device_id)
@@ -89,7 +90,10 @@ class _Decorator:
             pipeline = recipe(*args, **passed_on)
             if not (hasattr(pipeline, "iterator") and hasattr(pipeline, "replace")):
                 name = getattr(recipe, "__name__", "The decorated function")
-                raise TypeError(f"{name} returned a {type(pipeline).__name__}. Return a Pipeline.")
+                raise TypeError(
+                    f"{name} returned a {type(pipeline).__name__}. Return a Pipeline. For a DALI graph, return "
+                    "restrike.data.dali.DALIPipeline(graph, output_map=[...])."
+                )
             pipeline = pipeline.replace(**{name: kwargs[name] for name in _OVERRIDES if kwargs.get(name) is not None})
             source = self.outputs.iterator(pipeline, kwargs.get("device_id"))
             return self.kind(source, self.outputs.output_map, kwargs.get("checkpoints"))

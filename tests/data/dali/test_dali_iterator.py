@@ -264,6 +264,15 @@ def test_the_jax_decorators_shard_and_resume(samples, kind):
         assert [b for epoch in epochs(resumed, 2) for b in epoch][: 4 - done] == [b for b, *_ in run[done:]]
 
 
+def test_the_jax_decorators_point_from_a_bare_graph_to_dali_pipeline(samples):
+    data = samples(4)
+    pytest.importorskip("jax")
+    from restrike.data.jax import data_iterator
+
+    with pytest.raises(TypeError, match=r"DALIPipeline\(graph"):
+        data_iterator(data.file_graph())(data.root, batch_size=2)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dynamic", [True, False])
 @pytest.mark.parametrize("output", ["torch", "jax"])

@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 import torch
 
-from restrike import ResumeWarning, Trainer
+from restrike import LightningModule, ResumeWarning, Trainer
 from restrike.data import PipelineDataModule
 from restrike.data.dali import DALIPipeline
 from restrike.data.sources import ResumeError
 from restrike.plugins import IPUPlugin, SingleDevicePlugin
+from support.loaders import Wrapper
 from support.ranks import ddp, on_ranks
 from support.runs import BARE, Recorder, assert_resumes_from_everywhere, run
 from support.runs import samples as trained_on
@@ -34,6 +35,20 @@ class Model(Recorder):
         if not self.trainer.training:
             self.evaluated += ids.tolist()
         return {"x": x, "y": ids % 2, "index": ids}
+
+
+class MeanId(LightningModule):
+    """Each step lowers its weight by the mean id of the step's samples."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(()))
+
+    def training_step(self, batch, batch_idx):
+        return (self.weight * batch["id"]).mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=1)
 
 
 def resumes_mid_epoch_and_at_the_last_batch(make_module, folder, **options):
@@ -70,6 +85,8 @@ def test_two_ranks_resume_and_see_each_sample_once(samples, tmp_path):
             folder = tmp_path / make.__name__
             unbroken = resumes_mid_epoch_and_at_the_last_batch(model, folder, num_sanity_val_steps=0, **ddp(2))
             seen.append([set(trained_on(unbroken.trace, epoch)) for epoch in (0, 1)] + [unbroken.module.evaluated])
+        Trainer(max_epochs=1, **BARE, **ddp(2)).fit(module := MeanId(), data.file(batch_size=3))
+        assert module.weight.item() == pytest.approx(-np.mean(range(6)) - 6)
         shard = (torch.distributed.get_rank(), 2)
         model = partial(Model, partial(data.ready_built, reader=SHUFFLED, shard=shard, batch_size=2))
         unbroken = run(model, tmp_path / "ready", hooks=["on_train_batch_end"], **ddp(2))
@@ -118,7 +135,7 @@ def test_a_jax_module_trains_and_resumes(samples, tmp_path):
             return optax.sgd(0.5)
 
     def fit(steps, resume=None):
-        module, trainer = Mean(), Trainer(max_steps=steps, **BARE)
+        module, trainer = Mean(), Trainer(max_steps=steps, devices=1, **BARE)
         trainer.fit(module, pipeline, ckpt_path=resume)
         trainer.save_checkpoint(tmp_path / f"{steps}.ckpt")
         return module.params["mean"].tolist()
@@ -199,17 +216,6 @@ def test_a_ready_built_iterator_that_drifts_in_evaluation_is_named(samples):
         Trainer(**BARE).validate(model, verbose=False)
 
 
-class Wrapper:
-    def __init__(self, loader):
-        self.loader = loader
-
-    def __len__(self):
-        return len(self.loader)
-
-    def __iter__(self):
-        yield from self.loader
-
-
 def test_what_a_reset_hook_returns_resumes(samples, tmp_path):
     class Wrapping(SingleDevicePlugin):
         def on_reset_train_dataloader(self, dataloader):
@@ -221,8 +227,6 @@ def test_what_a_reset_hook_returns_resumes(samples, tmp_path):
 
 @pytest.mark.parametrize("ready_built", [False, True])
 def test_the_ipu_plugin_regroups_batches(samples, tmp_path, ready_built):
-    from restrike import LightningModule
-
     class Sums(LightningModule):
         def __init__(self):
             super().__init__()
