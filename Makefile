@@ -26,6 +26,8 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/resume_cost.py
 	$(BIN)/python benchmarks/step_cost.py
+	$(BIN)/python benchmarks/jax_step.py
+	$(BIN)/python benchmarks/kill_anywhere.py
 
 clean:
 	rm -rf $(VENV) $(VENV)-oldest build dist *.egg-info

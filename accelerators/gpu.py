@@ -7,8 +7,9 @@ from restrike.accelerators.accelerator import Accelerator
 class GPUAccelerator(Accelerator, pl.accelerators.CUDAAccelerator):
     """NVIDIA GPUs, through CUDA."""
 
-    def get_random_state(self, device: torch.device) -> torch.Tensor:
-        return torch.cuda.get_rng_state(device)
+    def get_random_state(self, device: torch.device) -> torch.Tensor | None:
+        # Asking must not start CUDA in a process that may yet fork its ranks.
+        return torch.cuda.get_rng_state(device) if torch.cuda.is_initialized() else None
 
     def set_random_state(self, state: torch.Tensor, device: torch.device) -> None:
         torch.cuda.set_rng_state(state, device)

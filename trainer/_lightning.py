@@ -47,6 +47,7 @@ process_loader = _data._process_dataloader
 limited_batches = _data._parse_num_batches
 set_sampler_epoch = _data._set_sampler_epoch
 unflatten = pl.utilities.combined_loader.tree_unflatten
+advise_on_workers = _data._worker_check
 add_worker_seeding = _data._auto_add_worker_init_fn
 length_or_none = pl.utilities.data.sized_len
 IndexRecorder = pl.overrides.distributed._IndexBatchSamplerWrapper

@@ -74,7 +74,7 @@ class Attributes:
                 if not name.startswith("__")
                 and value is not samples
                 and not isinstance(value, bool | None)
-                and not (isinstance(part.owner, Dataset) and getattr(value, "ndim", 0) > 1)  # a stream's samples
+                and not (isinstance(part.owner, Dataset) and _is_table(value))  # a stream's samples
                 and _size(value) <= MAX_BYTES
             }
             weakref.finalize(part.owner, _first_values.pop, id(part.owner))
@@ -103,6 +103,10 @@ def _generators_of(part: Part) -> list[tuple[str, Any]]:
     return [(name, value) for name, value in vars(part.owner).items() if generators.is_generator(value)]
 
 
+def _is_table(value: Any) -> bool:
+    return isinstance(value, np.ndarray | torch.Tensor) and value.ndim > 1
+
+
 def _is_flat(value: Any) -> bool:
     return type(value) in (list, tuple, set) and set(map(type, value)) <= _SCALARS
 
@@ -124,7 +128,7 @@ def _size(value: Any, depth: int = 4) -> float:
     total = 0.0
     for member in (list(value), *value.values()) if isinstance(value, dict) else value:
         # Tables inside a container are samples or ready-made batches.
-        total += 64 + _size(member, depth - 1) if getattr(member, "ndim", 0) <= 1 else float("inf")
+        total += 64 + _size(member, depth - 1) if not _is_table(member) else float("inf")
         if total > MAX_BYTES:
             break
     return total

@@ -28,6 +28,7 @@ ROOT = Path(__file__).parents[2]
         ("process_loader", ["trainer", "trainer_fn", "stage", "dataloader"]),
         ("limited_batches", ["stage", "length", "limit_batches"]),
         ("set_sampler_epoch", ["dataloader", "epoch"]),
+        ("advise_on_workers", ["trainer", "dataloader", "name"]),
         ("add_worker_seeding", ["dataloader", "rank"]),
         ("prepare_for_backward", ["model", "output"]),
         ("flags_from_environment", ["cls", "template"]),

@@ -45,6 +45,7 @@ def reshaped(trainer: pl.Trainer, loader: Any, stage: RunningStage, trainer_fn: 
     if stage == RunningStage.PREDICTING and loader.batch_sampler is not None:
         loader = sharding.with_batches(loader, _lightning.IndexRecorder(loader.batch_sampler))  # type: ignore[arg-type]
     loader = trainer.strategy.process_dataloader(loader)
+    _lightning.advise_on_workers(trainer, loader, f"{stage.dataloader_prefix}_dataloader")
     _lightning.add_worker_seeding(loader, trainer.global_rank)
     return loader
 
