@@ -1,6 +1,7 @@
 """A module whose parameters, loss and optimizer are JAX's, and whose hooks are Lightning's."""
 
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -58,12 +59,21 @@ class JaxModule(pl.LightningModule):
         key = jax.random.key(0) if key is None else key
         self._key_data, self._key_impl = jax.random.key_data(key), jax.random.key_impl(key)
         self._reports: _RunOfReports | None = None
+        self._is_traced = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         for step, instead in _INSTEAD.items():
             if step in vars(cls):
                 raise TypeError(f"{cls.__name__} defines `{step}`, which a JaxModule never calls. Define `{instead}`.")
+
+    @property
+    def current_epoch(self) -> int:
+        return self._unless_traced("current_epoch", super().current_epoch)
+
+    @property
+    def global_step(self) -> int:
+        return self._unless_traced("global_step", super().global_step)
 
     def loss(self, params: Any, batch: Any, key: jax.Array | None) -> Any:
         """The loss, or `(loss, metrics)`, or `(loss, metrics, new entries of params)`. It is jitted.
@@ -90,6 +100,21 @@ class JaxModule(pl.LightningModule):
         if results is not None and results.batch is not None and results.batch_size is None:
             results.batch_size = rows_in(results.batch)  # Lightning can count the rows of tensors only
         super().log(name, value.item() if isinstance(value, jax.Array) else value, *args, **kwargs)
+
+    def _trace(self, function: Callable[..., Any], *args: Any) -> Any:
+        self._is_traced = True
+        try:
+            return function(*args)
+        finally:
+            self._is_traced = False
+
+    def _unless_traced(self, name: str, counter: int) -> int:
+        if self._is_traced:  # a resumed run would compile in another value than the unbroken one
+            raise TypeError(
+                f"self.{name} cannot work inside jit, where it would stay {counter} for good. Put it in the batch: "
+                f"return {{**batch, {name!r}: self.{name}}} from `on_before_batch_transfer`."
+            )
+        return counter
 
     def _choose_plugin(self, trainer: "Trainer") -> None:
         self._reports = None
@@ -142,7 +167,7 @@ class _RunOfReports:
     """The values of consecutive steps, which the devices may still be computing."""
 
     def __init__(self, stage: str, first: Report) -> None:
-        self._stage, self._names, self._packed = stage, first.values.keys(), [first.packed]
+        self._stage, self._names, self._packed = stage, set(first.values), [first.packed]
         self._open_until = time.monotonic() + _RUN_SECONDS
 
     def extend(self, report: Report) -> bool:

@@ -1,6 +1,6 @@
 """Runs a `JaxModule`: one process, one jitted step, and each batch split among the devices."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from functools import cached_property, partial
 from typing import Any
@@ -12,6 +12,7 @@ from restrike._lightning import MisconfigurationException, pl
 from restrike.data import PipelineIterator
 from restrike.data.dali import DALIIterator
 from restrike.data.jax import DataIterator
+from restrike.data.jax.layouts import PmapLayout
 from restrike.plugins.jax import steps, trees
 from restrike.plugins.jax.batches import DataParallel
 from restrike.plugins.training_type import StepResult, TrainingTypePlugin
@@ -57,10 +58,11 @@ class JaxPlugin(TrainingTypePlugin, pl.strategies.SingleDeviceStrategy):
             )
         super().setup_environment()
         # Jitted anew for each run, since the module's attributes are baked in when it is traced.
-        self._evaluate = jax.jit(partial(steps.evaluation_step, self._module.loss), out_shardings=self._layout.whole)
+        self._evaluate = jax.jit(partial(steps.evaluation_step, self._loss), out_shardings=self._layout.whole)
         self._predict = jax.jit(lambda params, batch: self._module(params, batch))
 
     def setup_optimizers(self, trainer: pl.Trainer) -> None:
+        _refuse_arrays_in(self._module.hparams)
         optimizer = self._module.configure_optimizers()
         if not isinstance(optimizer, optax.GradientTransformation):
             raise TypeError(
@@ -71,7 +73,7 @@ class JaxPlugin(TrainingTypePlugin, pl.strategies.SingleDeviceStrategy):
         self._gradients = None
         self._module._key_data = trees.own_copy(self._module._key_data, self._layout.whole)
         self._train = jax.jit(
-            partial(steps.train_step, self._module.loss, optimizer, _clipping(trainer), self._module._key_impl),
+            partial(steps.train_step, self._loss, optimizer, _clipping(trainer), self._module._key_impl),
             static_argnums=(2, 3),
             donate_argnums=0,
             out_shardings=self._layout.whole,
@@ -135,6 +137,10 @@ class JaxPlugin(TrainingTypePlugin, pl.strategies.SingleDeviceStrategy):
     def _module(self) -> Any:
         return self.lightning_module
 
+    @property
+    def _loss(self) -> steps.Loss:
+        return partial(self._module._trace, self._module.loss)
+
     @cached_property
     def _layout(self) -> DataParallel:
         return DataParallel(self.devices or jax.local_devices())
@@ -147,6 +153,11 @@ class JaxPlugin(TrainingTypePlugin, pl.strategies.SingleDeviceStrategy):
 
     def _without_torch(self, dataloader: Any) -> Any:
         if isinstance(dataloader, DataIterator):
+            if isinstance(dataloader._source.device, PmapLayout):
+                raise ValueError(
+                    "An iterator with devices= gives pmap's layout, in which the Trainer would count devices as rows "
+                    "and filled rows as real. Leave devices= out: JaxPlugin splits each batch itself."
+                )
             return dataloader._source
         if isinstance(dataloader, PipelineIterator | DALIIterator):
             return dataloader.pipeline.iterator("numpy", dataloader.shard_id, dataloader.num_shards)
@@ -167,6 +178,19 @@ class JaxPlugin(TrainingTypePlugin, pl.strategies.SingleDeviceStrategy):
                 "or start a new run from its weights: YourModule.load_from_checkpoint(path)."
             )
         return trees.own_copy(trees.from_tensors(saved, like, part), self._layout.whole)
+
+
+def _refuse_arrays_in(hyperparameters: Mapping[str, Any]) -> None:
+    names = [
+        name
+        for name, value in hyperparameters.items()
+        if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
+    ]
+    if names:
+        raise TypeError(
+            f"The hyperparameters {names} hold JAX arrays, so no checkpoint would load under weights_only=True. "
+            f"Leave them out: self.save_hyperparameters(ignore={names})."
+        )
 
 
 def _clipping(trainer: pl.Trainer) -> optax.GradientTransformation:

@@ -1,4 +1,6 @@
+import copy
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -53,6 +55,15 @@ class Line(JaxModule):
 
     def configure_optimizers(self):
         return self.optimizer
+
+
+class Remembering(JaxModule):
+    def __init__(self, params, rate=0.1):
+        super().__init__(params)
+        self.save_hyperparameters()
+
+    def configure_optimizers(self):
+        return optax.sgd(self.hparams.rate)
 
 
 class Traced(Line):
@@ -269,6 +280,10 @@ def test_gradient_clipping(algorithm, clip):
         (lambda: fit(Line(loss=lambda *_: (1.0, {}, {"stats": 0})), rows()), r"new entries \['stats'\]"),
         (lambda: fit(line := Line(loss=lambda p, *_: line.log("b", p["b"])), rows()), "cannot work inside jit"),
         (lambda: fit(Line(), DataLoader([{"id": 2**40}])), "'id' holds int64 values"),
+        (lambda: fit(line := Line(loss=lambda *_: line.current_epoch), rows()), "current_epoch cannot work inside"),
+        (lambda: fit(line := Line(loss=lambda *_: line.global_step), rows()), "global_step cannot work inside"),
+        (lambda: fit(Line(), data_iterator(rows, devices=jax.devices("cpu"))()), "pmap's layout"),
+        (lambda: fit(Remembering(first_params()), rows()), r"ignore=\['params'\]"),
         (lambda: Line(params={"w": torch.ones(3)}), r"params\.w is a Tensor"),
         (lambda: JaxModule({}, key=0), r"Pass jax\.random\.key"),
         (lambda: JaxPlugin(devices=2), r"Trainer\(devices=2\)"),
@@ -286,6 +301,22 @@ def test_a_finished_run_that_is_resumed_and_saved_again_keeps_its_optimizer(tmp_
     fit(Line(), rows(8), max_epochs=1, resume_from_checkpoint="first.ckpt").save_checkpoint("again.ckpt")
     fit(module := Line(), rows(8), resume_from_checkpoint="again.ckpt")
     assert plain(module.params) == plain(by_hand(rows(8))[0])
+
+
+def test_a_counter_reaches_the_loss_in_the_batch():
+    class Annealed(Line):
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            return {**batch, "current_epoch": self.current_epoch}
+
+    module = Annealed(loss=lambda params, batch, key: (params["b"], {"epoch": batch["current_epoch"]}))
+    assert fit(module, rows(4), max_epochs=3).callback_metrics["train_epoch_step"] == 2
+
+
+def test_a_trained_module_can_be_copied_and_pickled():
+    fit(module := Line(), rows(4))
+    module.optimizer = module.trainer = None  # optax's closures cannot be pickled
+    for twin in (copy.deepcopy(module), pickle.loads(pickle.dumps(module))):
+        assert plain(twin.params) == plain(module.params)
 
 
 def test_torch_users_do_not_import_jax():
