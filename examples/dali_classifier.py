@@ -2,7 +2,7 @@
 
 Stop it at any time and run it again: it goes on from its last checkpoint, with the same crops and flips.
 
-    pip install "restrike[dali]"
+    pip install ".[dali]"
     python examples/dali_classifier.py PHOTOS
 """
 
