@@ -22,7 +22,8 @@ def as_batch(
     direct: dict[str, Any] = {}
     for name, samples in outputs.items():
         on_gpu = type(samples).__name__.endswith("GPU")
-        if name in ragged or not samples.is_dense_tensor():
+        # A scalar, such as a count of boxes, has no axis to pad.
+        if (name in ragged and samples.shape()[0]) or not samples.is_dense_tensor():
             if f"num_{name}" in outputs:
                 raise ValueError(f"output_map has 'num_{name}', which the counts of {name!r} need. Rename it.")
             host[name], host[f"num_{name}"] = _padded(name, samples.as_cpu(), len(index), ragged.get(name))

@@ -78,7 +78,7 @@ def _defined(iterator: "DALIIterator", first_epoch: int, checkpoint: bytes | Non
         raise TypeError(f"graph returned a {type(pipe).__name__} with no outputs. Pass a @pipeline_def function.")
     graph = Graph(pipe)
     graph.insist_on(settings)
-    graph.align_epochs(order_seed)
+    graph.align_epochs(order_seed, lambda seed: _mixed(seed, first_epoch) if first_epoch else seed)
     return pipe, graph
 
 

@@ -1,7 +1,9 @@
 """Looks into a DALI pipeline that is defined but not yet built, which takes DALI's private names."""
 
+import functools
 import hashlib
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -25,14 +27,19 @@ class Graph:
         for name, value in settings.items():
             setattr(self._pipe, _SETTINGS[name], value)
 
-    def align_epochs(self, order_seed: int) -> None:
-        """Makes each reader pad its epoch to whole batches. Otherwise a batch holds the end of one and the next."""
+    def align_epochs(self, order_seed: int, reseed: Callable[[int], int]) -> None:
+        """Makes each reader pad its epoch to whole batches. Otherwise a batch holds the end of one and the next.
+
+        A reader's own seeds go through `reseed`, or a graph that is built anew would repeat its first epoch.
+        """
         for op in self.readers.values():
             arguments = {**_arguments(op), "pad_last_batch": True}
+            for name in ("seed", "shuffle_after_epoch_seed"):
+                if arguments.get(name, -1) >= 0:
+                    arguments[name] = reseed(int(arguments[name]))
             if arguments.get("shuffle_after_epoch") and _takes(op, "shuffle_after_epoch_seed"):
                 arguments.setdefault("shuffle_after_epoch_seed", order_seed)  # by default it ignores every seed
-            # A spec refuses a second value for an argument, so it is made anew.
-            spec = type(op._op)(device=op._op.device, **arguments).spec.copy()
+            spec = _spec_with(op, arguments)
             spec.AddArg("preserve_name", True)
             for node in op.outputs:
                 spec.AddOutput(node.name, node.device)
@@ -76,6 +83,18 @@ def _takes(op: Any, argument: str) -> bool:
 
 def _arguments(op: Any) -> dict[str, Any]:
     return {name: value for name, value in op._op._init_args.items() if value is not None}
+
+
+def _spec_with(op: Any, arguments: dict[str, Any]) -> Any:
+    """A spec refuses a second value for an argument, so it is made anew."""
+    make = functools.partial(type(op._op), device=op._op.device, **arguments)
+    features = getattr(op._op, "_features", None)  # a TFRecord reader keeps these apart from its other arguments
+    if features is None:
+        return make().spec.copy()
+    spec = make(features=features).spec.copy()
+    spec.AddArg("feature_names", list(features))
+    spec.AddArg("features", list(features.values()))
+    return spec
 
 
 def _is_annotation(node: Any) -> bool:

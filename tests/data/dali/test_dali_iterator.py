@@ -1,6 +1,7 @@
 import json
 import pickle
 import shutil
+import struct
 import subprocess
 import sys
 from functools import partial
@@ -180,6 +181,57 @@ def test_an_external_function_resumes_from_every_batch(output):
         resumed = external(six_numbers).iterator(output)
         resumed.load_state_dict(state)
         assert [b for epoch in epochs(resumed, 3) for b in epoch][: 9 - done] == [b for b, _ in run[done:]]
+
+
+def test_a_tfrecord_reader_has_whole_epochs_and_resumes(tmp_path):
+    from nvidia.dali import tfrecord
+
+    def field(number, content):
+        return bytes([number << 3 | 2, len(content)]) + content
+
+    records = []
+    for number in range(5):
+        example = field(1, field(1, field(1, b"id") + field(2, field(3, field(1, bytes([number]))))))
+        records.append(struct.pack("<QI", len(example), 0) + example + bytes(4))
+    (tmp_path / "records").write_bytes(b"".join(records))
+    (tmp_path / "index").write_text("".join(f"{n * len(each)} {len(each)}\n" for n, each in enumerate(records)))
+
+    @dali.pipeline_def
+    def graph():
+        features = {name: tfrecord.FixedLenFeature([1], tfrecord.int64, -1) for name in ("absent", "id")}
+        paths = {"path": str(tmp_path / "records"), "index_path": str(tmp_path / "index")}
+        return fn.readers.tfrecord(**paths, features=features)["id"]
+
+    pipeline = DALIPipeline(graph, ["id"], batch_size=2, num_threads=1)
+    saved, resumed = pipeline.iterator(), pipeline.iterator()
+    next(saved)
+    resumed.load_state_dict(saved.state_dict())
+    assert [ids(epoch) for epoch in epochs(resumed, 2)] == [[2, 3, 4], [0, 1, 2, 3, 4]]
+
+
+def test_a_scalar_made_from_coco_annotations_is_not_padded(samples):
+    root = samples(3).root
+
+    @dali.pipeline_def
+    def graph():
+        return fn.readers.coco(file_root=str(root), annotations_file=str(root / "annotations.json"))[1].shape()[0]
+
+    (batch,) = DALIPipeline(graph, ["count"], batch_size=3, num_threads=1)
+    assert plain(batch) == {"count": [0, 1, 2], "index": [0, 1, 2]}
+
+
+@pytest.mark.parametrize("order", [{"random_shuffle": True, "seed": 3}, {**SHUFFLED, "shuffle_after_epoch_seed": 3}])
+def test_a_reader_with_its_own_seed_does_not_repeat_an_epoch_when_built_anew(samples, order):
+    pipeline = samples(9).file(order, batch_size=3)
+    iterator, resumed, orders = pipeline.iterator(), pipeline.iterator(), set()
+    for epoch in range(3):
+        iterator.seek(epoch)
+        first = plain(next(iterator))
+        resumed.load_state_dict(iterator.state_dict())
+        (rest,) = epochs(iterator, 1)
+        assert epochs(resumed, 1) == [rest]
+        orders.add(tuple(ids([first, *rest])))
+    assert len(orders) == 3
 
 
 def test_a_source_that_dali_cannot_restore_is_named():
