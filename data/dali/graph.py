@@ -87,7 +87,8 @@ def _arguments(op: Any) -> dict[str, Any]:
 
 def _spec_with(op: Any, arguments: dict[str, Any]) -> Any:
     """A spec refuses a second value for an argument, so it is made anew."""
-    make = functools.partial(type(op._op), device=op._op.device, **arguments)
+    reader_class: Callable[..., Any] = type(op._op)
+    make = functools.partial(reader_class, device=op._op.device, **arguments)
     features = getattr(op._op, "_features", None)  # a TFRecord reader keeps these apart from its other arguments
     if features is None:
         return make().spec.copy()
