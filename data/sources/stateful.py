@@ -2,7 +2,9 @@
 
 import copy
 import warnings
+from collections import deque
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -40,7 +42,7 @@ class StatefulSource:
 
     def start(self, epoch: int, limit: int | None) -> None:
         if self._restored:
-            self._reopen()
+            self._redo_finished_pass()
         self._epoch, self._limit, self._position = epoch, limit, 0
         self._stream, self._snapshots = None, {}
         self._origin, self._order_at_start = random_state.capture(), self._order.capture()
@@ -117,6 +119,13 @@ class StatefulSource:
                 with self._stream or random_state.Stream(random_state.capture()):
                     next(self._iterator, None)
         self._restored = False
+
+    def _redo_finished_pass(self) -> None:
+        passes = self._sharding.shard_passes if self._sharding is not None else 0
+        self._reopen()
+        # torchdata skips lazily, so nothing has run the sampler yet, and the next epoch would repeat this order.
+        if self._sharding is not None and self._sharding.shard_passes == passes:
+            deque(islice(self._sharding, self._position), maxlen=0)
 
     def _snapshot(self) -> dict[str, Any]:
         with random_state.Stream(random_state.capture()):  # torchdata draws a seed if it has no iterator yet
