@@ -114,6 +114,20 @@ def test_a_damaged_file_is_refused_by_name_or_is_harmless(intact, where, cut):
         assert not cut and repr(loaded) == repr(load(intact))
 
 
+def test_no_single_damaged_byte_goes_unnoticed(tmp_path):
+    path, files = tmp_path / "small.ckpt", Trainer(**BARE).strategy.checkpoint_io
+    files.save_checkpoint({"weights": torch.arange(5)}, path)
+    content = path.read_bytes()
+    for at, byte in enumerate(content):
+        path.write_bytes(content[:at] + bytes([byte ^ 0xFF]) + content[at + 1 :])
+        try:
+            loaded = files.load_checkpoint(path)
+        except ResumeError as error:
+            assert str(error).startswith(f"{path} is damaged")
+        else:
+            assert loaded["weights"].tolist() == [0, 1, 2, 3, 4], at
+
+
 def test_damaged_weights_are_refused_by_every_entry_point(intact, tmp_path):
     (path := tmp_path / "bad.ckpt").write_bytes(intact.read_bytes())
     damage(path)

@@ -57,6 +57,15 @@ def press_ctrl_c_twice():
         os.kill(os.getpid(), signal.SIGINT)
 
 
+@pytest.fixture
+def ctrl_c_is_heard():
+    """A shell starts its background jobs with SIGINT ignored."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
+@pytest.mark.usefixtures("ctrl_c_is_heard")
 @pytest.mark.parametrize("hook", ["training_step", "validation_step"])
 @pytest.mark.parametrize(
     ("trouble", "error"), [(lambda: None, None), (lambda: 1 / 0, ZeroDivisionError), (press_ctrl_c_twice, SystemExit)]

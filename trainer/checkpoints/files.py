@@ -17,6 +17,7 @@ from restrike.checkpoints.safety import load_without_code
 from restrike.data.sources import ResumeError
 
 UNFINISHED = ".restrike-unfinished"  # the ending of a file that is being written
+_FOLDER_FLAG = 0x10  # among a zip entry's MS-DOS attributes
 
 
 class DamagedCheckpointError(ResumeError):
@@ -133,6 +134,11 @@ def _verify(file: IO[bytes], path: Any) -> bool:
         with zipfile.ZipFile(file) as archive:
             has_checksums = any(entry.CRC for entry in archive.infolist())  # torch can be told to write none
             wrong = archive.testzip() if has_checksums else None
+            # No checksum covers this flag, and torch leaves the tensor of an entry that has it uninitialised.
+            if any(entry.file_size and entry.external_attr & _FOLDER_FLAG for entry in archive.infolist()):
+                raise zipfile.BadZipFile("a record is marked as a folder")
+        file.seek(0)
+        torch._C.PyTorchFileReader(file)  # torch reads fields at the archive's end that `zipfile` passes over
     except Exception as error:  # as in `read_outline`
         raise _damaged(path, error) from error
     if wrong is not None:
