@@ -105,6 +105,8 @@ class Trainer(pl.Trainer):
         self._enter(
             super().fit, model, train_dataloaders, val_dataloaders, datamodule, ckpt_path, weights_only=weights_only
         )
+        if self.interrupted:  # Lightning 2.3 returns after Ctrl-C, and the script would go on as if it had trained
+            raise SystemExit(1)
 
     @wraps(pl.Trainer.validate)
     def validate(self, *args: Any, **kwargs: Any) -> Any:

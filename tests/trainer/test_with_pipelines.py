@@ -1,7 +1,7 @@
 import os
 import signal
 import threading
-from contextlib import suppress
+from contextlib import nullcontext
 from multiprocessing import active_children
 
 import pytest
@@ -81,7 +81,7 @@ def test_no_thread_or_worker_outlives_fit(hook, trouble, error):
         Trainer(max_epochs=1, num_sanity_val_steps=0, **BARE),
         type("Troubled", (NoLoaders,), {hook: step})(),
     )
-    with suppress(*filter(None, [error])):  # Lightning 2.3 returns after Ctrl-C; later versions exit
+    with pytest.raises(error) if error else nullcontext():
         trainer.fit(model, train, loaders.pipeline(num_threads=2))
     assert trainer.interrupted == bool(error)
     assert signal.getsignal(signal.SIGINT) is handler
