@@ -160,7 +160,7 @@ def test_what_cannot_be_restored_is_named(tmp_path):
     class Tracking(Recorder):
         def __init__(self):
             super().__init__()
-            self.tracker = torchmetrics.MetricTracker(torchmetrics.MeanMetric(), maximize=True)
+            self.tracker = torchmetrics.MetricTracker(torchmetrics.SumMetric(), maximize=True)
 
         def on_train_batch_start(self, batch, batch_idx):
             self.tracker.increment()
