@@ -1,6 +1,7 @@
 """Kills a training job with SIGKILL at random moments, and restarts it with the same command until it finishes.
 
-Every finished job must have the unbroken job's weights and CSV log. Half of the kills wait for a save to begin.
+Every finished job must have the unbroken job's weights and CSV log. Half of the kills wait for a save to begin, and
+every other job saves in the background.
 """
 
 import argparse
@@ -62,7 +63,7 @@ def main():
         expected, seconds = outcome(root / "unbroken", process), time.perf_counter() - began
         while True:
             folder = root / f"job{finished}"
-            process = start(folder, settings)
+            process = start(folder, {**settings, "async_checkpoints": finished % 2 == options.seed % 2})
             if kills < options.kills:
                 process.join(rng.uniform(0, seconds / 5))
                 while kills % 2 and process.is_alive() and not is_saving(folder):

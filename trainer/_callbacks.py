@@ -2,6 +2,9 @@
 
 import copy
 import math
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from restrike._lightning import pl
@@ -56,6 +59,40 @@ def save_if_stepped_over(trainer: pl.Trainer, callback: ModelCheckpoint, updates
         candidates = callback._monitor_candidates(trainer)
         callback._save_topk_checkpoint(trainer, candidates)
         callback._save_last_checkpoint(trainer, candidates)
+
+
+def links_its_last_file(trainer: pl.Trainer, path: Any) -> bool:
+    """Whether a ModelCheckpoint may be about to point `last.ckpt` at `path`, which must exist by then."""
+    savers = callbacks_of(trainer, ModelCheckpoint)
+    return any(saver.save_last == "link" and os.fspath(path).startswith(str(saver.dirpath)) for saver in savers)
+
+
+class _Foreseeing:
+    def __init__(self, filesystem: Any, will_exist: Callable[[Any], bool | None]) -> None:
+        self._filesystem, self._will_exist = filesystem, will_exist
+
+    def exists(self, path: Any) -> bool:
+        outcome = self._will_exist(path)
+        return self._filesystem.exists(path) if outcome is None else outcome
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._filesystem, name)
+
+    def __reduce__(self) -> Any:
+        return self._filesystem.__reduce__()
+
+
+@contextmanager
+def foreseeing_files(trainer: pl.Trainer, will_exist: Callable[[Any], bool | None]) -> Iterator[None]:
+    """ModelCheckpoint numbers a file whose name is taken, so it must count those that are still being written."""
+    savers = [(saver, saver._fs) for saver in callbacks_of(trainer, ModelCheckpoint)]
+    for saver, filesystem in savers:
+        saver._fs = _Foreseeing(filesystem, will_exist)
+    try:
+        yield
+    finally:
+        for saver, filesystem in savers:
+            saver._fs = filesystem
 
 
 def found_batch_sizes(trainer: pl.Trainer) -> dict[str, Any]:

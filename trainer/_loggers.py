@@ -46,6 +46,12 @@ def read_columns(writer: Any) -> None:
             writer.metrics_keys = next(csv.reader(io.TextIOWrapper(file, newline="")), [])
 
 
+def uploads_checkpoints(logger: Any) -> bool:
+    """Whether it may read a file as soon as ModelCheckpoint has saved it. W&B and MLflow do with `log_model`."""
+    idle = (pl.loggers.Logger.after_save_checkpoint, TensorBoardLogger.after_save_checkpoint)
+    return type(logger).after_save_checkpoint not in idle and bool(getattr(logger, "_log_model", True))
+
+
 def flush(logger: Any) -> None:
     if logger._experiment is not None:
         logger.experiment.flush() if isinstance(logger, TensorBoardLogger) else logger.save()

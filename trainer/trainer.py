@@ -10,6 +10,7 @@ from typing import Any
 from restrike._facade import install_checkpoint_io, install_facades
 from restrike._lightning import RunningStage, check_namespace, flags_from_environment, pl
 from restrike._signals import relaying_signals
+from restrike.checkpoints.background import check_can_save_in_background, wait_for_files
 from restrike.checkpoints.connector import CheckpointConnector
 from restrike.checkpoints.files import DurableCheckpointIO
 from restrike.hardware import adopt_hardware, resolve_flags
@@ -30,6 +31,7 @@ class Trainer(pl.Trainer):
         ipus: How many IPUs hold a replica of the model. The same as `accelerator="ipu", devices=ipus`.
         resume_from_checkpoint: What the first `fit` resumes from, unless it is given a `ckpt_path`.
         resume_data: With False, a resume keeps the model, the optimizer and the step, and starts the data afresh.
+        async_checkpoints: With True, a save during training copies the state, and a thread writes the file.
         **kwargs: Lightning's arguments. A training-type plugin may be given in `plugins=` as well as `strategy=`.
     """
 
@@ -40,6 +42,7 @@ class Trainer(pl.Trainer):
         ipus: int | None = None,
         resume_from_checkpoint: str | os.PathLike[str] | None = None,
         resume_data: bool = True,
+        async_checkpoints: bool = False,
         **kwargs: Any,
     ) -> None:
         for argument in kwargs.values():
@@ -61,6 +64,9 @@ class Trainer(pl.Trainer):
         self._files = DurableCheckpointIO()
         install_checkpoint_io(self, self._files)
         self.resume_from_checkpoint = resume_from_checkpoint
+        if async_checkpoints:
+            check_can_save_in_background(self.strategy)
+        self._training.saves_in_background = async_checkpoints
 
     @property
     def training_type_plugin(self) -> pl.strategies.Strategy:
@@ -119,6 +125,10 @@ class Trainer(pl.Trainer):
     @wraps(pl.Trainer.predict)
     def predict(self, *args: Any, **kwargs: Any) -> Any:
         return self._enter(super().predict, *args, **kwargs)
+
+    def wait_for_checkpoints(self) -> None:
+        """Return once this rank's background saves are on the disk. Call it before a hook reads one of the files."""
+        wait_for_files(self)
 
     def _enter(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         for thing in (*args, *kwargs.values()):

@@ -76,11 +76,11 @@ FORKED_RANKS = {"devices": 2, "strategy": "ddp_fork"}
         ({"signals": ["SIGTERM"], "to": "group"}, {"workers": 2}, 143, 3),
         ({"signals": ["SIGINT"], "to": "group"}, {"workers": 1}, 130, 3),
         ({"signals": ["SIGTERM"], "hook": "on_validation_batch_start", "step": 10}, {}, 143, 10),
-        ({"signals": ["SIGTERM"], "rank": 1}, FORKED_RANKS, 143, 3),
+        ({"signals": ["SIGTERM"], "rank": 1}, {**FORKED_RANKS, "async_checkpoints": True}, 143, 3),
         ({"signals": ["SIGTERM"], "rank": 1, "hook": "on_validation_batch_start", "step": 5}, FORKED_RANKS, 143, 5),
         ({"signals": ["SIGINT"], "to": "group"}, {**FORKED_RANKS, "workers": 1}, 130, 3),
     ],
-    ids=["with workers", "Ctrl-C", "in validation", "one rank", "one rank in validation", "Ctrl-C to ranks"],
+    ids=["with workers", "Ctrl-C", "in validation", "one rank, async", "one rank in validation", "Ctrl-C to ranks"],
 )
 def test_a_signal_saves_and_the_same_command_finishes_the_run(trouble, settings, status, step, tmp_path):
     assert forked(tmp_path, trouble=trouble, **settings) == status, (tmp_path / "stderr").read_text()

@@ -12,6 +12,7 @@ from restrike._callbacks import found_batch_sizes, model_checkpoint_memory, moni
 from restrike._facade import signals_of
 from restrike._lightning import StockCheckpointConnector, TrainerFn, WarningCache, pl, rank_zero_info
 from restrike.checkpoints import discovery, plain
+from restrike.checkpoints.background import wait_for_files
 from restrike.checkpoints.discovery import KEY
 from restrike.checkpoints.redistribution import redistributed
 from restrike.checkpoints.resumption import Resumption
@@ -75,6 +76,7 @@ class CheckpointConnector(StockCheckpointConnector):
             paths.append(self.hpc_save_path(trainer.default_root_dir))  # what a requeued job finds by itself
         for path in paths:
             trainer.save_checkpoint(path)
+        wait_for_files(trainer, on_every_rank=True)
         rank_zero_info(f'Stopped by a signal. Resume from {paths[0]}, or with ckpt_path="auto".')
 
     def dump_checkpoint(self, weights_only: bool | None = False) -> dict[str, Any]:
@@ -91,6 +93,7 @@ class CheckpointConnector(StockCheckpointConnector):
 
     def restore(self, *args: Any, **kwargs: Any) -> None:
         """The Tuner's way back to the weights and counters from before its trials. That is no resume."""
+        wait_for_files(self.trainer, on_every_rank=True)
         self._tuning = True
         try:
             super().restore(*args, **kwargs)

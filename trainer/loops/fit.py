@@ -1,5 +1,7 @@
 """Training. The loop always knows which stage it is in, so a fresh run and a resumed one take the same path."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from restrike._lightning import (
     rank_zero_info,
     rank_zero_warn,
 )
+from restrike.checkpoints.background import BackgroundCheckpointIO, saving_in_background
 from restrike.checkpoints.bookmark import Bookmark
 from restrike.checkpoints.history import History
 from restrike.checkpoints.metrics import capture_metrics, restore_metrics
@@ -41,6 +44,8 @@ class FitLoop:
         self.stage = Stage.BETWEEN_EPOCHS
         self.event: Event | None = None  # the stage's own event, while it is being told
         self.step_before_batch: int | None = None  # `global_step`, while a batch is fetched but not yet trained on
+        self.saves_in_background = False
+        self._background: BackgroundCheckpointIO | None = None
         self._untold: list[str] | None = None  # after a resume: who has yet to hear this stage's event
         self._closing_validation: dict[str, Any] | None = None
         self._batch_end_arguments: tuple[Any, ...] = (None, None, 0)
@@ -125,10 +130,23 @@ class FitLoop:
             self._start_afresh()
         self.resumption = None
         self.facade.resumed()
-        while self.stage is not Stage.BETWEEN_EPOCHS or not self._is_done():
-            self._run_epoch()
+        with self._saving():
+            while self.stage is not Stage.BETWEEN_EPOCHS or not self._is_done():
+                self._run_epoch()
         self.bookmark.pin()
         Event(trainer, "on_train_end", "callbacks", "module", "strategy")()
+
+    @contextmanager
+    def _saving(self) -> Iterator[None]:
+        if not self.saves_in_background or self._background:
+            yield
+            return
+        try:
+            with saving_in_background(self.trainer) as self._background:
+                yield
+        finally:
+            self._background = None
+        self.trainer.strategy.barrier("checkpoints are written")  # any rank may go on to read them
 
     def _start_afresh(self) -> None:
         self.set_up_validation_for_the_bar()
@@ -265,6 +283,8 @@ class FitLoop:
         if trainer.should_stop:
             for logger in trainer.loggers:
                 logger.save()
+        if self._background and self._background.failure:
+            self._background.wait()
         stop_if_signalled(trainer)
 
     def _weigh_step(self, share: float) -> None:

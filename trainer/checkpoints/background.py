@@ -1,0 +1,113 @@
+"""`async_checkpoints=True`: a save returns once the state is copied, and a thread writes the file."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import fsspec
+
+from restrike._callbacks import foreseeing_files, links_its_last_file
+from restrike._lightning import pl
+from restrike._loggers import uploads_checkpoints
+from restrike.checkpoints.snapshot import Snapshot, Snapshots
+
+
+class BackgroundCheckpointIO(pl.plugins.CheckpointIO):
+    """Hands writes and removals to `files` in the order they were asked for, and none after one that failed."""
+
+    def __init__(self, trainer: pl.Trainer, files: pl.plugins.CheckpointIO) -> None:
+        super().__init__()
+        self._trainer, self._files = trainer, files
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="restrike-checkpoints")
+        self._snapshots = Snapshots()
+        self._snapshot_step: int | None = None
+        self._last_job: Future[None] | None = None
+        self._outcomes: dict[str, bool] = {}  # by path: whether there is a file once the jobs are done
+        self.failure: BaseException | None = None
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        trainer = self._trainer
+        if links_its_last_file(trainer, path) or any(map(uploads_checkpoints, trainer.loggers)):
+            self.wait()
+            return self._files.save_checkpoint(checkpoint, path, storage_options=storage_options)
+        # `save_last` and further callbacks save one state several times in a row.
+        again = self._last_job is not None and self._snapshot_step == trainer.global_step
+        snapshot = self._snapshots.share(checkpoint) if again else None
+        if snapshot is None:
+            self.wait()
+            snapshot, self._snapshot_step = self._snapshots.take(checkpoint), trainer.global_step
+        self._queue(partial(self._write, snapshot, storage_options), path, leaves_a_file=True)
+
+    def remove_checkpoint(self, path: Any) -> None:
+        self._queue(self._files.remove_checkpoint, path, leaves_a_file=False)
+
+    def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        self.wait()
+        return self._files.load_checkpoint(*args, **kwargs)
+
+    def will_exist(self, path: Any) -> bool | None:
+        """None where no job changes what is there now."""
+        waiting = self._last_job is not None and not self._last_job.done()
+        return self._outcomes.get(_full_name(path)) if waiting else None
+
+    def wait(self) -> None:
+        """Until every job is done. Raises, once, what a job raised."""
+        if self._last_job is not None:
+            self._last_job.result()
+        failure, self.failure, self._last_job, self._outcomes = self.failure, None, None, {}
+        if failure is not None:
+            raise failure
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        self.wait()
+
+    def _queue(self, job: Callable[[str], None], path: Any, *, leaves_a_file: bool) -> None:
+        name = _full_name(path)  # now, since the working directory may change
+        self._outcomes[name] = leaves_a_file
+        self._last_job = self._thread.submit(self._attempt, job, name)
+
+    def _attempt(self, job: Callable[[str], None], path: str) -> None:
+        try:
+            if self.failure is None:
+                job(path)
+        except BaseException as error:
+            self.failure = error
+
+    def _write(self, snapshot: Snapshot, storage_options: Any, path: str) -> None:
+        self._files.save_checkpoint(snapshot.checkpoint(), path, storage_options=storage_options)
+
+
+def check_can_save_in_background(strategy: pl.strategies.Strategy) -> None:
+    if type(strategy).save_checkpoint is not pl.strategies.Strategy.save_checkpoint:
+        raise ValueError(
+            f"async_checkpoints=True cannot work with {type(strategy).__name__}, which writes its files in its own "
+            "way. Leave the flag out."
+        )
+
+
+@contextmanager
+def saving_in_background(trainer: pl.Trainer) -> Iterator[BackgroundCheckpointIO]:
+    """Every file is written, and the snapshot's memory is free, when this ends."""
+    strategy = trainer.strategy
+    files = strategy.checkpoint_io
+    background = strategy.checkpoint_io = BackgroundCheckpointIO(trainer, files)
+    try:
+        with foreseeing_files(trainer, background.will_exist):
+            yield background
+    finally:
+        strategy.checkpoint_io = files
+        background.close()
+
+
+def wait_for_files(trainer: pl.Trainer, *, on_every_rank: bool = False) -> None:
+    if isinstance(files := trainer.strategy.checkpoint_io, BackgroundCheckpointIO):
+        files.wait()
+        if on_every_rank:
+            trainer.strategy.barrier("checkpoints are written")
+
+
+def _full_name(path: Any) -> str:
+    return str(path) if "://" in str(path) else fsspec.core.url_to_fs(str(path))[1]

@@ -1,0 +1,113 @@
+"""A copy of a checkpoint that training cannot change, in host buffers that are used again for the next one."""
+
+import io
+import pickle
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+_SMALL = 4096  # bytes; up to here a new buffer costs nothing, and such values come and go between checkpoints
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    pickled: bytes
+    tensors: list[torch.Tensor]
+
+    def checkpoint(self) -> dict[str, Any]:
+        return _Unpickler(self).load()
+
+
+class Snapshots:
+    """Holds the buffers of one snapshot. Going through pickle finds every tensor that `torch.save` would."""
+
+    def __init__(self) -> None:
+        self._buffers: list[torch.Tensor] = []
+
+    def take(self, checkpoint: dict[str, Any]) -> Snapshot:
+        """Overwrites the snapshot before it."""
+        parts = _Parts(checkpoint)
+        spare: dict[int, list[torch.Tensor]] = {}
+        for buffer in self._buffers:
+            spare.setdefault(len(buffer), []).append(buffer)
+        fitting = [spare[len(block)].pop() if spare.get(len(block)) else None for block in parts.large]
+        spare.clear()
+        self._buffers = []  # those of no use are freed before any is made
+        for old, block in zip(fitting, parts.large, strict=True):
+            self._buffers.append((_buffer_for(block) if old is None else old).copy_(block))
+        return parts.snapshot_in(self._buffers)
+
+    def share(self, checkpoint: dict[str, Any]) -> Snapshot | None:
+        """Another snapshot in the buffers of the last one, if they hold the very bytes that it needs."""
+        parts = _Parts(checkpoint)
+        fits = len(parts.large) == len(self._buffers) and all(map(_same_bytes, self._buffers, parts.large))
+        return parts.snapshot_in(self._buffers) if fits else None
+
+
+class _Parts(pickle.Pickler):
+    """A checkpoint as a pickle, its plain tensors, and the blocks of memory that those are views of."""
+
+    def __init__(self, checkpoint: dict[str, Any]) -> None:
+        self._file = io.BytesIO()
+        super().__init__(self._file, pickle.HIGHEST_PROTOCOL)
+        self._tensors: dict[int, tuple[int, torch.Tensor]] = {}
+        self.dump(checkpoint)
+        self._blocks = {_address(tensor): _block_of(tensor) for _, tensor in self._tensors.values()}
+        self.large = [block for block in self._blocks.values() if len(block) > _SMALL]
+
+    def persistent_id(self, value: Any) -> int | None:
+        if type(value) is not torch.Tensor or not _is_plain(value):
+            return None  # pickle copies it, or takes it apart into plain tensors
+        return self._tensors.setdefault(id(value), (len(self._tensors), value))[0]
+
+    def snapshot_in(self, buffers: list[torch.Tensor]) -> Snapshot:
+        large = iter(buffers)
+        copies = {
+            address: next(large) if len(block) > _SMALL else block.to("cpu", copy=True)
+            for address, block in self._blocks.items()
+        }
+        views = [
+            torch.empty(0, dtype=tensor.dtype, device="cpu").set_(
+                copies[_address(tensor)].untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
+            )
+            for _, tensor in self._tensors.values()
+        ]
+        return Snapshot(self._file.getvalue(), views)
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, snapshot: Snapshot) -> None:
+        super().__init__(io.BytesIO(snapshot.pickled))
+        self._tensors = snapshot.tensors
+
+    def persistent_load(self, number: int) -> torch.Tensor:
+        return self._tensors[number]
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    marked = tensor.requires_grad or tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg()
+    return tensor.layout is torch.strided and tensor.device.type in ("cpu", "cuda") and not marked and not vars(tensor)
+
+
+def _address(tensor: torch.Tensor) -> tuple[Any, ...]:
+    storage = tensor.untyped_storage()
+    return tensor.device, storage.data_ptr(), storage.nbytes(), tensor.dtype
+
+
+def _block_of(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+
+
+def _buffer_for(block: torch.Tensor) -> torch.Tensor:
+    if block.is_cuda:
+        return torch.empty(len(block), dtype=torch.uint8, device="cpu", pin_memory=True)
+    return torch.from_numpy(np.empty(len(block), np.uint8))  # NumPy asks for huge pages, which fill much faster
+
+
+def _same_bytes(buffer: torch.Tensor, block: torch.Tensor) -> bool:
+    if len(buffer) != len(block):
+        return False
+    word = torch.uint8 if len(block) % 8 else torch.int64
+    return torch.equal(buffer.view(word), block.cpu().view(word))
