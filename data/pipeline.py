@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,11 +14,12 @@ Op = Callable[[dict[str, Any], np.random.Generator], dict[str, Any]]
 
 
 class Reader(Protocol):
-    """Random access to samples. `fingerprint()` and `sample_name(index)` are optional extras."""
+    """Random access to samples, each a dict. `fingerprint()` and `sample_name(index)` are optional extras."""
 
-    def __len__(self) -> int: ...
+    # With any narrower type here, the config parser would refuse each reader that is not annotated in the same words.
+    def __len__(self) -> Any: ...
 
-    def __getitem__(self, index: int, /) -> Mapping[str, Any]: ...
+    def __getitem__(self, index: Any, /) -> Any: ...
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

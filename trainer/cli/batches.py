@@ -1,0 +1,100 @@
+"""Fetches the batch to preview, from a folder or from a config's data module."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from restrike.cli.errors import InputError
+from restrike.cli.pictures import ImageBatch
+from restrike.cli.user_code import importable_user_code
+from restrike.data import Pipeline, PipelineIterator, ops, readers
+
+_STAGES = {"train": "fit", "val": "validate", "test": "test", "predict": "predict"}
+_OTHER_SETTINGS = ("model", "trainer", "optimizer", "lr_scheduler", "ckpt_path", "weights_only", "verbose", "output")
+
+
+def folder_pipeline(root: str, annotations: str | None, *, masks: bool) -> Pipeline:
+    if annotations is not None:
+        steps = [ops.Decode(), ops.RandomFlip(), ops.Resize(longer_side=384), ops.Pad(384, centered=True)]
+        return Pipeline(readers.coco(root, annotations, masks=masks), steps, batch_size=16, shuffle=True)
+    if masks:
+        raise InputError("--masks draws those of a COCO file. Name it with --annotations.")
+    steps = [ops.Decode(), ops.RandomResizedCrop(224), ops.RandomFlip()]
+    return Pipeline(readers.file(root), steps, batch_size=16, shuffle=True)
+
+
+def from_config(flags: Sequence[str], split: str, epoch: int, number: int) -> ImageBatch:
+    with importable_user_code(flags):
+        from restrike._lightning import is_overridden
+
+        data = _data_module(flags)
+        data.prepare_data()
+        data.setup(_STAGES[split])
+        hook = f"{split}_dataloader"
+        loader = getattr(data, hook)() if is_overridden(hook, data) else None
+        while isinstance(loader, list | tuple | Mapping):
+            loader = next(iter(loader.values() if isinstance(loader, Mapping) else loader), None)
+        if loader is None:
+            raise InputError(f"{type(data).__name__} has no {split} data. Choose another --split.")
+        return from_loader(loader.pipeline if isinstance(loader, PipelineIterator) else loader, epoch, number)
+
+
+def from_loader(loader: Any, epoch: int, number: int) -> ImageBatch:
+    if isinstance(loader, Pipeline):
+        return _from_pipeline(loader, epoch, number)
+    if epoch:
+        raise InputError(f"--epoch needs a Pipeline, and this data comes from a {type(loader).__name__}. Drop it.")
+    batch = next(itertools.islice(loader, number, None), None)
+    if batch is None:
+        raise InputError(f"--batch {number} is past the end of the data. Pass a lower number.")
+    if not isinstance(batch, Mapping):
+        batch = dict(zip(("image", "label"), batch if isinstance(batch, list | tuple) else [batch], strict=False))
+    return ImageBatch(batch, classes=getattr(getattr(loader, "dataset", None), "classes", ()))
+
+
+def _from_pipeline(pipeline: Pipeline, epoch: int, number: int) -> ImageBatch:
+    box_formats = []
+
+    def note_box_format(sample: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
+        box_formats.append(sample.get("box_format"))  # which a batch leaves out
+        return sample
+
+    with pipeline.replace(ops=[*pipeline.ops, note_box_format], num_threads=0).iterator(output="numpy") as iterator:
+        if number >= len(iterator):
+            raise InputError(f"--batch {number} is past the end of the epoch. Pass 0 to {len(iterator) - 1}.")
+        iterator.seek(epoch, number * (pipeline.batch_size or 0))
+        batch = next(iterator)
+    normalizations = [op for op in pipeline.ops if isinstance(op, ops.Normalize)]
+    return ImageBatch(
+        batch,
+        classes=getattr(pipeline.reader, "classes", ()),
+        box_format=box_formats[0],
+        normalize=normalizations[-1] if normalizations else None,
+    )
+
+
+def _data_module(flags: Sequence[str]) -> Any:
+    """Builds the config's `data` and nothing else, so that no model is made and no hardware is asked for."""
+    import jsonargparse
+
+    from restrike._lightning import pl
+    from restrike.cli import parsing
+    from restrike.data import PipelineDataModule  # noqa: F401 (a config may name an imported class without its module)
+
+    with parsing.parser_settings():
+        parser = jsonargparse.ArgumentParser(prog="restrike preview", exit_on_error=False)
+        parser.add_argument("--config", action="config")
+        parser.add_argument("--seed_everything", type=bool | int, default=0)
+        parser.add_subclass_arguments(pl.LightningDataModule, "data", required=True, fail_untyped=False)
+        for name in _OTHER_SETTINGS:
+            parser.add_argument(f"--{name}", type=_unread)
+        config = parsing.parse(parser, flags)
+        if config.seed_everything is not False:
+            pl.seed_everything(None if config.seed_everything is True else config.seed_everything, workers=True)
+        return parser.instantiate(jsonargparse.Namespace(data=config.data)).data
+
+
+def _unread(value: Any) -> None:
+    return None

@@ -1,0 +1,120 @@
+"""One call of the Trainer, set up by LightningCLI from a config and flags."""
+
+import importlib
+import itertools
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import fsspec
+import torch
+
+from restrike._lightning import NAMESPACE, pl, rank_zero_info, rank_zero_warn
+from restrike.checkpoints.files import write_durably
+from restrike.cli import parsing
+from restrike.cli.errors import InputError
+from restrike.data import PipelineDataModule  # noqa: F401 (a config may name an imported class without its module)
+from restrike.trainer import Trainer
+
+if TYPE_CHECKING:
+    from pytorch_lightning.cli import LightningCLI
+else:
+    LightningCLI = importlib.import_module(f"{NAMESPACE}.cli").LightningCLI
+
+_Plugin = (
+    pl.strategies.Strategy
+    | pl.plugins.Precision
+    | pl.plugins.ClusterEnvironment
+    | pl.plugins.CheckpointIO
+    | pl.plugins.LayerSync
+)
+
+
+class ConfiguredTrainer(Trainer):
+    """The Trainer's settings.
+
+    Args:
+        plugins: A training-type plugin such as DDPPlugin, any of Lightning's plugins, or a list of them.
+    """
+
+    # The parser goes by annotations, and Lightning's leaves training-type plugins out.
+    def __init__(self, *, plugins: _Plugin | list[_Plugin] | None = None, **kwargs: Any) -> None:
+        super().__init__(plugins=plugins, **kwargs)
+
+
+class ConfigRecord(pl.Callback):
+    """Keeps the settings beside the logs. A restart finds its file there, and no other file is ever replaced."""
+
+    def __init__(self, parser: Any, config: Any) -> None:
+        self._yaml = parser.dump(config, skip_unset=False).encode()
+
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        folder = trainer.log_dir  # every rank must ask, as the answer is broadcast
+        if not trainer.is_global_zero or folder is None:
+            return
+        for name in itertools.chain(["config.yaml"], (f"config-{number}.yaml" for number in itertools.count(2))):
+            filesystem, path = fsspec.core.url_to_fs(url := os.path.join(folder, name))
+            if not filesystem.exists(path):
+                return write_durably(url, lambda file: file.write(self._yaml))
+            if filesystem.cat_file(path) == self._yaml:
+                return
+
+
+class ConfiguredRun(LightningCLI):
+    """With `run=False`, LightningCLI never opens the checkpoint, whose hyperparameters would override the flags."""
+
+    def __init__(self, stage: str, flags: Sequence[str]) -> None:
+        self._stage = stage
+        record: Any = ConfigRecord if stage == "fit" else None
+        with parsing.parser_settings():
+            super().__init__(
+                trainer_class=ConfiguredTrainer,
+                save_config_callback=record,
+                seed_everything_default=0,  # a restart must build the same data as the first start
+                parser_kwargs={"prog": f"restrike {stage}", "description": None, "exit_on_error": False},
+                args=list(flags),
+                run=False,
+            )
+
+    def add_arguments_to_parser(self, parser: Any) -> None:
+        parser.add_argument("--ckpt_path", type=str | None, help='A checkpoint, or "auto" for this run\'s latest.')
+        parser.add_argument("--weights_only", type=bool | None, help="Only with false may the checkpoint run code.")
+        if self._stage == "predict":
+            parser.add_argument("--output", type=str | None, help="A new file for the predictions.")
+        elif self._stage != "fit":
+            parser.add_argument("--verbose", type=bool, default=True, help="Whether to print the results.")
+
+    def parse_arguments(self, parser: Any, args: Any) -> None:
+        self.config = parsing.parse(parser, args)
+
+    def run(self) -> None:
+        config = self.config
+        arguments = {"datamodule": self.datamodule, "ckpt_path": config.ckpt_path, "weights_only": config.weights_only}
+        if self._stage == "fit":
+            return self.trainer.fit(self.model, **arguments)
+        if config.ckpt_path is None:
+            rank_zero_warn("No --ckpt_path was given, so the model runs with the weights that it was built with.")
+        if self._stage == "predict":
+            return self._predict(config.output, arguments)
+        getattr(self.trainer, self._stage)(self.model, verbose=config.verbose, **arguments)
+
+    def _predict(self, output: str | None, arguments: dict[str, Any]) -> None:
+        trainer = self.trainer
+        writers = [one for one in trainer.callbacks if isinstance(one, pl.callbacks.BasePredictionWriter)]  # type: ignore[attr-defined]
+        if output is None and not writers:
+            rank_zero_warn("The predictions will not be kept. Pass --output FILE, or add a BasePredictionWriter.")
+        paths = [] if output is None else _paths_by_rank(output, trainer.world_size)
+        # A rank that is started later cannot mistake this run's files for old ones: none is written before all join.
+        for path in paths:
+            filesystem, name = fsspec.core.url_to_fs(path)
+            if filesystem.exists(name):
+                raise InputError(f"{path} exists already. Remove it, or choose another --output.")
+        predictions = trainer.predict(self.model, return_predictions=bool(paths), **arguments)
+        if paths:
+            write_durably(paths[trainer.global_rank], lambda file: torch.save(predictions, file))
+            rank_zero_info(f"Wrote the predictions to {', '.join(paths)}.")
+
+
+def _paths_by_rank(path: str, ranks: int) -> list[str]:
+    stem, ending = os.path.splitext(path)
+    return [path] if ranks == 1 else [f"{stem}-rank{rank}{ending}" for rank in range(ranks)]
