@@ -4,7 +4,7 @@ import inspect
 import math
 import os
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 from restrike._facade import install_checkpoint_io, install_facades
@@ -18,6 +18,7 @@ from restrike.loops.evaluation import EvaluationLoop
 from restrike.loops.fit import FitLoop
 from restrike.loops.optimization import taken_over_by
 from restrike.loops.prediction import PredictionLoop
+from restrike.testing.rehearsal import Rehearsal, rehearsal_for_fit
 
 
 class Trainer(pl.Trainer):
@@ -49,6 +50,9 @@ class Trainer(pl.Trainer):
             for thing in argument if isinstance(argument, list | tuple) else [argument]:
                 check_namespace(thing)
         flags = resolve_flags({**vars(flags_from_environment(pl.Trainer)), **kwargs}, gpus, ipus)
+        self._rehearsal = Rehearsal.if_under_check()  # None, but for `restrike.testing.check_resume`
+        if self._rehearsal:
+            flags = self._rehearsal.flags(flags)
         super().__init__(**flags)
         adopt_hardware(self, flags)
         # As they were given: Lightning resolves "auto" by what torch can see, which is not what JAX can.
@@ -67,6 +71,8 @@ class Trainer(pl.Trainer):
         if async_checkpoints:
             check_can_save_in_background(self.strategy)
         self._training.saves_in_background = async_checkpoints
+        if self._rehearsal:
+            self._rehearsal.adopt(self)
 
     @property
     def training_type_plugin(self) -> pl.strategies.Strategy:
@@ -108,9 +114,13 @@ class Trainer(pl.Trainer):
             ckpt_path = self.resume_from_checkpoint
         self.resume_from_checkpoint = None
         self._training.forget()
-        self._enter(
-            super().fit, model, train_dataloaders, val_dataloaders, datamodule, ckpt_path, weights_only=weights_only
+        fit_from = partial(
+            self._enter, super().fit, model, train_dataloaders, val_dataloaders, datamodule, weights_only=weights_only
         )
+        if rehearsal := rehearsal_for_fit(self._rehearsal):
+            rehearsal.fit(self, model, fit_from)
+        else:
+            fit_from(ckpt_path)
         if self.interrupted:  # Lightning 2.3 returns after Ctrl-C, and the script would go on as if it had trained
             raise SystemExit(1)
 
@@ -125,6 +135,10 @@ class Trainer(pl.Trainer):
     @wraps(pl.Trainer.predict)
     def predict(self, *args: Any, **kwargs: Any) -> Any:
         return self._enter(super().predict, *args, **kwargs)
+
+    @wraps(pl.Trainer.save_checkpoint)
+    def save_checkpoint(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
+        super().save_checkpoint(self._rehearsal.confined(filepath) if self._rehearsal else filepath, *args, **kwargs)
 
     def wait_for_checkpoints(self) -> None:
         """Return once this rank's background saves are on the disk. Call it before a hook reads one of the files."""

@@ -1,0 +1,96 @@
+"""Compares one rank's records of two runs."""
+
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from itertools import zip_longest
+
+from restrike.testing.records import Attribute, Moment, Record, Snapshot, Stop
+
+_ABSENT = "not there"
+_CACHE = re.compile("cache|memo(?!ry)", re.IGNORECASE)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Difference:
+    """In what the runs did."""
+
+    where: str
+    name: str
+    expected: str
+    found: str
+    is_logged: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mismatch:
+    """In what the runs kept."""
+
+    name: str
+    expected: Attribute
+    found: str
+    changes: bool  # in the course of the unbroken run; if not, it was built differently
+    lasts: bool  # until the end of the run
+    grows: bool
+
+    @property
+    def is_state(self) -> bool:
+        """Whether it could steer a longer run. What data sets keep shows in the batches at once, if it matters."""
+        harmless = self.grows or self.expected.kind == "other" or self.expected.home == "data"
+        return self.changes and self.lasts and not harmless and not _CACHE.search(self.name)
+
+
+def differences(expected: list[Moment], found: list[Moment]) -> Iterator[Difference]:
+    """In the order in which they came about."""
+    for one, other in zip_longest(expected, found):
+        if one is None or other is None or one.where != other.where:
+            places = [moment.where if moment else "the end of the run" for moment in (one, other)]
+            yield Difference(where=places[0], name="what comes next", expected=places[0], found=places[1])
+            return
+        for is_logged, left, right in ((False, one.values, other.values), (True, one.logged, other.logged)):
+            for name in left | right:
+                texts = left.get(name, _ABSENT), right.get(name, _ABSENT)
+                if texts[0] != texts[1]:
+                    yield Difference(where=one.where, name=name, expected=texts[0], found=texts[1], is_logged=is_logged)
+
+
+def mismatches(unbroken: Record, other: Record, stop: Stop | None = None) -> list[Mismatch]:
+    """The attributes that `other` began with, against those that the unbroken run had at that point."""
+    expected = unbroken.after_stop.get(stop.where, {}) if stop else unbroken.first
+    later = [*unbroken.after_stop.values(), unbroken.last]
+    return [
+        Mismatch(
+            name=name,
+            expected=attribute,
+            found=_text(other.first, name),
+            changes=any(_text(one, name) != _text(unbroken.first, name) for one in later),
+            lasts=_text(unbroken.last, name) != _text(other.last, name),
+            grows=any(_length(one, name) != _length(unbroken.first, name) for one in later),
+        )
+        for name, attribute in expected.items()
+        if other.first and attribute.text != _text(other.first, name)
+    ]
+
+
+def unsteady_attributes(unbroken: Record, repeated: Record) -> set[str]:
+    """Clocks, process ids and temporary paths. A generator is none of these, even when it has no seed."""
+    pairs = [(unbroken.first, repeated.first), (unbroken.last, repeated.last)]
+    return {
+        name
+        for one, other in pairs
+        for name, attribute in one.items()
+        if attribute.text != _text(other, name) and attribute.kind != "generator"
+    }
+
+
+def is_among(name: str, names: Collection[str]) -> bool:
+    """Itself, or something that holds it."""
+    return any(name == one or name.startswith((f"{one}.", f"{one}[")) for one in names)
+
+
+def _text(snapshot: Snapshot, name: str) -> str:
+    return snapshot[name].text if name in snapshot else _ABSENT
+
+
+def _length(snapshot: Snapshot, name: str) -> int:
+    return snapshot[name].length if name in snapshot else 0

@@ -1,0 +1,144 @@
+"""What a Trainer does differently under the check: it trains briefly, and writes only to a scratch folder."""
+
+import os
+import re
+import warnings
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from restrike._callbacks import FINDERS, callbacks_of
+from restrike._lightning import SpawnLauncher, pl
+from restrike.data.sources import ResumeWarning, random_state
+from restrike.loops.hooks import only_displays
+from restrike.testing.recorder import Closing, Enough, Opening, Recorder
+from restrike.testing.run import Run, explain, run_under_way
+from restrike.testing.values import describe
+
+_VALIDATION_BATCHES = 2
+
+
+class Rehearsal:
+    def __init__(self, run: Run) -> None:
+        self._run, self._outputs = run, run.job.outputs
+        self._validates_inside_epochs = False
+        self._own_finders: list[Any] = []
+
+    @classmethod
+    def if_under_check(cls) -> "Rehearsal | None":
+        run = run_under_way()
+        return None if run is None else cls(run)
+
+    def flags(self, flags: dict[str, Any]) -> dict[str, Any]:
+        interval, strategy = flags.get("val_check_interval"), flags["strategy"]
+        self._validates_inside_epochs = interval is not None and not (isinstance(interval, float) and interval == 1)
+        if isinstance(strategy, str):  # the check starts the ranks itself
+            strategy = re.sub("^ddp_(spawn|fork|notebook)", "ddp", strategy)
+        plugins = flags.get("plugins") or []
+        elsewhere = (pl.plugins.CheckpointIO, pl.plugins.ClusterEnvironment)
+        return {
+            **flags,
+            "strategy": strategy,
+            "plugins": [one for one in _as_list(plugins) if not isinstance(one, elsewhere)],
+            "default_root_dir": self._outputs,
+            "val_check_interval": None,
+            "check_val_every_n_epoch": 1,
+            "fast_dev_run": False,
+            "max_time": None,
+            "num_nodes": 1,
+            "profiler": None,
+        }
+
+    def adopt(self, trainer: Any) -> None:
+        """Once the Trainer is built."""
+        trainer.loggers = [_SilentLogger(self._outputs) for _ in trainer.loggers]
+        measuring = (pl.callbacks.DeviceStatsMonitor, pl.callbacks.Timer)
+        trainer.callbacks = [one for one in trainer.callbacks if not (only_displays(one) or isinstance(one, measuring))]
+        self._own_finders = callbacks_of(trainer, FINDERS)
+        self._move_checkpoints(trainer)
+
+    def confined(self, path: Any) -> Any:
+        """Where a file or folder that is meant for `path` goes instead."""
+        if Path(os.path.abspath(path)).is_relative_to(self._run.job.folder):
+            return path
+        return str(self._outputs / f"{random_state.mix(str(path)):x}" / Path(path).name)
+
+    def fit(self, trainer: Any, model: pl.LightningModule, fit: Callable[[Any], None]) -> None:
+        """Calls `fit(ckpt_path)`. Returns only from a `fit` that the Tuner makes."""
+        if callbacks_of(trainer, FINDERS) != self._own_finders:
+            return fit(None)
+        run, job = self._run, self._run.job
+        run.stop_watching()
+        self._refuse_what_cannot_be_checked(trainer, model)
+        self.adopt(trainer)  # again, for the loggers and callbacks that were put in since
+        self._shorten(trainer)
+        run.record.random_state_at_fit = describe(random_state.capture()["torch"])
+        recorder = Recorder(job, run.record)
+        trainer.callbacks = [Opening(recorder, self._move_checkpoints), *trainer.callbacks, Closing(recorder)]
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("ignore")
+            warnings.simplefilter("always", ResumeWarning)
+            try:
+                fit(job.resumes and job.resumes.checkpoint)
+            except Enough:
+                pass
+            except Exception as error:
+                run.record.error = explain(error)
+        run.record.warnings = [str(warning.message) for warning in caught if warning.category is ResumeWarning]
+        run.end()
+
+    def _refuse_what_cannot_be_checked(self, trainer: pl.Trainer, model: pl.LightningModule) -> None:
+        run = self._run
+        if any(model is earlier() for earlier in run.earlier_modules):
+            run.end(f"It fits the same {type(model).__name__} every time. Build the module inside the function.")
+        run.earlier_modules.append(weakref.ref(model))
+        if isinstance(trainer.strategy.launcher, SpawnLauncher):
+            run.end(f'Its {type(trainer.strategy).__name__} spawns the ranks. For the check, pass strategy="ddp".')
+        if trainer.strategy.launcher is not None and trainer.num_devices > run.ranks:
+            run.record.ranks_needed = trainer.num_devices
+            run.end(
+                f"It trains on {trainer.num_devices} ranks, and a function is checked in this one process. Pass "
+                "the path of a script instead, or use devices=1."
+            )
+
+    def _shorten(self, trainer: Any) -> None:
+        batches = self._run.job.batches or 2 * trainer.accumulate_grad_batches + 2
+        trainer.limit_train_batches = _at_most(batches, trainer.limit_train_batches)
+        trainer.limit_val_batches = _at_most(_VALIDATION_BATCHES, trainer.limit_val_batches)
+        trainer.val_check_interval = 0.5 if self._validates_inside_epochs else 1.0
+
+    def _move_checkpoints(self, trainer: pl.Trainer) -> None:
+        for saver in callbacks_of(trainer, pl.callbacks.Checkpoint):
+            if getattr(saver, "dirpath", None):
+                saver.dirpath = self.confined(saver.dirpath)
+
+
+def rehearsal_for_fit(own: Rehearsal | None) -> Rehearsal | None:
+    """Refuses a Trainer from before the check, which would train in full, over the user's real files."""
+    run = run_under_way()
+    if run is not None and (own is None or own._run is not run):
+        run.end("It fits with a Trainer that was built earlier. Build the Trainer inside the function.")
+    return own
+
+
+class _SilentLogger(pl.loggers.logger.DummyLogger):
+    """Takes any call, also on its `experiment`, and does nothing."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self._folder = str(folder)
+
+    @property
+    def save_dir(self) -> str:
+        return self._folder
+
+    log_dir = root_dir = save_dir
+
+
+def _as_list(plugins: Any) -> list[Any]:
+    return list(plugins) if isinstance(plugins, list | tuple) else [plugins]
+
+
+def _at_most(batches: int, limit: int | float) -> int:
+    return min(batches, int(limit)) if isinstance(limit, int) or limit == 0 else batches

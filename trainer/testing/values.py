@@ -1,0 +1,131 @@
+"""Turns a value into a short text that is equal, in any process, exactly when the value is."""
+
+import dataclasses
+import enum
+import numbers
+import sys
+import zlib
+from collections import UserDict, deque
+from collections.abc import Iterator, Mapping
+from itertools import chain, islice
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import torch
+
+from restrike.data.sources import generators
+from restrike.testing.records import Kind
+
+MAX_ELEMENTS = 2**24  # of a larger array, `SAMPLED_ELEMENTS` evenly spaced ones are read
+SAMPLED_ELEMENTS = 2**12
+MAX_MEMBERS = 256  # of a longer collection, half as many from each end are read
+_MAX_DEPTH = 6
+_MAX_TEXT = 60
+_PLAIN = (str, bytes, bytearray, type(None), enum.Enum, PurePath, range)
+
+
+def kind_of(value: Any) -> Kind | None:
+    """None for an object, which is known only by its attributes."""
+    if isinstance(value, numbers.Number | np.bool_):
+        return "number"
+    if isinstance(value, torch.Tensor | np.ndarray) or _is_jax_array(value):
+        return "array"
+    if generators.is_generator(value):
+        return "generator"
+    if isinstance(value, list | tuple | deque | dict | UserDict | set | frozenset):
+        return "collection"
+    return "other" if isinstance(value, _PLAIN) else None
+
+
+def members(collection: Any) -> Iterator[tuple[str, Any]]:
+    """Each member and its subscript. A key that has no stable text, such as a parameter, gives way to its place."""
+    items: Any = collection.copy() if type(collection) in (dict, deque, set) else collection  # threads may add to it
+    if isinstance(items, set | frozenset):
+        items = sorted(map(describe, items)) if len(items) <= MAX_MEMBERS else []
+    count, is_mapping = len(items), isinstance(items, Mapping)
+    numbered = enumerate(items.items() if is_mapping else items)
+    half = MAX_MEMBERS // 2
+    for place, item in chain(islice(numbered, half), islice(numbered, max(count - MAX_MEMBERS, 0), None)):
+        key, member = item if is_mapping else (place, item)
+        yield f"[{key if isinstance(key, str | int) else place!r}]", member
+
+
+def describe(value: Any, *, whole: bool = False, depth: int = _MAX_DEPTH) -> str:
+    """With `whole`, an array is read in full however large it is."""
+    kind = kind_of(value)
+    if kind == "array":
+        return _describe_array(value, whole)
+    if kind == "generator":
+        return f"{type(value).__name__} #{_checksum(describe(generators.get_state(value)).encode())}"
+    if kind == "collection" and depth:
+        texts = {subscript: describe(member, depth=depth - 1) for subscript, member in members(value)}
+        if isinstance(value, Mapping):
+            # Sorted, since loading a state may put its keys in another order.
+            text = "{" + ", ".join(f"{key[1:-1]}: {member}" for key, member in sorted(texts.items())) + "}"
+        else:
+            text = f"[{', '.join(texts.values())}]"
+        return _shortened(text, f"{type(value).__name__} of {len(value)}")
+    if kind in ("number", "other"):
+        text = repr(value.item() if isinstance(value, np.generic) else value)
+        return _shortened(text, f"{text[: _MAX_TEXT // 2]}...")
+    return f"<{type(value).__name__}>"
+
+
+def describe_fields(name: str, value: Any, depth: int = 3) -> dict[str, str]:
+    """A batch, part by part."""
+    if depth and kind_of(value) == "collection" and 0 < len(value) <= 16:
+        parts = list(members(value))
+    elif depth and kind_of(value) is None and dataclasses.is_dataclass(value):
+        parts = [(f".{field.name}", getattr(value, field.name)) for field in dataclasses.fields(value)]
+    elif depth and kind_of(value) is None and getattr(value, "__dict__", None):
+        parts = [(f".{attribute}", member) for attribute, member in vars(value).items()]
+    else:
+        return {name: describe(value, whole=True)}
+    return {path: text for key, part in parts for path, text in describe_fields(name + key, part, depth - 1).items()}
+
+
+def _describe_array(array: Any, whole: bool) -> str:
+    if _is_jax_array(array):
+        jax = sys.modules["jax"]
+        if isinstance(array, jax.core.Tracer) or array.is_deleted():
+            return "<an array that is gone>"
+        is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+        array = np.asarray(jax.random.key_data(array) if is_key else array)
+    if isinstance(array, torch.Tensor):
+        if torch.nn.parameter.is_lazy(array) or array.is_meta:
+            return "<a tensor with no values>"
+        if array.is_nested:
+            return describe(array.unbind())
+        array = _dense(array.detach())
+    if isinstance(array, np.ndarray) and array.dtype.hasobject:
+        return describe(list(array.flat[:MAX_MEMBERS]))
+    count, label = int(np.prod(array.shape)), f"{str(array.dtype).removeprefix('torch.')}{list(array.shape)}"
+    if count <= 1:
+        return repr(array.item()) if count else label
+    stride = 1 if whole or count <= MAX_ELEMENTS else count // SAMPLED_ELEMENTS | 1  # odd, to reach every column
+    if isinstance(array, torch.Tensor):
+        flat = array.reshape(-1)[::stride].cpu().resolve_conj().resolve_neg().contiguous()
+        return f"{label} #{_checksum(flat.view(torch.uint8).numpy())}"
+    elements = np.ascontiguousarray(array).reshape(-1) if stride == 1 else array.flat[::stride]
+    return f"{label} #{_checksum(elements.view(np.uint8))}"
+
+
+def _dense(tensor: torch.Tensor) -> torch.Tensor:
+    if hasattr(tensor, "to_local"):  # a DTensor
+        return tensor.to_local()
+    if tensor.layout != torch.strided:
+        return tensor.to_sparse().coalesce().values()
+    return tensor.int_repr() if tensor.is_quantized else tensor
+
+
+def _is_jax_array(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("jax"), "Array", ()))
+
+
+def _shortened(text: str, summary: str) -> str:
+    return text if len(text) <= _MAX_TEXT else f"{summary} #{_checksum(text.encode(errors='replace'))}"
+
+
+def _checksum(data: Any) -> str:
+    return f"{zlib.crc32(data):08x}"
