@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from restrike.cli import diff, inspect, preview, stages
+from restrike.cli import check_resume, diff, inspect, preview, stages
 from restrike.cli.errors import TROUBLE, is_refusal
 from restrike.cli.text import printable
 
@@ -12,6 +12,7 @@ _TOOLS = {
     "inspect": (inspect, "show where a checkpoint's run was, what the file holds, and whether it is intact"),
     "diff": (diff, "show what differs between two checkpoints"),
     "preview": (preview, "draw one augmented batch, with its labels, boxes and masks, as a PNG"),
+    "check-resume": (check_resume, "run a set-up briefly, unbroken and interrupted, and name what diverges"),
 }
 
 

@@ -83,14 +83,14 @@ def _data_module(flags: Sequence[str]) -> Any:
     from restrike.cli import parsing
     from restrike.data import PipelineDataModule  # noqa: F401 (a config may name an imported class without its module)
 
-    with parsing.parser_settings():
-        parser = jsonargparse.ArgumentParser(prog="restrike preview", exit_on_error=False)
+    with parsing.reading_config():
+        parser = jsonargparse.ArgumentParser(prog="restrike preview", exit_on_error=False, allow_abbrev=False)
         parser.add_argument("--config", action="config")
         parser.add_argument("--seed_everything", type=bool | int, default=0)
         parser.add_subclass_arguments(pl.LightningDataModule, "data", required=True, fail_untyped=False)
         for name in _OTHER_SETTINGS:
             parser.add_argument(f"--{name}", type=_unread)
-        config = parsing.parse(parser, flags)
+        config = parser.parse_args(list(flags))
         if config.seed_everything is not False:
             pl.seed_everything(None if config.seed_everything is True else config.seed_everything, workers=True)
         return parser.instantiate(jsonargparse.Namespace(data=config.data)).data

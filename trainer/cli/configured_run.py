@@ -34,12 +34,19 @@ class ConfiguredTrainer(Trainer):
     """The Trainer's settings.
 
     Args:
+        strategy: A training-type plugin such as DDPPlugin, or a name such as "ddp".
         plugins: A training-type plugin such as DDPPlugin, any of Lightning's plugins, or a list of them.
     """
 
-    # The parser goes by annotations, and Lightning's leaves training-type plugins out.
-    def __init__(self, *, plugins: _Plugin | list[_Plugin] | None = None, **kwargs: Any) -> None:
-        super().__init__(plugins=plugins, **kwargs)
+    # The parser goes by annotations. By Lightning's, "DDPPlugin" would be a string, and no member of `plugins`.
+    def __init__(
+        self,
+        *,
+        strategy: pl.strategies.Strategy | str = "auto",
+        plugins: _Plugin | list[_Plugin] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(strategy=strategy, plugins=plugins, **kwargs)
 
 
 class ConfigRecord(pl.Callback):
@@ -66,12 +73,17 @@ class ConfiguredRun(LightningCLI):
     def __init__(self, stage: str, flags: Sequence[str]) -> None:
         self._stage = stage
         record: Any = ConfigRecord if stage == "fit" else None
-        with parsing.parser_settings():
+        with parsing.reading_config():
             super().__init__(
                 trainer_class=ConfiguredTrainer,
                 save_config_callback=record,
                 seed_everything_default=0,  # a restart must build the same data as the first start
-                parser_kwargs={"prog": f"restrike {stage}", "description": None, "exit_on_error": False},
+                parser_kwargs={
+                    "prog": f"restrike {stage}",
+                    "description": None,
+                    "exit_on_error": False,
+                    "allow_abbrev": False,
+                },
                 args=list(flags),
                 run=False,
             )
@@ -85,7 +97,14 @@ class ConfiguredRun(LightningCLI):
             parser.add_argument("--verbose", type=bool, default=True, help="Whether to print the results.")
 
     def parse_arguments(self, parser: Any, args: Any) -> None:
-        self.config = parsing.parse(parser, args)
+        self.config = parser.parse_args(args)  # Lightning would warn that `sys.argv` has arguments too
+
+    def before_instantiate_classes(self) -> None:
+        # Lightning 2.3 makes the whole entry the module's `hparams`, so `self.hparams.lr` would not be found.
+        entries = getattr(self, "config_dump", {})
+        for key in ("model", "data"):
+            if entry := entries.get(key):
+                entries[key] = {**entry.get("init_args", {}), **entry.get("dict_kwargs", {})}
 
     def run(self) -> None:
         config = self.config
@@ -104,7 +123,6 @@ class ConfiguredRun(LightningCLI):
         if output is None and not writers:
             rank_zero_warn("The predictions will not be kept. Pass --output FILE, or add a BasePredictionWriter.")
         paths = [] if output is None else _paths_by_rank(output, trainer.world_size)
-        # A rank that is started later cannot mistake this run's files for old ones: none is written before all join.
         for path in paths:
             filesystem, name = fsspec.core.url_to_fs(path)
             if filesystem.exists(name):

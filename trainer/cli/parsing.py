@@ -1,70 +1,79 @@
-"""Runs jsonargparse, and cuts its report on a bad setting down to the setting and the cause."""
+"""Surrounds jsonargparse, and cuts its report on a bad setting down to the setting and the cause."""
 
 import contextlib
 import re
-import warnings
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
 
 import jsonargparse
 
 from restrike._lightning import NAMESPACE, NAMESPACES
-from restrike.cli.errors import InputError
+from restrike.cli.errors import InputError, is_refusal
 
-_KEY = re.compile(r'Parser key "(.+)":$')
-_CLASS = re.compile(r"Problem with given class_path '(.+)':$")
-_FILLER = ("Does not validate against", "Subtypes:", "Errors:", "Given value", "Subclass types expect")
-_WRONG_KIND = ("Expected a <class 'NoneType'>", "Expected a <class 'collections.abc.")
+_KEY = re.compile(r'Parser key "(.+?)":\s*')
+_CLASS = re.compile(r"Problem with given class_path '.+':$")
+_UNION = "Does not validate against any of the Union subtypes"
+_FILLER = (_UNION, "Subtypes:", "Errors:", "Given value", "Expected a path but", "Expected a <class 'NoneType'>")
+_EXPECTED = re.compile(r"Expected an? (?:<class '(?:[\w.]+\.)?(\w+)'>|typing\.Literal(.+))(?:\. Got value.*)?$")
+_OTHER_NAMESPACE = next(namespace for namespace in NAMESPACES if namespace != NAMESPACE)
+_CURES = {
+    "does not correspond to a subclass": (
+        f"Name one built on `{NAMESPACE}`, or if all are built on `{_OTHER_NAMESPACE}`, "
+        f"set RESTRIKE_LIGHTNING={_OTHER_NAMESPACE}."
+    ),
+    "No module named": "Install it, or run the command in the folder that holds it.",
+    "is not accepted": "Check the spelling and the indentation; --print_config shows the names.",
+    "unrecognized arguments": "Check the spelling; --print_config shows the names.",
+    "arguments are required": "Give each in the file that -c names, or as a flag.",
+}
 
 
 @contextlib.contextmanager
-def parser_settings() -> Iterator[None]:
+def reading_config() -> Iterator[None]:
+    """For parsing a config and for building its objects."""
     # A parameter with no annotation may be given a `class_path` too, as in `readers.dataset`.
     jsonargparse.set_parsing_settings(instantiate_subclass_spec_in_any=True)
-    with warnings.catch_warnings():
-        # These are about LightningCLI's calls, which a user cannot change.
-        warnings.filterwarnings("ignore", category=DeprecationWarning, module=r".*(\.cli|jsonargparse)")
-        yield
-
-
-def parse(parser: Any, flags: Sequence[str]) -> Any:
     try:
-        return parser.parse_args(list(flags))
+        yield
     except jsonargparse.ArgumentError as error:
         raise InputError(_explained(str(error))) from None
+    except ValueError as error:
+        if not str(error).startswith(_UNION):
+            raise
+        if is_refusal(error):
+            raise InputError(_explained(str(error))) from None
+        raise RuntimeError("A class that the config names failed. Its error is the first one above.") from error
 
 
 def _explained(report: str) -> str:
     setting, cause = _deepest_cause(report)
-    if "does not correspond to a subclass" in cause:
-        other = next(namespace for namespace in NAMESPACES if namespace != NAMESPACE)
-        cause += f". Name one from `{NAMESPACE}`; if all your classes use `{other}`, set RESTRIKE_LIGHTNING={other}"
-    elif "No module named" in cause:
-        cause += ". Install it, or run the command in the folder that holds it"
-    elif "is not accepted" in cause or "nrecognized arguments" in cause:
-        cause += ". Check the spelling; --print_config shows the names"
-    return f"{setting}: {cause}" if setting else cause
+    cure = next((cure for sign, cure in _CURES.items() if sign in cause), None)
+    return (f"{setting}: " if setting else "") + (f"{cause.rstrip('.')}. {cure}" if cure else cause)
 
 
 def _deepest_cause(report: str) -> tuple[str, str]:
     """The report is an indented tree of each type that each value might have had. The meant one got furthest."""
+    if _UNION not in report and not _KEY.match(report):
+        return "", report
     headings: list[tuple[int, str | None]] = []  # the indent, and the key if it names one
-    causes = []
+    causes: dict[tuple[int, int, bool], list[tuple[str, str]]] = {}
     for line in report.splitlines():
-        text = line.lstrip(" -")
+        if not (text := line.lstrip(" -")):
+            continue
         indent = len(line) - len(text)
         headings = [heading for heading in headings if heading[0] < indent]
-        if key := _KEY.search(text):
+        if key := _KEY.match(text):
             headings.append((indent, key[1]))
-        elif _CLASS.match(text):
+            text = text[key.end() :]
+        if _CLASS.match(text):
             headings.append((indent, None))
-        elif text and headings and not text.startswith(_FILLER):
+        elif text and not text.startswith(_FILLER):
             keys = [key for _, key in headings if key]
-            causes.append(((len(keys), len(headings), not text.startswith(_WRONG_KIND)), ".".join(keys), text))
+            depth = (len(keys), len(headings), not _EXPECTED.match(text))
+            causes.setdefault(depth, []).append((".".join(keys), text))
     if not causes:
         return "", report
-    best = max(causes, key=lambda cause: cause[0])
-    simple = [cause for rank, _, cause in causes if rank == best[0] and cause.startswith("Expected a <class")]
-    if len(simple) > 1 and best[2] in simple:
-        return best[1], "Expected " + " or ".join(dict.fromkeys(cause.split("'")[1] for cause in simple))
-    return best[1], best[2]
+    deepest = causes[max(causes)]
+    setting, cause = deepest[0]
+    if types := [match[1] or match[2] for _, text in deepest if (match := _EXPECTED.match(text))]:
+        cause = f"the value is of the wrong type. Pass {' or '.join(dict.fromkeys(types))}."
+    return setting, cause

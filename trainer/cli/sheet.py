@@ -81,4 +81,4 @@ def _name_boxes(image: np.ndarray, picture: Picture, boxes: list[list[int]]) -> 
 
 def _colour(label: int) -> tuple[int, ...]:
     """Steps of the golden ratio keep the hues of neighbouring labels far apart."""
-    return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(label * 0.618034 % 1, 0.7, 1))
+    return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(label * 0.618034 % 1, 0.6, 1))

@@ -26,7 +26,7 @@ _OUTPUT = "  --output FILE         a new file for the predictions, written by to
 
 
 def add_arguments(parser: argparse.ArgumentParser, stage: str) -> None:
-    parser.usage = "%(prog)s [-c FILE] [--SETTING VALUE ...]"
+    parser.usage = "%(prog)s [[-c] FILE] [--SETTING VALUE ...]"
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     parser.epilog = "settings:\n" + _OPTIONS.format(stage=stage, more=_OUTPUT if stage == "predict" else "")
     parser.set_defaults(config_flags=[])
@@ -36,6 +36,8 @@ def run(options: argparse.Namespace) -> int:
     from restrike.cli.user_code import importable_user_code
 
     flags = ["--help" if flag == "--help-all" else flag for flag in options.config_flags]
+    if flags and not flags[0].startswith("-"):
+        flags.insert(0, "--config")
     with importable_user_code(flags):
         from restrike.cli.configured_run import ConfiguredRun
 

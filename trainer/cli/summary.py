@@ -51,6 +51,8 @@ def _sources(rank: int, state: dict[str, Any]) -> Iterator[dict[str, Any]]:
         feed = _at(state, "point", split, "feed")
         for number, source in enumerate(_at(feed, "sources") or []):
             own = source["state"]
+            if split == "val" and not feed["fetched"] and _at(own, "fingerprint") is None:
+                continue  # how a data module says that it has no validation
             yield {
                 "rank": rank,
                 "split": split,
