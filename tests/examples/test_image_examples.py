@@ -8,6 +8,8 @@ import torch
 from PIL import Image
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from restrike.testing import check_resume
+
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 
 
@@ -55,3 +57,5 @@ def test_an_example_resumes_exactly_in_the_middle_of_an_epoch(tmp_path, data, sc
     assert (unbroken[0], stopped[0], resumed[0]) == (12, 7, 6)
     assert not any(torch.equal(stopped[1][name], weights) for name, weights in unbroken[1].items() if "weight" in name)
     torch.testing.assert_close(resumed[1], unbroken[1], rtol=0, atol=0)
+    report = check_resume(lambda: train("broken"))
+    assert report.verdict == "exact" and not report.notes

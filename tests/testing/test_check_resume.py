@@ -152,6 +152,14 @@ class Fading(Rows):
         return torch.ones(2) / self.read
 
 
+class SavedFading(Fading):
+    def state_dict(self):
+        return {"read": self.read}
+
+    def load_state_dict(self, state):
+        self.read = state["read"]
+
+
 class Decay(torch.optim.SGD):
     steps = 0
 
@@ -185,7 +193,13 @@ class Decaying(Model):
             {"callbacks": lambda: [SavedNoise()]},
         ),
         ({"data": Curriculum}, "Curriculum.progress", "in batch,", "data module's", {"data": SavedCurriculum}),
-        ({"data": lambda: DataLoader(Fading())}, "train_dataloader.dataset.read", "in batch,", "data set", None),
+        (
+            {"data": lambda: DataLoader(Fading())},
+            "train_dataloader.dataset.read",
+            "in batch,",
+            "data set",
+            {"data": lambda: DataLoader(SavedFading())},
+        ),
         ({"module": Decaying}, "Decay.steps", "the learning rate", "optimizer's", None),
     ],
     ids=["counter", "buffer", "generator", "data module", "data set", "optimizer"],
@@ -243,6 +257,19 @@ def test_clocks_caches_histories_and_handles_are_no_failure(tmp_path):
         "Not restored, which changed nothing in this run: Busy.history, Busy.squares, Busy.mask.",
         "Not compared, as they differ even between unbroken runs: 'seconds'.",
     ]
+
+
+def test_a_value_that_every_step_overwrites_is_no_failure_in_a_run_of_one_epoch():
+    class Normed(Validating):
+        def __init__(self):
+            super().__init__()
+            nn.utils.spectral_norm(self.net[0])
+
+        def training_step(self, dataloader_iter):
+            return self.net(next(dataloader_iter)[0]).mean()
+
+    report = check_resume(partial(train, Normed, max_epochs=1))
+    assert report.notes == ["Not restored, which changed nothing in this run: Normed.net.0.weight."]
 
 
 def test_no_seed_is_fine_while_the_checkpoint_holds_all_that_was_drawn():
@@ -347,7 +374,7 @@ def test_what_cannot_be_checked_is_refused_with_the_cure():
         "Build the Trainer inside": lambda: trainer.fit(Model()),
         "Build the module inside": partial(train, lambda: model),
         "2 ranks.*path of a script": partial(train, devices=2, strategy="ddp_spawn"),
-        "trained on no batch": partial(train, limit_train_batches=0),
+        "too little to be stopped": partial(train, limit_train_batches=0),
     }
     for message, function in refusals.items():
         with pytest.raises(CannotCheck, match=message):

@@ -11,7 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from restrike.testing import report
-from restrike.testing.comparison import Difference, Mismatch, differences, is_among, mismatches, unsteady_attributes
+from restrike.testing.comparison import (
+    Difference,
+    Mismatch,
+    differences,
+    is_among,
+    likeliest_first,
+    mismatches,
+    unsteady_attributes,
+)
 from restrike.testing.processes import Program
 from restrike.testing.records import Job, Record, Stop
 from restrike.testing.report import CannotCheck, Report, ResumeDiverged
@@ -86,7 +94,7 @@ class _Check:
     def __init__(self, label: str, perform: Perform, job: Job, ignore: Collection[str]) -> None:
         self._label, self._perform, self._job, self._ignore = label, perform, job, ignore
         self._stops: list[str] = []
-        self._harmless: dict[str, Mismatch] = {}
+        self._not_restored: dict[str, None] = {}
         self._clocks: dict[str, None] = {}
         self._warnings: dict[str, None] = {}
         self._unbroken = self._run_unbroken(saves=True)
@@ -102,12 +110,13 @@ class _Check:
                 resumed = records[rank]
                 difference = None if resumed.error else self._first_difference(rank, resumed, stop)
                 unequal = self._mismatches(rank, resumed, stop)
+                self._not_restored.update({one.name: None for one in unequal if one.changes})
                 if resumed.error or difference:
                     return self._explain(rank, resumed, stop, difference, unequal)
-                unfelt = {one.name: one for one in unequal if one.is_state} | unfelt
-                self._harmless.update({one.name: one for one in unequal if one.changes})
+                if resumed.training_batches:  # or nothing had the chance to be overwritten
+                    unfelt = {one.name: one for one in unequal if one.is_state} | unfelt
         if not self._stops:
-            raise CannotCheck(f"Cannot check {self._label}. It trained on no batch. Give it data, and limits above 0.")
+            raise CannotCheck(f"Cannot check {self._label}. It trains too little to be stopped. Raise its limits.")
         if unfelt:
             heading = f"FAILED: {self._label} loses state when it is resumed."
             lost = list(unfelt.values())
@@ -120,7 +129,7 @@ class _Check:
         self, rank: int, resumed: Record, stop: Stop, difference: Difference | None, unequal: list[Mismatch]
     ) -> Report:
         unbroken = self._unbroken[rank]
-        lost = sorted((one for one in unequal if one.changes), key=lambda one: (not one.is_state, one.grows))
+        lost = likeliest_first([one for one in unequal if one.changes], difference)
         if unsteady := self._unrepeatable(rank, self._repeated[rank], report.NOT_DETERMINISTIC):
             return unsteady
         seeded = resumed.random_state_at_fit == unbroken.random_state_at_fit
@@ -204,9 +213,10 @@ class _Check:
 
     def _report(self, verdict: Any, findings: list[str], causes: list[Mismatch]) -> Report:
         blamed = [one.name for one in causes]
-        harmless = [name for name in self._harmless if name not in blamed]
+        others = [name for name in self._not_restored if name not in blamed and verdict != "unrepeatable"]
+        heading = "Not restored, which changed nothing in this run" if verdict == "exact" else "Not restored either"
         notes = [
-            *report.names("Not restored, which changed nothing in this run", harmless),
+            *report.names(heading, others),
             *report.names("Not compared, as they differ even between unbroken runs", list(self._clocks)),
             *self._warnings,
         ]

@@ -8,6 +8,7 @@ from itertools import zip_longest
 from restrike.testing.records import Attribute, Moment, Record, Snapshot, Stop
 
 _ABSENT = "not there"
+_DATA = ("data", "datamodule")
 _CACHE = re.compile("cache|memo(?!ry)", re.IGNORECASE)
 
 
@@ -34,10 +35,14 @@ class Mismatch:
     grows: bool
 
     @property
+    def looks_like_cache(self) -> bool:
+        return self.grows or bool(_CACHE.search(self.name))
+
+    @property
     def is_state(self) -> bool:
         """Whether it could steer a longer run. What data sets keep shows in the batches at once, if it matters."""
-        harmless = self.grows or self.expected.kind == "other" or self.expected.home == "data"
-        return self.changes and self.lasts and not harmless and not _CACHE.search(self.name)
+        harmless = self.looks_like_cache or self.expected.kind == "other" or self.expected.home == "data"
+        return self.changes and self.lasts and not harmless
 
 
 def differences(expected: list[Moment], found: list[Moment]) -> Iterator[Difference]:
@@ -70,6 +75,15 @@ def mismatches(unbroken: Record, other: Record, stop: Stop | None = None) -> lis
         for name, attribute in expected.items()
         if other.first and attribute.text != _text(other.first, name)
     ]
+
+
+def likeliest_first(lost: list[Mismatch], difference: Difference | None) -> list[Mismatch]:
+    """Leaves out what looks like a cache or a history, unless there is nothing else."""
+    in_batch = difference is not None and not difference.is_logged and difference.name.startswith("batch")
+    near = [one for one in lost if (one.expected.home in _DATA) == in_batch]
+    ordered = [*near, *(one for one in lost if (one.expected.home in _DATA) != in_batch)]
+    likely = [one for one in ordered if not one.looks_like_cache]
+    return ordered if near and all(one.looks_like_cache for one in near) else likely or ordered
 
 
 def unsteady_attributes(unbroken: Record, repeated: Record) -> set[str]:

@@ -65,9 +65,10 @@ def _record(request: Request, rank: int, status: int | None) -> Record:
     file = request.record_file(rank)
     if status is None:
         return Record()  # it was ended because another rank had failed
-    record = pickle.loads(file.read_bytes()) if file.exists() else Record(error=f"It died with status {status}.")
+    died = Record(error=f"It died with status {status}.", exited=True)
+    record = pickle.loads(file.read_bytes()) if file.exists() else died
     file.unlink(missing_ok=True)
-    if record.error and record.error.startswith(("It died", "It called exit")):
+    if record.error and record.exited:
         with request.output_file(rank).open("rb") as output:
             output.seek(max(output.seek(0, os.SEEK_END) - _OUTPUT_BYTES, 0))
             record.error += f" Its last output:\n{output.read().decode(errors='replace').rstrip()}"

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from restrike._lightning import pl
+from restrike.loops.steps import StepSignature
 from restrike.testing.attributes import snapshot
 from restrike.testing.records import Job, Moment, Record, Stop
 from restrike.testing.scratch import copy_outputs
@@ -16,18 +17,18 @@ class Enough(BaseException):
 
 class Recorder:
     def __init__(self, job: Job, record: Record) -> None:
-        self.job, self._record = job, record
+        self.job, self.record = job, record
         self._stopped_for: set[str] = set()
 
     def note(self, trainer: pl.Trainer, where: str, values: dict[str, str], *, results: bool = False) -> None:
         logged = {name: describe(value) for name, value in trainer.callback_metrics.items()} if results else {}
         if results:
             values = {**values, "global_step": str(trainer.global_step), "should_stop": str(trainer.should_stop)}
-        self._record.moments.append(Moment(where=where, values=values, logged=logged))
+        self.record.moments.append(Moment(where=where, values=values, logged=logged))
 
     def look_at_attributes(self, trainer: pl.Trainer) -> None:
         """Before the first work that follows the start or a stop."""
-        record = self._record
+        record = self.record
         waiting = [stop.where for stop in record.stops if stop.where not in record.after_stop]
         if waiting or not record.first:
             present = snapshot(trainer)
@@ -39,7 +40,7 @@ class Recorder:
         if not self.job.saves or reason in self._stopped_for:
             return
         self._stopped_for.add(reason)
-        record = self._record
+        record = self.record
         outputs = self.job.folder / f"stop-{len(record.stops)}"
         checkpoint = outputs.with_suffix(".ckpt")
         trainer.save_checkpoint(checkpoint)
@@ -51,7 +52,7 @@ class Recorder:
         )
 
     def finish(self, trainer: Any) -> None:
-        self._record.last = snapshot(trainer)
+        self.record.last = snapshot(trainer)
         trainer.callbacks = []  # or they would take this for a crash, and report it
         raise Enough
 
@@ -69,7 +70,8 @@ class Opening(pl.Callback):
 
     def on_train_batch_start(self, trainer: pl.Trainer, module: pl.LightningModule, batch: Any, index: int) -> None:
         self._recorder.look_at_attributes(trainer)
-        self._recorder.note(trainer, _training_batch(trainer, index), describe_fields("batch", batch))
+        if not StepSignature(module, "training_step").takes_iterator:  # such a step has yet to fetch its batch
+            self._recorder.note(trainer, _training_batch(trainer, index), describe_fields("batch", batch))
 
     def on_validation_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         if not trainer.sanity_checking:
@@ -100,6 +102,7 @@ class Closing(pl.callbacks.Checkpoint):
         self, trainer: Any, module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         where, accumulating = _training_batch(trainer, batch_idx), trainer.fit_loop.accumulating
+        self._recorder.record.training_batches += 1
         values = {"the loss": describe(outputs.get("loss") if isinstance(outputs, Mapping) else outputs)}
         self._recorder.note(trainer, where, values if accumulating else values | _weights(trainer), results=True)
         # The first epoch stops one batch after an update, and the second one right at an update.

@@ -60,7 +60,9 @@ class Record:
     first: Snapshot = field(default_factory=dict)  # as the run's first work begins
     after_stop: dict[str, Snapshot] = field(default_factory=dict)  # where a run resumed from there takes its `first`
     last: Snapshot = field(default_factory=dict)
+    training_batches: int = 0
     random_state_at_fit: str = ""
     warnings: list[str] = field(default_factory=list)
     ranks_needed: int = 1
     error: str | None = None
+    exited: bool = False  # with no traceback, so only its output can tell why

@@ -81,18 +81,18 @@ def first_difference(difference: Difference, runs: tuple[str, str]) -> str:
 
 
 def not_restored(lost: list[Mismatch]) -> str:
-    entries = [
-        f"{one.name} was {one.expected.text}, and after the resume it is {one.found}.\n  {_CURES[one.expected.home]}"
-        for one in lost
-    ]
+    entries = []
+    for place, one in enumerate(lost):
+        home = one.expected.home
+        cure = "" if place and lost[place - 1].expected.home == home else f"\n  {_CURES[home]}"
+        entries.append(f"{one.name} was {one.expected.text}, and after the resume it is {one.found}.{cure}")
     return listed("Not restored:", entries)
 
 
 def built_differently(unequal: list[Mismatch]) -> str:
     entries = [f"{one.name} is {one.expected.text} in one run, and {one.found} in the other." for one in unequal]
-    if any(one.expected.home == "global" and one.changes for one in unequal):
-        entries.insert(0, _CURES["global"])
-    return listed("Different from the start:", entries)
+    carried_over = any(one.expected.home == "global" and one.changes for one in unequal)
+    return listed("Different from the start:", entries) + (f"\n    {_CURES['global']}" if carried_over else "")
 
 
 def names(heading: str, all_names: list[str]) -> list[str]:

@@ -50,7 +50,9 @@ class Run:
         except RunIsOver:
             pass
         except SystemExit as stop:
-            self.record.error = f"It called exit({stop.code!r}) before `fit`."
+            if self.record.random_state_at_fit:  # a signal has stopped `fit`, and so it stops the check
+                raise
+            self.record.error, self.record.exited = f"It called exit({stop.code!r}) before `fit`.", True
         except Exception as error:
             self.record.error = explain(error)
         finally:

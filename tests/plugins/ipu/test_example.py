@@ -1,6 +1,8 @@
 import runpy
 from pathlib import Path
 
+from restrike.testing import check_resume
+
 EXAMPLE = Path(__file__).resolve().parents[3] / "examples" / "ipu_classifier.py"
 
 
@@ -10,3 +12,5 @@ def test_the_example_learns_and_goes_on(executor):
     trainer = main(["--executor", executor, "--epochs", "2"])
     assert trainer.ckpt_path.endswith("step=32.ckpt") and trainer.global_step == 64
     assert trainer.callback_metrics["accuracy"] > 0.9
+    report = check_resume(lambda: main(["--executor", executor]), epochs=1, batches=2)
+    assert report.verdict == "exact" and not report.notes
