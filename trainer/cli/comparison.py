@@ -14,10 +14,10 @@ from restrike.cli.archive import StoredObject, StoredTensor, members
 _CHUNK = 2**20  # elements at a time, which bounds the temporaries
 _ABSENT = object()
 _CHECKPOINT_PATHS = "dirpath|best_model_path|kth_best_model_path|last_model_path"
-# What tells two executions of one run apart.
+# What tells two executions of one run apart. A resume marks validation as done, also if none has ever run.
 _INCIDENTAL = re.compile(
     rf"""restrike\.(run|logs)
-    | restrike\.ranks\.\d+\.(point|cut)\.(history|seconds_since_validation)
+    | restrike\.ranks\.\d+\.(point|cut)\.(history|seconds_since_validation|val\.feed\.done)
     | restrike\.ranks\.\d+\.model_checkpoints\..+\.(dirpath|values\._last_checkpoint_saved)
     | (callbacks|restrike\.ranks\.\d+\.monitors)\..+\.({_CHECKPOINT_PATHS}|time_elapsed)""",
     re.VERBOSE,

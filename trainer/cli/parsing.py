@@ -20,6 +20,7 @@ _CURES = {
         f"Name one built on `{NAMESPACE}`, or if all are built on `{_OTHER_NAMESPACE}`, "
         f"set RESTRIKE_LIGHTNING={_OTHER_NAMESPACE}."
     ),
+    "does not implement protocol": "Name a reader's class, a reader, or a function annotated to return one.",
     "No module named": "Install it, or run the command in the folder that holds it.",
     "is not accepted": "Check the spelling and the indentation; --print_config shows the names.",
     "unrecognized arguments": "Check the spelling; --print_config shows the names.",

@@ -6,10 +6,11 @@ import importlib
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import yaml
+
+from restrike.cli.errors import InputError
 
 
 @contextlib.contextmanager
@@ -47,7 +48,16 @@ def _class_paths(flags: Sequence[str]) -> list[Any]:
 
 
 def _mapping_in(path: str | None) -> dict[str, Any]:
-    with contextlib.suppress(OSError, ValueError, yaml.YAMLError):  # the parser will explain
-        if path and os.path.isfile(path) and isinstance(content := yaml.safe_load(Path(path).read_bytes()), dict):
-            return content
-    return {}
+    """Refuses a file that is not YAML settings, since the parser's own error would not name it."""
+    if not path or not os.path.isfile(path):
+        return {}
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            content = yaml.safe_load(file)
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Name a YAML file, saved as UTF-8.") from None
+    except yaml.YAMLError as error:
+        raise InputError(f"{path} is not valid YAML. Correct it, and indent with spaces:\n{error}") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{path} holds no settings. Write keys such as `model:` and `trainer:` in it.")
+    return content

@@ -64,6 +64,9 @@ class Rows:
         return {"x": self.x[index]}
 
 
+READY = Rows(2)
+
+
 def negate(sample, rng):
     return {"x": -sample["x"]}
 """
@@ -128,10 +131,11 @@ def test_a_checkpoint_gives_weights_but_neither_settings_nor_code(restrike):
 @pytest.mark.filterwarnings("ignore:No --ckpt_path")
 def test_predictions_from_own_readers_and_ops_go_to_a_new_file(restrike):
     wrapped = {"class_path": "restrike.data.readers.dataset", "init_args": {"dataset": ROWS}}
-    both = [{"reader": ROWS, "ops": ["models.negate"], "batch_size": 4}, {"reader": wrapped, "batch_size": 6}]
-    command = ["predict", "--model=models.Net", pipelines(predict=both), "--output=out.pt"]
+    several = [{"reader": ROWS, "ops": ["models.negate"], "batch_size": 4}, {"reader": wrapped, "batch_size": 6}]
+    several.append({"reader": "models.READY", "batch_size": 2})
+    command = ["predict", "--model=models.Net", pipelines(predict=several), "--output=out.pt"]
     assert restrike(*command).status == 0
-    assert torch.load("out.pt") == [[[-1, -3, -5, -7], [-9, -11]], [[1, 3, 5, 7, 9, 11]]]
+    assert torch.load("out.pt") == [[[-1, -3, -5, -7], [-9, -11]], [[1, 3, 5, 7, 9, 11]], [[1, 3]]]
     again = restrike(*command)
     assert again.status == 2 and "out.pt exists already" in again.err
 
@@ -140,7 +144,7 @@ def test_predictions_from_own_readers_and_ops_go_to_a_new_file(restrike):
     ("flag", "message"),
     [
         ("--config=absent.yaml", "absent.yaml"),
-        ("--config=models.py", "config"),
+        ("--config=models.py", "models.py is not valid YAML"),
         ("--trainer.max_epoch=3", "--trainer.max_epoch=3. Check the spelling"),
         ("--trainer.resume_data=maybe", "trainer.resume_data: the value is of the wrong type. Pass bool."),
         ("--model=absent.Net", "model: No module named 'absent'. Install it"),
