@@ -2,6 +2,7 @@
 
 import os
 import re
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -53,7 +54,8 @@ def write(**files):
 
 
 def test_a_global_is_named_on_the_rank_that_loses_it(capsys):
-    write(model_py=MODEL.format(namespace="lightning.pytorch"), train_py=SCRIPT)
+    namespace = "lightning.pytorch" if find_spec("lightning") else "pytorch_lightning"  # the script's own choice
+    write(model_py=MODEL.format(namespace=namespace), train_py=SCRIPT)
     assert main(["check-resume", "--epochs=1", "train.py", "--devices", "2"]) == 1
     report = capsys.readouterr().out
     assert "train.py diverges on rank 1" in report and "model.py:STEPS was 2, and after the resume it is 0" in report

@@ -1,6 +1,7 @@
 """Gives each run of a script its own processes, forked from a server that has imported torch and done nothing else."""
 
 import atexit
+import contextlib
 import functools
 import os
 import pickle
@@ -11,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from restrike.testing.records import Job, Record
+from restrike.testing.report import CannotCheck
 
 _LAUNCHER_VARIABLES = ("LOCAL_RANK", "RANK", "GROUP_RANK", "LOCAL_WORLD_SIZE", "WORLD_SIZE", "TORCHELASTIC_RUN_ID")
 _OUTPUT_BYTES = 2000
@@ -82,8 +84,10 @@ def _ask(request: Request, server_number: int) -> list[int | None]:
         pickle.dump(request, server.stdin)
         server.stdin.flush()
         return pickle.load(server.stdout)
-    except BaseException:  # its answer would go to the next question
-        _stop_servers()
+    except BaseException as error:
+        _stop_servers()  # or a late answer would go to the next question
+        if isinstance(error, EOFError | BrokenPipeError):
+            raise CannotCheck("The process that starts the runs has died. Look above for its error.") from None
         raise
 
 
@@ -100,5 +104,5 @@ def _stop_servers() -> None:
     servers = _servers()
     _servers.cache_clear()
     for server in servers:
-        with server:
+        with contextlib.suppress(BrokenPipeError), server:
             server.terminate()
