@@ -7,11 +7,12 @@ from functools import partial
 from typing import Any
 
 import fsspec
+import torch
 
 from restrike._callbacks import foreseeing_files, links_its_last_file
 from restrike._lightning import pl
 from restrike._loggers import uploads_checkpoints
-from restrike.checkpoints.snapshot import Snapshot, Snapshots
+from restrike.checkpoints.snapshot import Snapshot, Snapshots, is_plain
 
 
 class BackgroundCheckpointIO(pl.plugins.CheckpointIO):
@@ -23,9 +24,10 @@ class BackgroundCheckpointIO(pl.plugins.CheckpointIO):
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="restrike-checkpoints")
         self._snapshots = Snapshots()
         self._snapshot_step: int | None = None
+        self._step_at_start: int | None = trainer.global_step if trainer.is_global_zero else None
         self._last_job: Future[None] | None = None
         self._outcomes: dict[str, bool] = {}  # by path: whether there is a file once the jobs are done
-        self.failure: BaseException | None = None
+        self._failure: BaseException | None = None
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         trainer = self._trainer
@@ -47,6 +49,15 @@ class BackgroundCheckpointIO(pl.plugins.CheckpointIO):
         self.wait()
         return self._files.load_checkpoint(*args, **kwargs)
 
+    def after_batch(self) -> None:
+        if self._failure is not None:
+            self.wait()
+        # The first update has made the optimizer's state.
+        if self._step_at_start is not None and self._trainer.global_step > self._step_at_start:
+            self._step_at_start = None
+            if self._snapshot_step is None and self._trainer.checkpoint_callbacks:
+                self._last_job = self._thread.submit(self._snapshots.prepare, _largest_tensors(self._trainer))
+
     def will_exist(self, path: Any) -> bool | None:
         """None where no job changes what is there now."""
         waiting = self._last_job is not None and not self._last_job.done()
@@ -56,7 +67,7 @@ class BackgroundCheckpointIO(pl.plugins.CheckpointIO):
         """Until every job is done. Raises, once, what a job raised."""
         if self._last_job is not None:
             self._last_job.result()
-        failure, self.failure, self._last_job, self._outcomes = self.failure, None, None, {}
+        failure, self._failure, self._last_job, self._outcomes = self._failure, None, None, {}
         if failure is not None:
             raise failure
 
@@ -71,10 +82,10 @@ class BackgroundCheckpointIO(pl.plugins.CheckpointIO):
 
     def _attempt(self, job: Callable[[str], None], path: str) -> None:
         try:
-            if self.failure is None:
+            if self._failure is None:
                 job(path)
         except BaseException as error:
-            self.failure = error
+            self._failure = error
 
     def _write(self, snapshot: Snapshot, storage_options: Any, path: str) -> None:
         self._files.save_checkpoint(snapshot.checkpoint(), path, storage_options=storage_options)
@@ -107,6 +118,15 @@ def wait_for_files(trainer: pl.Trainer, *, on_every_rank: bool = False) -> None:
         files.wait()
         if on_every_rank:
             trainer.strategy.barrier("checkpoints are written")
+
+
+def _largest_tensors(trainer: pl.Trainer) -> list[torch.Tensor]:
+    """What most of a checkpoint will be, found without running any of the user's hooks."""
+    module = trainer.lightning_module
+    weights = [parameter.data for parameter in module.parameters()]
+    states = [state for optimizer in trainer.optimizers for state in getattr(optimizer, "state", {}).values()]
+    moments = [value for state in states if isinstance(state, dict) for value in state.values()]
+    return list(filter(is_plain, [*weights, *module.buffers(), *moments]))
 
 
 def _full_name(path: Any) -> str:

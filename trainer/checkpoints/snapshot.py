@@ -26,6 +26,11 @@ class Snapshots:
     def __init__(self) -> None:
         self._buffers: list[torch.Tensor] = []
 
+    def prepare(self, tensors: list[torch.Tensor]) -> None:
+        """Make the buffers for `tensors` ahead of time: new memory takes many times longer to fill than used."""
+        sizes = {_address(tensor): (tensor.untyped_storage().nbytes(), tensor.is_cuda) for tensor in tensors}
+        self._buffers = [_new_buffer(size, pinned).zero_() for size, pinned in sizes.values() if size > _SMALL]
+
     def take(self, checkpoint: dict[str, Any]) -> Snapshot:
         """Overwrites the snapshot before it."""
         parts = _Parts(checkpoint)
@@ -36,7 +41,7 @@ class Snapshots:
         spare.clear()
         self._buffers = []  # those of no use are freed before any is made
         for old, block in zip(fitting, parts.large, strict=True):
-            self._buffers.append((_buffer_for(block) if old is None else old).copy_(block))
+            self._buffers.append((_new_buffer(len(block), block.is_cuda) if old is None else old).copy_(block))
         return parts.snapshot_in(self._buffers)
 
     def share(self, checkpoint: dict[str, Any]) -> Snapshot | None:
@@ -58,7 +63,7 @@ class _Parts(pickle.Pickler):
         self.large = [block for block in self._blocks.values() if len(block) > _SMALL]
 
     def persistent_id(self, value: Any) -> int | None:
-        if type(value) is not torch.Tensor or not _is_plain(value):
+        if not is_plain(value):
             return None  # pickle copies it, or takes it apart into plain tensors
         return self._tensors.setdefault(id(value), (len(self._tensors), value))[0]
 
@@ -86,7 +91,10 @@ class _Unpickler(pickle.Unpickler):
         return self._tensors[number]
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
+def is_plain(tensor: Any) -> bool:
+    """Whether it is a tensor that its memory, shape and strides describe in full."""
+    if type(tensor) is not torch.Tensor:
+        return False
     marked = tensor.requires_grad or tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg()
     return tensor.layout is torch.strided and tensor.device.type in ("cpu", "cuda") and not marked and not vars(tensor)
 
@@ -100,14 +108,14 @@ def _block_of(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
-def _buffer_for(block: torch.Tensor) -> torch.Tensor:
-    if block.is_cuda:
-        return torch.empty(len(block), dtype=torch.uint8, device="cpu", pin_memory=True)
-    return torch.from_numpy(np.empty(len(block), np.uint8))  # NumPy asks for huge pages, which fill much faster
+def _new_buffer(size: int, pinned: bool) -> torch.Tensor:
+    if pinned:
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+    return torch.from_numpy(np.empty(size, np.uint8))  # NumPy asks for huge pages, which fill much faster
 
 
 def _same_bytes(buffer: torch.Tensor, block: torch.Tensor) -> bool:
     if len(buffer) != len(block):
         return False
-    word = torch.uint8 if len(block) % 8 else torch.int64
-    return torch.equal(buffer.view(word), block.cpu().view(word))
+    word = np.uint8 if len(block) % 8 else np.int64
+    return np.array_equal(buffer.numpy().view(word), block.cpu().numpy().view(word))

@@ -1,0 +1,69 @@
+"""How long a checkpoint of 1 GB holds up training, beside stock Lightning's save of the same state."""
+
+import argparse
+import statistics
+import tempfile
+import time
+
+import pytorch_lightning as pl
+import torch
+from common import BARE, quietly, report
+from pytorch_lightning.callbacks import ModelCheckpoint
+
+import restrike
+
+SAVES = 3
+
+
+class Model(pl.LightningModule):
+    """Trains a small part of a large state, at an even pace."""
+
+    def __init__(self, megabytes, steps_between):
+        super().__init__()
+        self.net = torch.nn.Sequential(torch.nn.Linear(1024, 1024), torch.nn.Linear(1024, 1))
+        for number in range(megabytes // 4):
+            self.register_buffer(f"part{number}", torch.rand(10**6))
+        self.steps_between, self.starts = steps_between, []
+
+    def training_step(self, batch):
+        self.starts.append(time.perf_counter())
+        return self.net(batch).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=1e-4)
+
+    def stalls(self):
+        """For each save: the wait for the next step, and how much slower than usual the steps up to the next were."""
+        steps = [later - earlier for earlier, later in zip(self.starts, self.starts[1:], strict=False)]
+        usual, apart = statistics.median(steps[: self.steps_between - 1]), self.steps_between
+        saves = range(apart - 1, SAVES * apart, apart)
+        return [(steps[at] - usual, statistics.mean(steps[at + 1 : at + apart - 1]) / usual - 1) for at in saves]
+
+
+def measure(trainer_class, options, apart, save_last, **flags):
+    model, steps = Model(options.megabytes, apart), (SAVES + 1) * apart - 1
+    with tempfile.TemporaryDirectory(dir=options.folder) as folder, quietly():
+        saver = ModelCheckpoint(folder, every_n_train_steps=apart, save_last=save_last)
+        flags = {**BARE, "enable_checkpointing": True, "max_epochs": 1, "callbacks": [saver], **flags}
+        trainer_class(**flags).fit(model, torch.utils.data.DataLoader([torch.randn(256, 1024)] * steps, None))
+    waits, slowdowns = zip(*model.stalls(), strict=True)
+    return waits, statistics.median(slowdowns)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--megabytes", type=int, default=1000)
+    parser.add_argument("--steps", type=int, default=300, help="between saves; they must outlast a write")
+    parser.add_argument("--folder", help="where to write; by default the temporary folder")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    for title, save_last in (("one file", False), ("with save_last", True)):
+        stock, _ = measure(pl.Trainer, options, 20, save_last)
+        ours, slowdown = measure(restrike.Trainer, options, options.steps, save_last, async_checkpoints=True)
+        best = min(stock)
+        report(f"Longest stall, {title}", max(ours), "Lightning's shortest", best, "s", at_most=0.2)
+        print(f"  steps between the saves took {1 + slowdown:.2f} x their usual time")
+
+
+if __name__ == "__main__":
+    main()
