@@ -3,9 +3,10 @@
 import warnings
 import zlib
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SequentialSampler
 
@@ -13,15 +14,29 @@ from restrike.data.order import sample_indices, shard_rows
 from restrike.data.sources import random_state
 from restrike.data.sources.attributes import Attributes
 from restrike.data.sources.protocol import ResumeError, ResumeWarning, Shard
-from restrike.data.sources.replay import Replay
+from restrike.data.sources.replay import Pass, Replay
 from restrike.data.sources.sharding import sharding_of
-from restrike.data.sources.workers import NumberedIndices, index_slot, is_stock
+from restrike.data.sources.workers import NumberedIndices, draws_only_at_first, index_slot, is_stock
 
 _MOST_IN_A_TABLE = 2**20  # samples; beyond that, making torch's permutation would hold up a resume
 
 
 def _unsharded_batches(loader: DataLoader[Any]) -> Any:
     return getattr(loader.batch_sampler, "unsharded", loader.batch_sampler)
+
+
+class _ComputedOrder:
+    """A shuffle that needs no table. One call of NumPy costs as much as a small batch, so each serves many."""
+
+    def __init__(self, size: int, seed: int, ahead: int) -> None:
+        self._size, self._seed, self._ahead = size, seed, ahead
+        self._known, self._samples = range(0), np.empty(0, np.int64)
+
+    def __call__(self, places: range) -> list[int]:
+        if places.start < self._known.start or places.stop > self._known.stop:
+            self._known = range(places.start, min(places.start + self._ahead, self._size))
+            self._samples = sample_indices(self._known, self._size, seed=self._seed, epoch=0, shuffle=True)
+        return self._samples[places.start - self._known.start : places.stop - self._known.start].tolist()
 
 
 class PlainOrder:
@@ -55,9 +70,13 @@ class PlainOrder:
 
     def indices(self) -> NumberedIndices:
         samples_at = self._order()
-        for number in range(self._first_batch, self._batches_left(0)):
+        size, steps = self._batches.batch_size, (self._size - self._first_sample) // self._step_rows
+        for begin in range(self._first_sample, self._first_sample + steps * self._step_rows, self._step_rows):
+            first = begin + self._shard.rank * size
+            yield begin, samples_at(range(first, first + size))
+        for number in range(self._first_batch + steps, self._batches_left(0)):  # a short last step
             begin, rows, mine = self._step(number)
-            places = mine or range(min(rows, self._batches.batch_size))  # a filler repeats another rank's rows
+            places = mine or range(min(rows, size))  # a filler repeats another rank's rows
             yield begin, samples_at(range(begin + places.start, begin + places.stop))
 
     def share(self, number: int) -> float:
@@ -98,7 +117,7 @@ class PlainOrder:
             self._seed = self._next_seed()
         size, seed = self._size, self._seed
         if size > _MOST_IN_A_TABLE:
-            return lambda places: sample_indices(places, size, seed=seed, epoch=0, shuffle=True).tolist()
+            return _ComputedOrder(size, seed, ahead=max(2**14, self._step_rows))
         table = torch.randperm(size, generator=torch.Generator().manual_seed(seed)).numpy()  # as RandomSampler does
         return lambda places: table[places.start : places.stop].tolist()
 
@@ -130,7 +149,7 @@ class SamplerOrder:
         self.start(0)
 
     def start(self, epoch: int) -> None:
-        self._replay = Replay(self._checksummed, self._attributes, epoch)
+        self._replay = Replay(self._open, self._attributes, epoch)
         self._checksum = 0
         self._awaits_rerun = False
 
@@ -176,8 +195,17 @@ class SamplerOrder:
                 stacklevel=2,
             )
 
-    def _checksummed(self) -> Iterator[Any]:
-        for index in self._sampler:
+    def _open(self) -> Pass:
+        sampler = self._sampler
+        if sampler is self._sharding or draws_only_at_first(sampler):  # our sharding has a stream of its own
+            return Pass(self._checksummed(sampler), draws_later=False)
+        batched = type(sampler) is BatchSampler
+        inner = Pass.over(iter(sampler.sampler if batched else sampler))
+        indices = BatchSampler(inner, sampler.batch_size, sampler.drop_last) if batched else inner
+        return Pass(self._checksummed(indices), draws_later=inner.draws_later)
+
+    def _checksummed(self, indices: Iterable[Any]) -> Iterator[Any]:
+        for index in indices:
             try:
                 text = array("q", index).tobytes()
             except (TypeError, OverflowError):  # a single index, or keys that are no integers

@@ -1,13 +1,17 @@
 """The process's three global generators, handled as one: Python's, NumPy's and torch's on the CPU."""
 
+import ctypes
+import functools
 import hashlib
 import random
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.random.mtrand import get_bit_generator
 
 RandomState = dict[str, Any]
+_TWISTER_BYTES = 624 * 4 + 4  # NumPy's `mt19937_state`: the words, and a place among them
 
 
 def capture() -> RandomState:
@@ -41,7 +45,7 @@ class Stream:
     """Inside `with stream:` the global generators draw from this stream; outside it they are left as they were."""
 
     def __init__(self, state: RandomState) -> None:
-        self.state = state
+        self._python, self._numpy, self._torch = state["python"], state["numpy"], state["torch"]
 
     @classmethod
     def seeded(cls, seed: int) -> "Stream":
@@ -57,10 +61,49 @@ class Stream:
             seed = mix(draw_seed(None), random.getrandbits(64), np.random.bytes(8), label)
         return cls.seeded(seed)
 
+    @property
+    def state(self) -> RandomState:
+        with self:
+            return capture()
+
     def __enter__(self) -> None:
-        self._outer = capture()
-        restore(self.state)
+        self._trade()
 
     def __exit__(self, *exception: object) -> None:
-        self.state = capture()
-        restore(self._outer)
+        self._trade()
+
+    def _trade(self) -> None:
+        python, numpy, torch_state = random.getstate(), _numpy_state(), torch.default_generator.get_state()
+        random.setstate(self._python)
+        _set_numpy_state(self._numpy)
+        torch.default_generator.set_state(self._torch)
+        self._python, self._numpy, self._torch = python, numpy, torch_state
+
+
+def _numpy_state() -> bytes | dict[str, Any]:
+    """NumPy's `get_state` takes as long as loading a small batch. Its generator's own bytes are all that it needs."""
+    memory = _twister_memory(get_bit_generator())
+    if memory is None:
+        return np.random.get_state(legacy=False)
+    words = memory.raw
+    # Normals come in pairs. One that costs no random word was the spare, which is state too.
+    normal = np.random.standard_normal()
+    if memory.raw == words:
+        return {**np.random.get_state(legacy=False), "has_gauss": 1, "gauss": normal}
+    np.random.standard_normal()
+    return words
+
+
+def _set_numpy_state(state: bytes | dict[str, Any]) -> None:
+    """Only right after `_numpy_state`, which leaves no spare normal."""
+    if isinstance(state, bytes):
+        _twister_memory(get_bit_generator()).raw = state
+    else:
+        np.random.set_state(state)
+
+
+@functools.lru_cache(maxsize=1)  # which also keeps the generator, and so its memory, alive
+def _twister_memory(generator: np.random.BitGenerator) -> Any:
+    if type(generator) is not np.random.MT19937:
+        return None
+    return (ctypes.c_char * _TWISTER_BYTES).from_address(generator.ctypes.state_address)

@@ -2,7 +2,9 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from itertools import islice
+from types import GeneratorType
 from typing import Any
 
 from restrike.data.sources import random_state
@@ -13,13 +15,26 @@ from restrike.data.sources.workers import stop_iterator
 _READY_MADE: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))), type(iter(deque())))
 
 
+@dataclass(frozen=True)
+class Pass:
+    iterator: Iterator[Any]
+    draws_later: bool  # whether it may use the global generators after its first item; isolating that has a cost
+
+    @classmethod
+    def over(cls, iterator: Iterator[Any]) -> "Pass":
+        return cls(iterator, draws_later=not isinstance(iterator, _READY_MADE))
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.iterator if isinstance(self.iterator, (*_READY_MADE, GeneratorType)) else _Forward(self.iterator)
+
+
 class Replay:
     """The first item draws from the global generators, as it would without us: that is where most shuffles happen.
 
     Later items draw from a private stream, since on the global one their draws would interleave with the model's.
     """
 
-    def __init__(self, open_pass: Callable[[], Iterator[Any]], attributes: Attributes, epoch: int) -> None:
+    def __init__(self, open_pass: Callable[[], Pass], attributes: Attributes, epoch: int) -> None:
         self._open_pass = open_pass
         self._attributes = attributes
         self._epoch = epoch
@@ -94,10 +109,11 @@ class Replay:
 
     def _open(self) -> Iterator[Any]:
         assert self._origin is not None
-        self._iterator = self._open_pass()
-        if not isinstance(self._iterator, _READY_MADE):
+        opened = self._open_pass()
+        self._iterator = opened.iterator
+        if opened.draws_later:
             self._stream = random_state.Stream.branched(self._origin["random"], self._epoch)
-        return _Forward(self._iterator)
+        return iter(opened)
 
 
 class _Forward:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator
+from contextlib import nullcontext
 from itertools import count, islice
 from typing import Any
 
@@ -12,7 +13,7 @@ from restrike.data.sources import random_state
 from restrike.data.sources.attributes import Attributes
 from restrike.data.sources.parts import is_map_style, parts_of
 from restrike.data.sources.protocol import Shard
-from restrike.data.sources.workers import index_slot, is_stock
+from restrike.data.sources.workers import draws_only_at_first, index_slot, is_stock
 
 
 class ShardedBatches:
@@ -55,8 +56,9 @@ class ShardedBatches:
         self._short_step = None
         stream = random_state.Stream.seeded(random_state.mix(self.shard_seed, self.shard_passes))
         batches = (batch for batch in self.unsharded)
+        later = nullcontext() if draws_only_at_first(self.unsharded) else stream
         for step in count():
-            with stream:
+            with later if step else stream:
                 group = list(islice(batches, self.shard.count))
             short = len(group) < self.shard.count or (self._splits_rows and len(group[-1]) < self.unsharded.batch_size)
             if not group or (short and self._drops_short_step):

@@ -8,9 +8,9 @@ from torch.utils.data import DataLoader
 
 from restrike.data.iterator import PipelineIterator
 from restrike.data.sources.attributes import Attributes
-from restrike.data.sources.parts import parts_of
+from restrike.data.sources.parts import is_map_style, parts_of
 from restrike.data.sources.protocol import ResumeError, ResumeWarning, Shard
-from restrike.data.sources.replay import Replay
+from restrike.data.sources.replay import Pass, Replay
 from restrike.data.sources.sharding import sharding_of
 from restrike.data.sources.workers import Workers, iterates_as_torch_does
 from restrike.data.sources.wrapped import close_inner_loaders, rewind_inner_loaders
@@ -90,11 +90,12 @@ class StreamSource:
             self._workers.close()
         close_inner_loaders(self._loader)
 
-    def _open(self) -> Iterator[Any]:
+    def _open(self) -> Pass:
         if self._workers:
-            return self._workers.open()
+            # Workers draw in processes of their own.
+            return Pass(self._workers.open(), draws_later=is_map_style(self._loader) or not self._loader.num_workers)
         rewind_inner_loaders(self._loader, self._passes)
-        return iter(self._loader)
+        return Pass.over(iter(self._loader))
 
     def _layout(self) -> dict[str, Any]:
         if not isinstance(self._loader, DataLoader):

@@ -14,6 +14,13 @@ from restrike.data.sources.shield import start_workers
 
 # Each item is what the loader's sampler would give, and the number from which its batch is seeded.
 NumberedIndices = Iterator[tuple[int, Any]]
+_STOCK_SAMPLERS = (
+    torch.utils.data.DistributedSampler,
+    torch.utils.data.RandomSampler,
+    torch.utils.data.SequentialSampler,
+    torch.utils.data.SubsetRandomSampler,
+    torch.utils.data.WeightedRandomSampler,
+)
 
 
 class Workers:
@@ -100,6 +107,11 @@ def index_slot(loader: DataLoader[Any]) -> str:
 
 def is_stock(sampler: Any, stock: type) -> bool:
     return type(sampler) is stock or (is_torchdata(sampler) and type(sampler).__name__ == stock.__name__)
+
+
+def draws_only_at_first(sampler: Any) -> bool:
+    """Whether it is one of torch's own samplers, which leave the global generators alone after their first index."""
+    return type(sampler.sampler if type(sampler) is torch.utils.data.BatchSampler else sampler) in _STOCK_SAMPLERS
 
 
 def is_torchdata(loader: object) -> bool:

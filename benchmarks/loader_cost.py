@@ -1,0 +1,90 @@
+"""The rate of a DataLoader that Restrike keeps resumable, beside the bare DataLoader's. Nothing trains on the batches.
+
+The samples are rows of a tensor in memory, the cheapest that there are, so that any added cost shows.
+"""
+
+import argparse
+import statistics
+import time
+
+import torch
+from common import quietly, report
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset, WeightedRandomSampler
+
+from restrike.data.sources import Shard, training_source
+
+ROWS, BATCHES, TURN = 32, 1000, 50
+
+
+def rows(count=ROWS * BATCHES):
+    return TensorDataset(torch.randn(count, 32), torch.randn(count, 1))
+
+
+class Stream(IterableDataset):
+    def __init__(self):
+        self.rows = rows()
+
+    def __iter__(self):
+        return (self.rows[number] for number in range(len(self.rows)))
+
+
+def weighted():
+    return DataLoader(rows(), ROWS, sampler=WeightedRandomSampler(torch.ones(ROWS * BATCHES), ROWS * BATCHES))
+
+
+class OwnSampler:
+    def __iter__(self):
+        return iter(torch.randperm(ROWS * BATCHES).tolist())
+
+
+class YieldingSampler:
+    def __iter__(self):
+        yield from torch.randperm(ROWS * BATCHES).tolist()
+
+
+LOADERS = {
+    "sequential": lambda: DataLoader(rows(), ROWS),
+    "shuffled": lambda: DataLoader(rows(), ROWS, shuffle=True),
+    "shuffled, 2 million samples": lambda: DataLoader(rows(2 * 10**6), ROWS, shuffle=True),
+    "shuffled, a worker": lambda: DataLoader(rows(), ROWS, shuffle=True, num_workers=1),
+    "weighted sampler": weighted,
+    "own sampler that lists": lambda: DataLoader(rows(), ROWS, sampler=OwnSampler()),
+    "own sampler that yields": lambda: DataLoader(rows(), ROWS, sampler=YieldingSampler()),
+    "iterable data set": lambda: DataLoader(Stream(), ROWS),
+    "iterable data set, a worker": lambda: DataLoader(Stream(), ROWS, num_workers=1),
+}
+
+
+def rate(batches):
+    began = time.perf_counter()
+    for _ in range(TURN):
+        next(batches)
+    return TURN / (time.perf_counter() - began)
+
+
+def paired_rates(loader):
+    """The two take short turns, so that a change in the machine's load falls on both."""
+    resumable = training_source(loader, "the loader", Shard())
+    resumable.start(0, None)
+    bare = iter(loader)
+    pairs = [(rate(resumable), rate(bare)) for _ in range(BATCHES // TURN)]
+    resumable.close()
+    return pairs[1:]  # the first turn starts the pass
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=4)
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    for title, make in LOADERS.items():
+        with quietly():
+            loader = make()
+            pairs = [pair for _ in range(options.rounds) for pair in paired_rates(loader)]
+        ours, bare = map(statistics.median, zip(*pairs, strict=True))
+        ratio = statistics.median(mine / theirs for mine, theirs in pairs)
+        report(f"Resumable, {title}", ours, "bare", bare, "batches/s", ratio=ratio, at_least=0.95)
+
+
+if __name__ == "__main__":
+    main()
