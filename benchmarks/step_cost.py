@@ -1,20 +1,25 @@
 """The Trainer's cost per step above a plain torch loop, beside stock Lightning's, on a tiny MLP and one thread."""
 
-import contextlib
-import io
-import logging
+import argparse
 import statistics
 import tempfile
 import time
-import warnings
 
 import pytorch_lightning as pl
 import torch
+from common import BARE, quietly, report
+from pytorch_lightning.callbacks import TQDMProgressBar
 
 import restrike
 
-STEPS, ROUNDS = 1000, 5
-OFF = {"logger": False, "enable_progress_bar": False}
+STEPS = 1000
+LOGGING = {"logger": True, "enable_progress_bar": True}
+# Lightning's default bar is Rich's where that is installed, and else tqdm's.
+SETUPS = {
+    "everything off": dict,
+    "default bar, logger, two self.log calls": lambda: LOGGING,
+    "tqdm bar, logger, two self.log calls": lambda: {**LOGGING, "callbacks": [TQDMProgressBar()]},
+}
 
 
 class Batches:
@@ -61,22 +66,26 @@ def plain_loop():
     return time.perf_counter() - began
 
 
-def under(trainer_class, logs):
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-        flags = {"accelerator": "cpu", "max_epochs": 1, "enable_checkpointing": False, "enable_model_summary": False}
-        trainer_class(default_root_dir=folder, **flags, **({} if logs else OFF)).fit(model := Model(logs), Batches())
+def under(trainer_class, flags):
+    model = Model(logs=bool(flags))
+    with tempfile.TemporaryDirectory() as folder, quietly():
+        trainer_class(default_root_dir=folder, max_epochs=1, **{**BARE, **flags}).fit(model, Batches())
     return model.seconds
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=15)
+    options = parser.parse_args()
     torch.set_num_threads(1)
-    logging.getLogger("pytorch_lightning").setLevel(logging.ERROR)
-    warnings.simplefilter("ignore")
-    for title, logs in (("everything off", False), ("default bar and logger, two self.log calls", True)):
-        rounds = [(plain_loop(), under(pl.Trainer, logs), under(restrike.Trainer, logs)) for _ in range(ROUNDS)]
-        plain, stock, ours = (1e6 * statistics.median(times) / STEPS for times in zip(*rounds, strict=True))
-        print(f"{title}: plain loop {plain:.0f} us, Lightning {stock:.0f} us, Restrike {ours:.0f} us a step")
-        print(f"  overhead: {(ours - plain) / (stock - plain):.2f} x Lightning's")
+    for title, flags in SETUPS.items():
+        rounds = [
+            (under(restrike.Trainer, flags()), plain_loop(), under(pl.Trainer, flags())) for _ in range(options.rounds)
+        ]
+        ours, plain, stock = (1e6 * statistics.median(times) / STEPS for times in zip(*rounds, strict=True))
+        ratio = statistics.median((mine - base) / (theirs - base) for mine, base, theirs in rounds)
+        name = f"Overhead above a plain step of {plain:.0f} us, {title}"
+        report(name, ours - plain, "Lightning", stock - plain, "us", ratio=ratio, at_most=0.25)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from typing import Any
 from restrike._lightning import pl
 
 ModelCheckpoint = pl.callbacks.ModelCheckpoint
+STOCK_BARS = (pl.callbacks.TQDMProgressBar, pl.callbacks.RichProgressBar)
 FINDERS = (pl.callbacks.BatchSizeFinder, pl.callbacks.LearningRateFinder)
 _UNSAVED = ("_last_global_step_saved", "_last_checkpoint_saved", "_defer_save_until_validation", "current_score")
 
@@ -118,7 +119,7 @@ def has_fired(callback: pl.callbacks.EarlyStopping) -> bool:
 def position_bar(trainer: pl.Trainer, batches_done: int) -> None:
     """Start the bar at `batches_done`, with a rate that counts only the batches run from here on."""
     bar = trainer.progress_bar_callback
-    if not isinstance(bar, pl.callbacks.TQDMProgressBar | pl.callbacks.RichProgressBar) or not bar.is_enabled:
+    if not isinstance(bar, STOCK_BARS) or not bar.is_enabled:
         return
     left = bar.total_train_batches
     if trainer.max_epochs == -1 and trainer.max_steps > 0:  # then Lightning's total is the steps that are left

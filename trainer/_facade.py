@@ -11,6 +11,8 @@ from functools import partial
 from operator import itemgetter
 from typing import Any
 
+import torch
+
 from restrike import _lightning
 from restrike._lightning import CombinedLoader, RunningStage, TrainerFn, pl
 from restrike._logs import Logs
@@ -20,6 +22,19 @@ from restrike._signals import Signals
 HOOK_NAME_ATTRIBUTE = "_current_fx_name"  # on the module; `self.log` reads it
 
 
+@contextmanager
+def _logging_outside_graphs(module: pl.LightningModule) -> Iterator[None]:
+    """Lightning puts a compiled module's steps on the instance. Its `log` goes there too: tracing that fails."""
+    needed = module._compiler_ctx is not None and hasattr(torch, "compiler")
+    names = [name for name in ("log", "log_dict") if needed and name not in vars(module)]
+    vars(module).update({name: torch.compiler.disable(getattr(module, name)) for name in names})
+    try:
+        yield
+    finally:
+        for name in names:
+            del vars(module)[name]
+
+
 class LoopFacade:
     trainer: pl.Trainer
     loop: Any
@@ -27,7 +42,8 @@ class LoopFacade:
     _combined_loader: CombinedLoader | None
 
     def run(self) -> Any:
-        return self.loop.run()
+        with _logging_outside_graphs(self.trainer.lightning_module):
+            return self.loop.run()
 
     def setup_data(self) -> None:
         self.loop.set_up_data()
@@ -173,7 +189,9 @@ class _EpochFacade(_lightning.StockEpochLoop):
     plugin_updates: int | None = None  # for the latest batch, if a plugin does the optimization
 
     def _should_accumulate(self) -> bool:
-        return super()._should_accumulate() if self.plugin_updates is None else self.plugin_updates == 0
+        if self.plugin_updates is not None:
+            return self.plugin_updates == 0
+        return self.trainer.accumulate_grad_batches != 1 and super()._should_accumulate()
 
 
 class FitFacade(LoopFacade, _BatchCounting, _lightning.StockFitLoop):
@@ -256,13 +274,15 @@ class FitFacade(LoopFacade, _BatchCounting, _lightning.StockFitLoop):
         return self.epoch_loop.batch_progress
 
     def batch_ready(self) -> None:
-        if not getattr(self.trainer.strategy, "takes_over_optimization", False):
-            self.epoch_loop.plugin_updates = None  # a checkpoint may be from a plugin that did
-        super().batch_ready()
+        steps = self.epoch_loop
+        if steps.plugin_updates is not None and not getattr(self.trainer.strategy, "takes_over_optimization", False):
+            steps.plugin_updates = None  # a checkpoint may be from a plugin that did
+        steps.batch_progress.increment_ready()
 
     @property
     def data_is_used_up(self) -> bool:
-        return self.epoch_loop._num_ready_batches_reached()
+        batches = self.epoch_loop.batch_progress
+        return batches.is_last_batch or batches.current.ready == self.max_batches
 
     @property
     def accumulating(self) -> bool:

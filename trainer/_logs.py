@@ -1,7 +1,10 @@
 """The part of the facade that deals with Lightning's logger connector, which hands logged values on."""
 
 from collections import deque
+from collections.abc import Callable
 from typing import Any, Protocol
+
+import torch
 
 from restrike import _lightning, ranks
 from restrike._results import Results
@@ -23,6 +26,8 @@ class Logs(_lightning.StockLoggerConnector):
         super().__init__(trainer)
         self._awaited: deque[tuple[Results, Awaited]] = deque()
         self._is_behind = False  # whether the latest training step's values have yet to reach the views
+        self.data_wait: Callable[[], float] | None = None  # during an epoch
+        self._for_the_bar: dict[str, float] = {}
 
     def log_later(self, values: Awaited) -> None:
         """Log the present step's values once somebody reads them. The bar alone makes do with those that are ready."""
@@ -43,7 +48,21 @@ class Logs(_lightning.StockLoggerConnector):
     @property
     def progress_bar_metrics(self) -> dict[str, Any]:
         self._catch_up(wait=False)
-        return super().progress_bar_metrics
+        metrics = _as_numbers(super().progress_bar_metrics)
+        return {**self._for_the_bar, **metrics} if self._for_the_bar else metrics
+
+    def show_data_wait(self, bar_hook: Callable[..., Any], *args: Any) -> None:
+        """Only the bar sees it among the metrics: it is no result of the run, and differs in every one."""
+        self._for_the_bar = {} if self.data_wait is None else {"data_wait": round(self.data_wait(), 2)}
+        try:
+            bar_hook(*args)
+        finally:
+            self._for_the_bar = {}
+
+    def start_training_batch(self, batch: Any) -> None:
+        self._first_loop_iter = self._first_loop_iter is None
+        results = self._training_results
+        results.batch, results.batch_size, results.dataloader_idx = batch, None, None
 
     def end_training_batch(self) -> None:
         """Leaves the step's values where they are: reading them costs time, and on a GPU a wait."""
@@ -103,6 +122,7 @@ class Logs(_lightning.StockLoggerConnector):
 
     def state_dict(self) -> dict[str, Any]:
         self.leave_training_batches()
+        _as_numbers(self._progress_bar_metrics)
         return {
             "results": {stage: results.state_dict() for stage, results in self._fit_results().items()},
             "views": {name: dict(getattr(self, name)) for name in _VIEWS},
@@ -142,3 +162,13 @@ class Logs(_lightning.StockLoggerConnector):
     def _fit_results(self) -> dict[str, Any]:
         epochs = self.trainer.fit_loop.epoch_loop
         return {"training": epochs._results, "validation": epochs.val_loop._results}
+
+
+def _as_numbers(shown: dict[str, Any]) -> dict[str, Any]:
+    """In place. The bar's values stay tensors until they are read, since on a GPU that means a wait."""
+    for name, value in shown.items():
+        if isinstance(value, torch.Tensor):
+            if value.numel() != 1:
+                raise ValueError(f"The metric `{value}` does not contain a single element, so the bar cannot show it.")
+            shown[name] = value.item()
+    return shown

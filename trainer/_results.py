@@ -1,6 +1,7 @@
 """What `self.log` writes to: one stage's running values, saveable, and reduced over ranks by their weights."""
 
 import math
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -62,12 +63,12 @@ class Entry:
         reduction = self.meta.reduction
         if reduction == "mean":
             value, self.weight = value * weight, self.weight + weight
-        if self.total is None:
+        if (total := self.total) is None:
             self.total = value
-        elif reduction in ("mean", "sum"):
-            self.total = self.total.to(value.device) + value
-        else:
-            self.total = getattr(torch, reduction)(self.total.to(value.device), value)
+            return
+        if total.device != value.device:
+            total = total.to(value.device)
+        self.total = total + value if reduction in ("mean", "sum") else getattr(torch, reduction)(total, value)
 
     def state_dict(self) -> dict[str, Any]:
         latest = self.latest if isinstance(self.latest, torch.Tensor) else None
@@ -112,21 +113,19 @@ class Results(dict[str, Entry]):
         rank_zero_only: bool = False,
     ) -> None:
         loader = self.dataloader_idx
-        suffix = f".{loader}" if add_dataloader_idx and loader is not None else ""
-        reduction, sync = _reduction(reduce_fx), sync_dist and not rank_zero_only
-        how = (prog_bar, logger, on_step, on_epoch)
-        meta = Options(
-            fx + suffix, name, *how, reduction, enable_graph, add_dataloader_idx, loader, metric_attribute, sync
+        how, sync = (prog_bar, logger, on_step, on_epoch), sync_dist and not rank_zero_only
+        key, meta = _described(
+            fx, name, how, reduce_fx, enable_graph, add_dataloader_idx, loader, metric_attribute, sync
         )
         if self.diverted is not None:
             return self.diverted.append((meta, value, batch_size))
-        entry = self._entry(f"{fx}.{name}{suffix}", meta)
+        entry = self._entry(key, meta)
         entry.group, entry.computed, entry.has_reset = sync_dist_group, None, False
         entry.shared = sync_dist_group is None and not rank_zero_only
         if isinstance(value, Metric):
             entry.metric, entry.latest = value, value._forward_cache
             return
-        value = _as_float(value if enable_graph else value.detach(), meta)
+        value = _as_float(value.detach() if value.requires_grad and not enable_graph else value, meta)
         if on_step:
             entry.latest = self._step_value(entry, value) if meta.sync and not self.alone else value
         if on_epoch and self.share:
@@ -154,7 +153,7 @@ class Results(dict[str, Entry]):
             if self.training or not on_step:
                 views["callback"][entry.name] = views["callback"][name] = value
             if meta.prog_bar:
-                views["pbar"][name] = _as_number(value)
+                views["pbar"][name] = value
         return views
 
     def reset(self, metrics: bool | None = None, fx: str | None = None) -> None:
@@ -209,7 +208,7 @@ class Results(dict[str, Entry]):
 
     def _entry(self, key: str, meta: Options) -> Entry:
         entry = self.get(key)
-        if entry is None or entry.meta != meta:
+        if entry is None or (entry.meta is not meta and entry.meta != meta):
             if not meta.on_step and not meta.on_epoch:
                 raise MisconfigurationException("`self.log(on_step=False, on_epoch=False)` is not useful.")
             if entry is not None and not entry.borrowed:
@@ -228,7 +227,7 @@ class Results(dict[str, Entry]):
         if batch_size is not None:
             return batch_size
         if self.batch_size is None and self.batch is not None:
-            self.batch_size = extract_batch_size(self.batch)
+            self.batch_size = _rows_in(self.batch)
         return 1 if self.batch_size is None else self.batch_size
 
     def _step_value(self, entry: Entry, value: torch.Tensor) -> torch.Tensor:
@@ -271,6 +270,25 @@ if hasattr(torch, "compiler"):
     Results.log = torch.compiler.disable(Results.log)  # type: ignore[method-assign]
 
 
+@lru_cache(maxsize=4096)
+def _described(
+    fx: str,
+    name: str,
+    how: tuple[bool, bool, bool, bool],
+    reduce_fx: Any,
+    enable_graph: bool,
+    add_dataloader_idx: bool,
+    loader: int | None,
+    metric_attribute: str | None,
+    sync: bool,
+) -> tuple[str, Options]:
+    """The key and the options of a call's entry."""
+    suffix = f".{loader}" if add_dataloader_idx and loader is not None else ""
+    return f"{fx}.{name}{suffix}", Options(
+        fx + suffix, name, *how, _reduction(reduce_fx), enable_graph, add_dataloader_idx, loader, metric_attribute, sync
+    )
+
+
 def _reduction(reduce_fx: Any) -> str:
     if reduction := _REDUCTIONS.get(reduce_fx.lower() if isinstance(reduce_fx, str) else reduce_fx):
         return reduction
@@ -292,7 +310,8 @@ def _as_float(value: torch.Tensor, meta: Options) -> torch.Tensor:
     return value.to(dtype)
 
 
-def _as_number(value: torch.Tensor) -> float:
-    if value.numel() != 1:
-        raise ValueError(f"The metric `{value}` does not contain a single element, so the bar cannot show it.")
-    return value.item()
+def _rows_in(batch: Any) -> int:
+    """Lightning's count, found sooner for the usual flat batch of tensors."""
+    members = batch.values() if type(batch) is dict else batch if type(batch) in (list, tuple) else (batch,)
+    rows = {member.shape[0] if type(member) is torch.Tensor and member.ndim else 0 for member in members}
+    return rows.pop() if len(rows) == 1 and 0 not in rows else extract_batch_size(batch)

@@ -1,12 +1,14 @@
 import re
 import time
+import warnings
 
 import pytest
 from pytorch_lightning.callbacks import LambdaCallback, RichProgressBar, TQDMProgressBar
 from torch.utils.data import DataLoader
 
+from restrike import Trainer
 from support import loaders
-from support.runs import Recorder, run
+from support.runs import BARE, Recorder, run
 
 
 def long_epoch():
@@ -25,15 +27,15 @@ def after_45_of_50(tmp_path_factory):
 )
 def test_tqdm_starts_at_the_saved_batch_with_an_honest_rate(after_45_of_50, limits, total, tmp_path, capsys):
     def callbacks():
-        return [TQDMProgressBar(), LambdaCallback(on_train_batch_start=lambda *args: time.sleep(0.05))]
+        return [TQDMProgressBar(), LambdaCallback(on_train_batch_start=lambda *args: time.sleep(0.1))]
 
     capsys.readouterr()
     run(long_epoch, tmp_path, resume=after_45_of_50, hooks=(), callbacks=callbacks, enable_progress_bar=True, **limits)
     frames = re.findall(r"Epoch 0:.*?\| ([1-9]\d*)/(\d+) \[.*?, *([\d.?]+)it/s", capsys.readouterr().out)
     assert sorted({int(done) for done, _, _ in frames}) == list(range(45, total + 1))
     assert {shown for _, shown, _ in frames} == {str(total)}
-    # A batch takes at least 0.05 s. Counting the first 45 as just done would show hundreds a second.
-    assert all(float(rate) <= 20 for _, _, rate in frames if rate != "?")
+    # A batch takes at least 0.1 s. Counting the first 45 as just done would show hundreds a second.
+    assert all(float(rate) <= 10 for _, _, rate in frames if rate != "?")
 
 
 def test_rich_starts_at_the_saved_batch_with_an_honest_rate(after_45_of_50, tmp_path):
@@ -41,8 +43,8 @@ def test_rich_starts_at_the_saved_batch_with_an_honest_rate(after_45_of_50, tmp_
 
     def look(*args):
         task = bar.progress.tasks[bar.train_progress_bar_id]
-        frames.append((task.completed, task.total, (task.speed or 0) <= 20))
-        time.sleep(0.05)
+        frames.append((task.completed, task.total, (task.speed or 0) <= 10))
+        time.sleep(0.1)
 
     callbacks = [bar, LambdaCallback(on_train_batch_start=look)]
     run(
@@ -55,3 +57,80 @@ def test_rich_starts_at_the_saved_batch_with_an_honest_rate(after_45_of_50, tmp_
         max_epochs=1,
     )
     assert frames == [(done, 50, True) for done in range(45, 50)]
+
+
+def fit(bar, module, *callbacks, **flags):
+    flags = {**BARE, "enable_progress_bar": True, "max_epochs": 1, "num_sanity_val_steps": 0, **flags}
+    trainer = Trainer(callbacks=[bar, *callbacks], **flags)
+    trainer.fit(module)
+    return trainer
+
+
+@pytest.mark.parametrize("kind", [TQDMProgressBar, RichProgressBar])
+def test_a_bar_is_redrawn_by_the_clock_and_ends_on_the_last_batch(kind):
+    class Counting(kind):
+        redraws = 0
+
+        def get_metrics(self, *args):
+            self.redraws += 1
+            return super().get_metrics(*args)
+
+    def look(*args):
+        shown.append(bar.train_progress_bar.n if kind is TQDMProgressBar else bar.train_progress_bar.completed)
+
+    bar, shown, began = Counting(), [], time.monotonic()
+    module = Recorder(lambda: DataLoader(loaders.Fixed(400), batch_size=2))
+    fit(
+        bar,
+        module,
+        LambdaCallback(on_validation_start=look, on_train_epoch_end=look),
+        max_steps=150,
+        val_check_interval=99,
+    )
+    assert shown == [99, 150]
+    assert bar.redraws <= 5 + 10 * (time.monotonic() - began)
+
+
+def test_a_bar_with_its_own_hook_or_rate_hears_of_every_batch():
+    class Own(TQDMProgressBar):
+        def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+            heard.append((batch_idx, "loss" in outputs))
+
+    heard, drawn, every_seventh = [], set(), TQDMProgressBar(refresh_rate=7)
+    fit(Own(), long_epoch())
+    fit(
+        every_seventh,
+        long_epoch(),
+        LambdaCallback(on_train_batch_end=lambda *_: drawn.add(every_seventh.train_progress_bar.n)),
+    )
+    assert heard == [(number, True) for number in range(50)]
+    assert drawn == {*range(0, 50, 7), 50}
+
+
+class Slow(loaders.Fixed):
+    def __getitem__(self, index):
+        time.sleep(0.11)
+        return super().__getitem__(index)
+
+
+def shares_shown(capsys):
+    return [float(share) for share in re.findall(r"data_wait[=:] ?([\d.]+)", capsys.readouterr().out)]
+
+
+def test_slow_data_shows_in_the_bar_and_gets_one_hint(capsys):
+    slow_validation = LambdaCallback(
+        on_validation_start=lambda trainer, _: time.sleep(1.2 * (trainer.current_epoch == 0))
+    )
+    with pytest.warns(UserWarning, match=r"Training spent \d+% of this epoch waiting for data.*num_workers") as caught:
+        trainer = fit(TQDMProgressBar(), Recorder(lambda: DataLoader(Slow(10), 5)), slow_validation, max_epochs=2)
+    assert sum("waiting for data" in str(warning.message) for warning in caught) == 1
+    assert 0.6 < min(shares_shown(capsys)) <= 1
+    assert "data_wait" not in {**trainer.progress_bar_metrics, **trainer.callback_metrics}
+
+
+@pytest.mark.parametrize("kind", [TQDMProgressBar, RichProgressBar])
+def test_a_slow_model_shows_a_low_share_and_gets_no_hint(kind, capsys):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Training spent")
+        fit(kind(), Recorder(), LambdaCallback(on_before_backward=lambda *_: time.sleep(0.05)))
+    assert shares_shown(capsys)[-1] < 0.3

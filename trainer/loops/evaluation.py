@@ -15,6 +15,7 @@ from restrike._lightning import (
     verify_dataloader_idx,
 )
 from restrike.checkpoints.metrics import describe_collected, match_collected
+from restrike.loops.bars import PacedBar
 from restrike.loops.hooks import Event, only_displays
 from restrike.loops.loaders import Loaders, set_up_loaders
 from restrike.loops.preemption import agree_and_stop_if_signalled
@@ -105,9 +106,10 @@ class EvaluationLoop:
         batch_start, batch_end = Event(trainer, f"on_{word}_batch_start"), Event(trainer, f"on_{word}_batch_end")
         step, transfer = Event(trainer, f"{word}_step", "strategy"), batch_transfer(trainer)
         width = 3 if self._numbers_its_loaders() else 2  # whether hooks get `dataloader_idx`
-        previous_loader = 0
+        bar, previous_loader = PacedBar(batch_end), 0
         while not feed.done and (item := feed.latest if signature.takes_iterator else next(feed, None)):
             if item[2] != previous_loader:
+                bar.catch_up()
                 self._close_loaders(range(previous_loader, item[2]))
                 previous_loader = item[2]
             if not signature.takes_iterator:
@@ -135,6 +137,7 @@ class EvaluationLoop:
                 facade.log_step(item[2])
             if in_step:
                 agree_and_stop_if_signalled(trainer)
+        bar.catch_up()
         self._close_loaders(range(previous_loader, len(self.loaders.limits) if width == 3 else 1))
         feed.end_pass()
         logs.leave_last_loader()

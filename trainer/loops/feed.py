@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from time import perf_counter
 from typing import Any
 
 from restrike.data.sources import ResumeError, Source, random_state
@@ -61,7 +62,7 @@ class Feed:
         assemble: Callable[[list[Any]], Any],
         *,
         training: bool,
-        timed: Callable[[], AbstractContextManager[Any]],
+        profiled: Callable[[], AbstractContextManager[Any]] | None,
         shield: Shield,
         ranks: int,
     ) -> None:
@@ -69,7 +70,7 @@ class Feed:
         self._mode = mode
         self._assemble = assemble
         self._training = training
-        self._timed = timed
+        self._profiled = profiled
         self._shield = shield
         self._ranks = ranks
         self._in_batch: list[_Cursor] = []
@@ -77,6 +78,7 @@ class Feed:
         self.looks_ahead = False  # with no length, the only way to know that a batch is the last
         self.limit_to(limits)
         self.fetched = 0
+        self.seconds_fetching = 0.0
         self.done = False
         self.latest: tuple[Any, int, int] = (None, 0, 0)
         self._epoch = self._current = 0
@@ -101,12 +103,13 @@ class Feed:
     def __next__(self) -> tuple[Any, int, int]:
         if self.done:
             raise StopIteration
-        with self._timed():
-            item = self._next_in_turn() if self._mode == "sequential" else self._next_together()
-            self.fetched += item is not None
-            self.done = item is None or self.fetched >= self.total
-            if self.looks_ahead and self.length is None and not self.done:
-                self.done = not self._has_next_together()
+        began = perf_counter()
+        if self._profiled is None:
+            item = self._fetch()
+        else:
+            with self._profiled():
+                item = self._fetch()
+        self.seconds_fetching += perf_counter() - began
         if self.any_rank is not None:
             ran_out, self.done = self.any_rank(item is None, self.done)
             item = None if ran_out else item
@@ -175,6 +178,14 @@ class Feed:
         for cursor in self._cursors:
             cursor.close()
 
+    def _fetch(self) -> tuple[Any, int, int] | None:
+        item = self._next_in_turn() if self._mode == "sequential" else self._next_together()
+        self.fetched += item is not None
+        self.done = item is None or self.fetched >= self.total
+        if self.looks_ahead and self.length is None and not self.done:
+            self.done = not self._has_next_together()
+        return item
+
     def _next_in_turn(self) -> tuple[Any, int, int] | None:
         cursor = self._cursors[self._current]
         while cursor.taken >= self._limits[self._current] or not cursor.has_next():
@@ -192,6 +203,9 @@ class Feed:
         return any(not cursor.cycled and cursor.has_next() for cursor in self._cursors)
 
     def _next_together(self) -> tuple[Any, int, int] | None:
+        if len(self._cursors) == 1:  # the usual case, in which the mode makes no difference
+            cursor, self._in_batch = self._cursors[0], self._cursors
+            return (self._assemble([cursor.take()]), self.fetched, 0) if cursor.has_next() else None
         if not self._has_next_together():
             return None
         batches, self._in_batch = [], []

@@ -20,6 +20,7 @@ from restrike.checkpoints.bookmark import Bookmark
 from restrike.checkpoints.history import History
 from restrike.checkpoints.metrics import capture_metrics, restore_metrics
 from restrike.checkpoints.resumption import Resumption
+from restrike.loops.data_wait import DataWait
 from restrike.loops.evaluation import EvaluationLoop
 from restrike.loops.feed import Feed
 from restrike.loops.hooks import Event, profile
@@ -47,6 +48,7 @@ class FitLoop:
         self.saves_in_background = False
         self._background: BackgroundCheckpointIO | None = None
         self._untold: list[str] | None = None  # after a resume: who has yet to hear this stage's event
+        self._is_first_epoch = True  # of this `fit`, in this process
         self._closing_validation: dict[str, Any] | None = None
         self._batch_end_arguments: tuple[Any, ...] = (None, None, 0)
         self._warnings = WarningCache()
@@ -105,10 +107,11 @@ class FitLoop:
         """Drop what an earlier `fit` left, but for Lightning's counters."""
         self.loaders = self.validation.loaders = self.event = self.validation.event = self.step_before_batch = None
         self.enter(Stage.BETWEEN_EPOCHS, [], None)
+        self._is_first_epoch = True
         self.bookmark, self.history, self.metrics_before_filler = Bookmark(self), History(self.trainer), None
 
     def close(self) -> None:
-        self._batch_end_arguments = (None, None, 0)
+        self._batch_end_arguments, self.facade.logs.data_wait = (None, None, 0), None
         if self.loaders is not None:
             self.feed.close()
 
@@ -176,6 +179,8 @@ class FitLoop:
         hooks = TrainingHooks(self.facade, self._warnings)
         hooks.signature.warn_if_experimental()
         self.feed.looks_ahead = not hooks.signature.takes_iterator
+        wait = DataWait(self.feed)
+        self.facade.logs.data_wait = wait.share
         with profile(self.trainer, "run_training_epoch"):
             while self.stage is not Stage.EPOCH_END:
                 if hooks.callbacks != self.trainer.callbacks:  # type: ignore[attr-defined]
@@ -185,16 +190,22 @@ class FitLoop:
                 if self.stage is Stage.BATCH_END:
                     self._end_batch(hooks)
                 if self.stage is Stage.VALIDATION:
+                    wait.pause()
                     self._validate(hooks)
+                    wait.go_on()
+        wait.pause()
+        if self._is_first_epoch:
+            self._is_first_epoch = False
+            wait.hint_if_high()
         self._end_epoch(hooks)
 
     def _train_batch(self, hooks: TrainingHooks) -> None:
         trainer, facade, feed, takes_iterator = self.trainer, self.facade, self.feed, hooks.signature.takes_iterator
         if facade.data_is_used_up or feed.done:
-            return self._leave_batches()
+            return self._leave_batches(hooks)
         if self._out_of_steps() or self._told_to_stop():
             self.bookmark.note_cut()
-            return self._leave_batches()
+            return self._leave_batches(hooks)
         item = feed.latest if takes_iterator else next(feed, None)
         if item is None:
             if feed.fetched == 0 and facade.max_epochs == -1:
@@ -202,13 +213,13 @@ class FitLoop:
                     "The training data gave no batch in this epoch. With no `max_epochs`, training stops here."
                 )
                 trainer.should_stop = True
-            return self._leave_batches()
+            return self._leave_batches(hooks)
         self.step_before_batch, self.bookmark.cut = trainer.global_step, None
         facade.mark_last_batch(feed.done)
         batch, batch_idx = item[:2] if takes_iterator else (hooks.transfer(item[0], 0), facade.batch_idx + 1)
         facade.batch_ready()
-        facade.logs.on_batch_start(batch)
-        if trainer.world_size > 1:
+        facade.logs.start_training_batch(batch)
+        if hooks.has_other_ranks:
             self._weigh_step(feed.share())
         outputs, skip_rest_of_epoch = None, False
         if batch is None and not takes_iterator:
@@ -218,17 +229,16 @@ class FitLoop:
         else:
             facade.batch_started()
             try:
-                with profile(trainer, "run_training_batch"):
-                    outputs = hooks.optimize(hooks.signature.arguments(feed, (batch, batch_idx)), batch_idx)
+                outputs = hooks.optimize(hooks.signature.arguments(feed, (batch, batch_idx)), batch_idx)
             except StopIteration:  # from `next(dataloader_iter)`, or the step's own way to end the epoch
-                return self._leave_batches()
+                return self._leave_batches(hooks)
         facade.carries_gradients = False
         facade.batch_processed()
         hooks.schedulers.after_batch(plateau=False)
         if facade.data_is_used_up:
             hooks.schedulers.after_epoch(plateau=False)
         if skip_rest_of_epoch:
-            return self._leave_batches()
+            return self._leave_batches(hooks)
         if takes_iterator:
             batch, batch_idx, _ = feed.latest
             facade.mark_last_batch(feed.done)
@@ -244,7 +254,7 @@ class FitLoop:
             event = TrainingHooks(facade, self._warnings).batch_end.where(_ignores_the_batch)
             self._tell(event, None, None, facade.batch_idx)
         self._batch_end_arguments = (None, None, 0)
-        if trainer.world_size > 1:
+        if hooks.has_other_ranks:
             self._weigh_step(1.0)
         signals_of(trainer).agree()
         facade.batch_completed()
@@ -261,6 +271,7 @@ class FitLoop:
     def _validate(self, hooks: TrainingHooks) -> None:
         trainer, facade = self.trainer, self.facade
         closing, self._closing_validation = self._closing_validation, None
+        hooks.bar.catch_up()
         facade.logs.leave_training_batches()
         self.bookmark.note_validation()
         if closing is None:
@@ -283,8 +294,8 @@ class FitLoop:
         if trainer.should_stop:
             for logger in trainer.loggers:
                 logger.save()
-        if self._background and self._background.failure:
-            self._background.wait()
+        if self._background:
+            self._background.after_batch()
         stop_if_signalled(trainer)
 
     def _weigh_step(self, share: float) -> None:
@@ -295,7 +306,8 @@ class FitLoop:
         self.trainer.strategy.share = share  # type: ignore[attr-defined]
         self.facade.logs.weigh_step(share)
 
-    def _leave_batches(self) -> None:
+    def _leave_batches(self, hooks: TrainingHooks) -> None:
+        hooks.bar.catch_up()
         self.feed.end_pass()
         self._weigh_step(1.0)
         self.facade.logs.epoch_end_reached()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
-from restrike._callbacks import callbacks_of
+from restrike._callbacks import STOCK_BARS, callbacks_of
 from restrike._facade import HOOK_NAME_ATTRIBUTE
 from restrike._lightning import pl
 
@@ -19,6 +19,7 @@ _EMPTY_HOOKS = frozenset(
     for name, function in vars(base).items()
     if name.startswith("on_") and "_model_" not in name
 )
+_BAR_SHOWS_METRICS = ("on_train_batch_end", "on_validation_end", "on_train_epoch_end")
 _NOT_PROFILED = nullcontext()
 
 
@@ -118,6 +119,8 @@ class Event:
         is_callback = owner is not trainer.lightning_module and owner is not trainer.strategy
         if is_callback:
             hook = partial(hook, trainer, trainer.lightning_module)
+        if self.name in _BAR_SHOWS_METRICS and isinstance(owner, STOCK_BARS):
+            hook = partial(trainer.fit_loop.logs.show_data_wait, hook)  # type: ignore[attr-defined]
         if is_profiled(trainer):
             kind = "LightningModule" if owner is trainer.lightning_module else "Strategy"
             label = f"[Callback]{owner.state_key}" if is_callback else f"[{kind}]{type(owner).__name__}"

@@ -17,7 +17,7 @@ from restrike.data.dali import DALIIterator
 from restrike.data.sources import EvaluationSource, Source, training_source
 from restrike.data.sources.shield import Shield
 from restrike.loops.feed import Feed
-from restrike.loops.hooks import profile
+from restrike.loops.hooks import is_profiled, profile
 from restrike.loops.reshaping import is_absent, reshaped
 
 # As Lightning's profilers name them.
@@ -79,7 +79,7 @@ def _set_up(
         mode_of(combined),
         assembler_of(combined),
         training=training,
-        timed=partial(profile, trainer, _FETCH_ACTIONS[prefix]),
+        profiled=partial(profile, trainer, _FETCH_ACTIONS[prefix]) if is_profiled(trainer) else None,
         shield=Shield(loaders, awaited_signals(trainer)),
         ranks=shard.count,
     )

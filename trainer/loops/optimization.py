@@ -1,6 +1,7 @@
 """The three ways to train on one batch: automatic, manual, and by the plugin."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from restrike._lightning import MisconfigurationException, WarningCache, pl, wit
 from restrike.loops.direct import DirectStep, can_go_direct
 from restrike.loops.hooks import Event
 from restrike.plugins import StepResult, TrainingTypePlugin
+
+_AS_IT_IS = nullcontext()
 
 
 def taken_over_by(trainer: pl.Trainer) -> TrainingTypePlugin | None:
@@ -33,8 +36,8 @@ class AutomaticOptimization:
         trainer, facade = self._trainer, self._facade
         outputs: list[dict[str, Any]] = []
 
-        def closure(*_: Any, **__: Any) -> torch.Tensor | None:
-            with torch.enable_grad():
+        def closure(*_: Any, **__: Any) -> Any:
+            with _AS_IT_IS if torch.is_grad_enabled() else torch.enable_grad():
                 outputs.append(self._forward_and_backward(arguments, batch_idx))
             return outputs[-1].get("loss")
 

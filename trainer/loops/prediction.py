@@ -8,6 +8,7 @@ from restrike._callbacks import callbacks_of
 from restrike._facade import PredictionFacade, mode_of
 from restrike._lightning import ModuleModes, WarningCache, move_data_to_device, pl, verify_dataloader_idx
 from restrike.data import PipelineIterator
+from restrike.loops.bars import PacedBar
 from restrike.loops.hooks import Event
 from restrike.loops.loaders import Loaders, set_up_loaders
 from restrike.loops.preemption import agree_and_stop_if_signalled
@@ -70,8 +71,10 @@ class PredictionLoop:
         batch_start, batch_end = Event(trainer, "on_predict_batch_start"), Event(trainer, "on_predict_batch_end")
         step, transfer = Event(trainer, "predict_step", "strategy"), batch_transfer(trainer)
         writers = [] if signature.takes_iterator else callbacks_of(trainer, pl.callbacks.BasePredictionWriter)
-        written_at_end = any(writer.interval.on_epoch for writer in writers)
+        written_at_end, bar = any(writer.interval.on_epoch for writer in writers), PacedBar(batch_end)
         while not feed.done and (item := feed.latest if signature.takes_iterator else next(feed, None)):
+            if item[1] == 0:  # of the next loader
+                bar.catch_up()
             if writers:
                 self._note_indices(*item, written_at_end)
             if not signature.takes_iterator:
@@ -94,6 +97,7 @@ class PredictionLoop:
                 facade.keep(move_data_to_device(prediction, torch.device("cpu")), item[2])
             if self.loaders.all_ranks_have(*item[1:]):
                 agree_and_stop_if_signalled(trainer)
+        bar.catch_up()
 
     def _note_indices(self, batch: Any, batch_idx: int, dataloader_idx: int, keep: bool) -> None:
         assert self.facade.loaders is not None

@@ -7,7 +7,8 @@ from typing import Any
 from restrike._callbacks import ModelCheckpoint, callbacks_of, save_if_stepped_over
 from restrike._facade import FitFacade
 from restrike._lightning import WarningCache
-from restrike.loops.hooks import Event, Listener
+from restrike.loops.bars import PacedBar
+from restrike.loops.hooks import Event, Listener, is_profiled, profile
 from restrike.loops.optimization import AutomaticOptimization, ManualOptimization, PluginOptimization, taken_over_by
 from restrike.loops.schedulers import Schedulers
 from restrike.loops.steps import StepSignature, batch_transfer
@@ -22,6 +23,9 @@ class TrainingHooks:
         self.schedulers = Schedulers(facade)
         self.batch_start = Event(trainer, "on_train_batch_start", "callbacks", "module", "strategy")
         self.batch_end = Event(trainer, "on_train_batch_end", "all but savers", "module", "savers")
+        self.bar = PacedBar(self.batch_end)
+        self.has_other_ranks = trainer.world_size > 1
+        self._profiled = partial(profile, trainer, "run_training_batch") if is_profiled(trainer) else None
         self._automatic = AutomaticOptimization(facade, warnings)
         self._manual = ManualOptimization(facade)
         self._module = trainer.lightning_module
@@ -32,7 +36,10 @@ class TrainingHooks:
 
     def optimize(self, arguments: tuple[Any, ...], batch_idx: int) -> Any:
         optimization = self._by_plugin or (self._automatic if self._module.automatic_optimization else self._manual)
-        return optimization(arguments, batch_idx)
+        if self._profiled is None:
+            return optimization(arguments, batch_idx)
+        with self._profiled():
+            return optimization(arguments, batch_idx)
 
 
 def _minding_jumps(facade: FitFacade, listener: Listener) -> Listener:

@@ -1,0 +1,43 @@
+"""How much of training's time goes to waiting for batches."""
+
+from time import perf_counter
+
+from restrike._lightning import PossibleUserWarning, rank_zero_warn
+from restrike.loops.feed import Feed
+
+_HIGH_SHARE = 0.3
+_LEAST_SECONDS = 1.0  # of waiting; less is not worth anybody's time, and may be no more than the workers' start
+
+
+class DataWait:
+    """Counts from the start of an epoch's batches, or from the resume, and leaves validation out."""
+
+    def __init__(self, feed: Feed) -> None:
+        self._feed = feed
+        self._waited_before = feed.seconds_fetching
+        self._seconds = 0.0
+        self._since: float | None = perf_counter()
+
+    def pause(self) -> None:
+        self._seconds, self._since = self._elapsed(), None
+
+    def go_on(self) -> None:
+        self._since = perf_counter()
+
+    def share(self) -> float:
+        return min(self._waited() / max(self._elapsed(), 1e-9), 1.0)
+
+    def hint_if_high(self) -> None:
+        if self.share() >= _HIGH_SHARE and self._waited() >= _LEAST_SECONDS:
+            rank_zero_warn(
+                f"Training spent {self.share():.0%} of this epoch waiting for data ({self._waited():.1f} s). To load "
+                "faster, give a DataLoader more `num_workers` and `persistent_workers=True`, or a Pipeline more "
+                "`num_threads` and `ops.Decode(cache_bytes=...)`.",
+                category=PossibleUserWarning,
+            )
+
+    def _waited(self) -> float:
+        return self._feed.seconds_fetching - self._waited_before
+
+    def _elapsed(self) -> float:
+        return self._seconds if self._since is None else self._seconds + perf_counter() - self._since
