@@ -6,7 +6,6 @@ from array import array
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SequentialSampler
 
@@ -23,20 +22,6 @@ _MOST_IN_A_TABLE = 2**20  # samples; beyond that, making torch's permutation wou
 
 def _unsharded_batches(loader: DataLoader[Any]) -> Any:
     return getattr(loader.batch_sampler, "unsharded", loader.batch_sampler)
-
-
-class _ComputedOrder:
-    """A shuffle that needs no table. One call of NumPy costs as much as a small batch, so each serves many."""
-
-    def __init__(self, size: int, seed: int, ahead: int) -> None:
-        self._size, self._seed, self._ahead = size, seed, ahead
-        self._known, self._samples = range(0), np.empty(0, np.int64)
-
-    def __call__(self, places: range) -> list[int]:
-        if places.start < self._known.start or places.stop > self._known.stop:
-            self._known = range(places.start, min(places.start + self._ahead, self._size))
-            self._samples = sample_indices(self._known, self._size, seed=self._seed, epoch=0, shuffle=True)
-        return self._samples[places.start - self._known.start : places.stop - self._known.start].tolist()
 
 
 class PlainOrder:
@@ -117,7 +102,7 @@ class PlainOrder:
             self._seed = self._next_seed()
         size, seed = self._size, self._seed
         if size > _MOST_IN_A_TABLE:
-            return _ComputedOrder(size, seed, ahead=max(2**14, self._step_rows))
+            return lambda places: sample_indices(places, size, seed=seed, epoch=0, shuffle=True).tolist()
         table = torch.randperm(size, generator=torch.Generator().manual_seed(seed)).numpy()  # as RandomSampler does
         return lambda places: table[places.start : places.stop].tolist()
 

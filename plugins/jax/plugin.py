@@ -1,5 +1,7 @@
 """Runs a `JaxModule`: one process, one jitted step, and each batch split among the devices."""
 
+import time
+from collections import deque
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from functools import cached_property, partial
@@ -16,6 +18,9 @@ from restrike.data.jax.layouts import PmapLayout
 from restrike.plugins.jax import steps, trees
 from restrike.plugins.jax.batches import DataParallel
 from restrike.plugins.training_type import StepResult, TrainingTypePlugin
+
+_LEAST_QUEUED, _MOST_QUEUED = 6, 30  # JAX itself blocks at 32
+_LONGEST_PAUSE = 0.1  # seconds; with slow steps, the bar must still move
 
 
 class JaxPlugin(TrainingTypePlugin, pl.strategies.SingleDeviceStrategy):
@@ -39,6 +44,7 @@ class JaxPlugin(TrainingTypePlugin, pl.strategies.SingleDeviceStrategy):
         self._placed_params: Any = None  # the tree that we may donate; any other is the user's
         self._optimizer_state: Any = None
         self._gradients: Any = None
+        self._queued: deque[jax.Array] = deque()  # an output of each step that the devices may not have finished
 
     @property
     def updates_per_batch(self) -> Fraction:  # type: ignore[override]
@@ -81,6 +87,7 @@ class JaxPlugin(TrainingTypePlugin, pl.strategies.SingleDeviceStrategy):
 
     def teardown(self) -> None:
         self._placed_params = None  # from here on they are the user's to keep
+        self._queued.clear()
         super().teardown()
 
     def on_reset_train_dataloader(self, dataloader: Any) -> Any:
@@ -109,6 +116,7 @@ class JaxPlugin(TrainingTypePlugin, pl.strategies.SingleDeviceStrategy):
         self._placed_params, self._optimizer_state, _, self._gradients = state
         vars(module).update(params=state.params, _key_data=state.key_data)  # nn.Module's __setattr__ is slow
         module._log_later("train", report)
+        self._pace(report)
         return StepResult(outputs=dict(report.values), updates=int(update))
 
     def validation_step(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
@@ -150,6 +158,15 @@ class JaxPlugin(TrainingTypePlugin, pl.strategies.SingleDeviceStrategy):
         if module.params is not self._placed_params:  # new from the user, a hook or a checkpoint
             module.params = self._placed_params = trees.own_copy(module.params, self._layout.whole)
         return self._placed_params
+
+    def _pace(self, report: steps.Report) -> None:
+        """Queue steps in bursts. At JAX's own limit, Python would wake for every step and take a core from XLA."""
+        queued = self._queued
+        queued.append(report.packed)
+        if len(queued) == _MOST_QUEUED:
+            deadline = time.monotonic() + _LONGEST_PAUSE
+            while len(queued) > _LEAST_QUEUED and time.monotonic() < deadline:
+                queued.popleft().block_until_ready()
 
     def _without_torch(self, dataloader: Any) -> Any:
         if isinstance(dataloader, DataIterator):
