@@ -233,6 +233,9 @@ class FitFacade(LoopFacade, _BatchCounting, _lightning.StockFitLoop):
     def note_reload(self, epoch: int) -> None:
         self._last_train_dl_reload_epoch = epoch
 
+    def ignore_validation_data(self, module: pl.LightningModule) -> None:
+        self.validation.loader_origin.instance = module  # as when there is no data module
+
     # Epochs.
 
     def epoch_ready(self) -> None:

@@ -8,11 +8,12 @@ from functools import partial, wraps
 from typing import Any
 
 from restrike._facade import install_checkpoint_io, install_facades
-from restrike._lightning import RunningStage, check_namespace, flags_from_environment, pl
+from restrike._lightning import RunningStage, check_namespace, flags_from_environment, is_overridden, pl
 from restrike._signals import relaying_signals
 from restrike.checkpoints.background import check_can_save_in_background, wait_for_files
 from restrike.checkpoints.connector import CheckpointConnector
 from restrike.checkpoints.files import DurableCheckpointIO
+from restrike.data.datamodule import PipelineDataModule
 from restrike.hardware import adopt_hardware, resolve_flags
 from restrike.loops.evaluation import EvaluationLoop
 from restrike.loops.fit import FitLoop
@@ -156,6 +157,8 @@ class Trainer(pl.Trainer):
             return stock(*args, **kwargs)
 
     def _run(self, model: pl.LightningModule, ckpt_path: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if _has_no_validation(getattr(self, "datamodule", None)) and not is_overridden("validation_step", model):
+            self._training.facade.ignore_validation_data(model)  # or Lightning would warn that the step is missing
         try:
             return super()._run(model, self._checkpoints.prepare(ckpt_path), *args, **kwargs)
         finally:
@@ -172,6 +175,12 @@ class Trainer(pl.Trainer):
     def _run_sanity_check(self) -> None:
         if not self.is_resuming:  # the saved run has had its own
             super()._run_sanity_check()
+
+
+def _has_no_validation(data: Any) -> bool:
+    hooks = ("val_dataloader", "val_pipeline")
+    plain = isinstance(data, PipelineDataModule) and not any(is_overridden(h, data, PipelineDataModule) for h in hooks)
+    return plain and data.val_pipeline() is None
 
 
 def _full_signature() -> inspect.Signature:

@@ -8,7 +8,7 @@ import pytest
 from pytorch_lightning.callbacks import BasePredictionWriter
 
 from restrike import LightningModule, Trainer
-from restrike.data import PipelineDataModule
+from restrike.data import Pipeline, PipelineDataModule, readers
 from support import loaders
 from support.runs import BARE, Recorder
 
@@ -87,3 +87,14 @@ def test_no_thread_or_worker_outlives_fit(hook, trouble, error):
     assert signal.getsignal(signal.SIGINT) is handler
     assert [t.name for t in set(threading.enumerate()) - threads if t.name != "QueueFeederThread"] == []
     assert not active_children()
+
+
+@pytest.mark.parametrize("has_validation_data", [False, True])
+def test_a_missing_validation_step_is_warned_of_only_with_validation_data(has_validation_data, recwarn):
+    class OnlyTrains(Recorder):
+        validation_step = val_dataloader = None
+
+    pipeline = Pipeline(readers.dataset(loaders.Fixed()), batch_size=4)
+    data = PipelineDataModule(pipeline, pipeline if has_validation_data else None)
+    Trainer(max_steps=1, **BARE).fit(OnlyTrains(), data)
+    assert any("no `validation_step`" in str(warning.message) for warning in recwarn) == has_validation_data
