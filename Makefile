@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PHOTOS ?= build/photos
 SOURCES := trainer plugins accelerators data
 
 .PHONY: demo test test-oldest lint bench clean
@@ -23,14 +24,21 @@ lint: $(VENV)/.dev
 	ln -s $(foreach path,$(wildcard trainer/*) $(filter-out trainer,$(SOURCES)),../../../$(path)) build/typing/restrike
 	MYPYPATH=build/typing $(BIN)/mypy -p restrike
 
-bench: $(VENV)/.dev
-	$(BIN)/python benchmarks/resume_cost.py
+# PHOTOS has a folder of JPEGs for each class. torchvision brings the torch that it was built for, so it lives apart.
+bench: $(VENV)/.dev $(VENV)-bench/.installed $(filter build/photos,$(PHOTOS))
 	$(BIN)/python benchmarks/step_cost.py
+	$(BIN)/python benchmarks/loader_cost.py
+	$(BIN)/python benchmarks/save_stall.py
+	$(BIN)/python benchmarks/resume_cost.py
 	$(BIN)/python benchmarks/jax_step.py
+	$(VENV)-bench/bin/python benchmarks/image_throughput.py "$(PHOTOS)"
+	$(BIN)/python benchmarks/dali_overhead.py "$(PHOTOS)"
+	$(BIN)/python benchmarks/coco_open.py build/coco
+	$(BIN)/python benchmarks/coco_memory.py build/coco-small
 	$(BIN)/python benchmarks/kill_anywhere.py
 
 clean:
-	rm -rf $(VENV) $(VENV)-oldest build dist *.egg-info
+	rm -rf $(VENV) $(VENV)-oldest $(VENV)-bench build dist *.egg-info
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -44,3 +52,11 @@ $(VENV)-oldest/.installed: pyproject.toml setup.py requirements-oldest.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --requirement requirements-oldest.txt --editable .
 	touch $@
+
+$(VENV)-bench/.installed: pyproject.toml setup.py
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --editable ".[bench]"
+	touch $@
+
+build/photos: | $(VENV)/.dev
+	$(BIN)/python benchmarks/make_photos.py $@

@@ -18,6 +18,7 @@ from pathlib import Path
 
 import cv2
 import numpy as np
+from common import report
 
 IMAGES, ANNOTATIONS, CATEGORIES, HEIGHT, WIDTH = 118_000, 860_000, 80, 480, 640
 # File systems limit how many names one file may have.
@@ -123,12 +124,12 @@ def main() -> None:
             results.setdefault(name, []).append([float(word) for word in output.splitlines()[-1].split()])
 
     print(f"{annotations.stat().st_size / 1e6:.0f} MB of JSON, median of {options.rounds} rounds")
-    print(f"{'':22}{'seconds':>8}{'x as fast as DALI':>19}{'peak MB':>9}{'held MB':>9}")
     medians = {
         name: [statistics.median(column) for column in zip(*rows, strict=True)] for name, rows in results.items()
     }
     for name, (seconds, peak, held) in medians.items():
-        print(f"{name:22}{seconds:8.2f}{medians['DALI'][0] / seconds:19.2f}{peak:9.0f}{held:9.0f}")
+        title = f"Opening COCO, {name} (peak {peak:.0f} MB, {held:.0f} MB held)"
+        report(title, seconds, "DALI", medians["DALI"][0], "s", at_most=1 if name == "Restrike" else None)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import time
 from functools import partial
 from itertools import chain, repeat
 
+from common import report
 from nvidia.dali import fn, pipeline_def
 from nvidia.dali.plugin.pytorch import DALIGenericIterator, LastBatchPolicy
 
@@ -38,7 +39,7 @@ def main():
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--decoder", choices=["cpu", "mixed"], default="cpu")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--epochs", type=int, default=2, help="in each round")
     options = parser.parse_args()
 
@@ -57,12 +58,9 @@ def main():
         for name in sorted(contenders, reverse=bool(number % 2)):
             rates[name].append(rate(contenders[name], options.epochs))
             gc.collect()  # which stops its threads
-    for name, measured in rates.items():
-        print(f"{name:20} {statistics.median(measured):8.0f} images/s")
-    ratios = [ours / theirs for theirs, ours in zip(*rates.values(), strict=True)]
-    print(
-        f"ratio {statistics.median(ratios):.3f} (median of {len(ratios)}, from {min(ratios):.3f} to {max(ratios):.3f})"
-    )
+    ratio = statistics.median(ours / theirs for theirs, ours in zip(*rates.values(), strict=True))
+    theirs, ours = map(statistics.median, rates.values())
+    report("DALIPipeline", ours, "DALIGenericIterator", theirs, "images/s", ratio=ratio, at_least=0.97)
 
 
 if __name__ == "__main__":

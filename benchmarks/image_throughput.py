@@ -13,12 +13,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from common import report
 
 from restrike.data import Pipeline, ops, readers
 
 MEAN, STD, SIDE = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), 224
 # More than any contender loads ahead, so that none is credited with work done during another's turn.
 UNTIMED_BATCHES = 6
+COMPARISONS = (("Restrike", "DALI", 1.3), ("Restrike", "torchvision", 1.5), ("Restrike, warm cache", "DALI", 4))
 
 
 def training_pipeline(folder: str, batch_size: int, threads: int, cache_bytes: int = 0) -> Pipeline:
@@ -93,7 +95,7 @@ def parse_arguments(description: str | None) -> argparse.Namespace:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--batch-size", type=int, default=50)
     parser.add_argument("--batches", type=int, default=24, help="timed batches in each turn")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=11)
     return parser.parse_args()
 
 
@@ -118,11 +120,10 @@ def main() -> None:
             rates[name].append(options.batch_size * batches_per_second(batches, options.batches))
 
     print(f"{len(cached.reader)} images, {options.threads} threads, median of {options.rounds} rounds")
-    print(f"{'':22}{'images/s':>9}{'range':>14}{'x DALI':>8}{'x torchvision':>15}")
-    median = {name: statistics.median(values) for name, values in rates.items()}
-    for name, rate in median.items():
-        spread = f"{min(rates[name]):.0f}-{max(rates[name]):.0f}"
-        print(f"{name:22}{rate:9.0f}{spread:>14}{rate / median['DALI']:8.2f}{rate / median['torchvision']:15.2f}")
+    for name, peer, least in COMPARISONS:
+        ratio = statistics.median(ours / theirs for ours, theirs in zip(rates[name], rates[peer], strict=True))
+        ours, theirs = statistics.median(rates[name]), statistics.median(rates[peer])
+        report(name, ours, peer, theirs, "images/s", ratio=ratio, at_least=least)
 
 
 if __name__ == "__main__":

@@ -1,18 +1,15 @@
 """A JaxModule under the Trainer beside a hand-written jitted loop: one MLP, the same shuffled batches, one device."""
 
 import argparse
-import contextlib
-import io
 import itertools
-import logging
 import statistics
 import tempfile
 import time
-import warnings
 
 import jax
 import numpy as np
 import optax
+from common import quietly, report
 
 from restrike import JaxModule, Trainer
 from restrike.data import Pipeline, readers
@@ -69,25 +66,22 @@ class Alternating(JaxModule):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--width", type=int, default=384, help="of the two hidden layers; it sets the step's length")
-    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--width", type=int, default=448, help="of the two hidden layers; it sets the step's length")
+    parser.add_argument("--rounds", type=int, default=100)
     options = parser.parse_args()
-    logging.getLogger("pytorch_lightning").setLevel(logging.ERROR)
-    warnings.simplefilter("ignore")
     rng, sizes = np.random.default_rng(0), [INPUTS, options.width, options.width, CLASSES]
     x, y = rng.standard_normal((STEPS * BATCH, INPUTS), np.float32), rng.integers(0, CLASSES, STEPS * BATCH, np.int32)
     params = [rng.standard_normal(shape, np.float32) / shape[0] ** 0.5 for shape in itertools.pairwise(sizes)]
     pipeline = Pipeline(readers.arrays(x=x, y=y), batch_size=BATCH, shuffle=True)
     for title, flags in SETTINGS.items():
         module = Alternating(params, x, y)
-        with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        with tempfile.TemporaryDirectory() as folder, quietly():
             flags = {"enable_checkpointing": False, "enable_model_summary": False, "default_root_dir": folder, **flags}
             Trainer(devices=1, max_epochs=options.rounds + 1, **flags).fit(module, pipeline)
         pairs = module.pairs[1:]  # the first round compiles
         by_hand, ours = (1e3 * statistics.median(times) / STEPS for times in zip(*pairs, strict=True))
-        low, ratio, high = statistics.quantiles(mine / theirs for theirs, mine in pairs)
-        print(f"{title}: by hand {by_hand:.2f} ms, Restrike {ours:.2f} ms a step")
-        print(f"  ratio {ratio:.3f} (quartiles {low:.3f} to {high:.3f})")
+        ratio = statistics.median(mine / theirs for theirs, mine in pairs)
+        report(f"JAX step, {title}", ours, "by hand", by_hand, "ms", ratio=ratio, at_most=1.1)
 
 
 if __name__ == "__main__":

@@ -6,22 +6,20 @@ skips indices only and loads no sample, which flatters it.
 
 import argparse
 import itertools
-import logging
 import statistics
 import tempfile
 import time
-import warnings
 from pathlib import Path
 
 import numpy as np
 import torch
+from common import BARE, quietly, report
 from torch.utils.data import DataLoader, WeightedRandomSampler
 
 from restrike import LightningModule, Trainer
 from restrike.data import Pipeline, readers
 
-FLAGS = {"accelerator": "cpu", "logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-FLAGS |= {"enable_model_summary": False, "max_epochs": 1}
+FLAGS = {**BARE, "max_epochs": 1}
 
 
 class Numbers:
@@ -106,14 +104,11 @@ def main():
     parser.add_argument("--samples", type=int, default=10_000_000)
     parser.add_argument("--batch-size", type=int, default=1000)
     options = parser.parse_args()
-    logging.getLogger("pytorch_lightning").setLevel(logging.ERROR)
-    warnings.simplefilter("ignore")
     peer = statistics.median(skip_indices(options.samples, options.batch_size) for _ in range(3))
-    print(f"{'skipping sampler (peer)':<26}{peer:6.2f} s")
     for make in (pipeline, shuffled, weighted):
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, quietly():
             seconds, again = measure(make, options.samples, options.batch_size, Path(folder))
-        print(f"{make.__name__:<26}{seconds:6.2f} s  {seconds / peer:5.2f} x the peer  {again} consumed samples loaded")
+        report(f"Resume, {make.__name__}, {again} consumed samples loaded", seconds, "skipping sampler", peer, "s")
 
 
 if __name__ == "__main__":
