@@ -47,7 +47,7 @@ def main(arguments: list[str] | None = None) -> Trainer:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--out", type=Path, default="runs/dali", help="where checkpoints and logs go")
-    parser.add_argument("--decoder", choices=["cpu", "mixed"], default="cpu", help="mixed decodes on the GPU")
+    parser.add_argument("--decoder", choices=["cpu", "mixed"], default="cpu", help="mixed uses a GPU; untested")
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--steps", type=int, default=200)
     options = parser.parse_args(arguments)

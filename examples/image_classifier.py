@@ -48,7 +48,7 @@ def main(arguments: list[str] | None = None) -> Classifier:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("train", type=Path)
     parser.add_argument("--val", type=Path)
-    parser.add_argument("--out", type=Path, default="runs/classifier", help="where checkpoints and logs go")
+    parser.add_argument("--out", type=Path, default="runs/image-classifier", help="where checkpoints and logs go")
     parser.add_argument("--size", type=int, default=96, help="the side of the network's input")
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--epochs", type=int, default=10)

@@ -1,7 +1,9 @@
 """Trains a small classifier with an IPU's batching. Run it again and it goes on from its last checkpoint.
 
-python examples/ipu_classifier.py --executor host
-python examples/ipu_classifier.py --executor poptorch --ipus 4
+    python examples/ipu_classifier.py --executor host
+    python examples/ipu_classifier.py --executor poptorch --ipus 4
+
+The first needs no IPU. The second needs Graphcore's SDK, and has never run on IPU hardware.
 """
 
 import argparse
@@ -48,7 +50,7 @@ def main(arguments: list[str] | None = None) -> Trainer:
     parser.add_argument("--executor", choices=["poptorch", "host"], default="poptorch")
     parser.add_argument("--ipus", type=int, default=2)
     parser.add_argument("--epochs", type=int, default=4)
-    parser.add_argument("--folder", default="ipu_run")
+    parser.add_argument("--out", default="runs/ipu", help="where checkpoints and logs go")
     options = parser.parse_args(arguments)
 
     seed_everything(0)
@@ -59,7 +61,7 @@ def main(arguments: list[str] | None = None) -> Trainer:
         plugins=[IPUPlugin(device_iterations=4, executor=options.executor)],
         max_epochs=options.epochs,
         log_every_n_steps=4,
-        default_root_dir=options.folder,
+        default_root_dir=options.out,
         callbacks=[ModelCheckpoint(every_n_train_steps=10)],
     )
     trainer.fit(Classifier(), points(1024, seed=0).replace(shuffle=True), points(300, seed=1), ckpt_path="auto")
