@@ -1,0 +1,305 @@
+"""Runs each Python block of the README and the docs as it stands, and follows their links."""
+
+import json
+import re
+import runpy
+from pathlib import Path
+
+import cv2
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, TensorDataset
+
+from restrike import LightningModule, Trainer
+from restrike.data import Pipeline, PipelineDataModule, readers
+from restrike.plugins import DDPPlugin, IPUPlugin
+
+ROOT = Path(__file__).resolve().parents[1]
+PAGES = {
+    path.relative_to(ROOT).as_posix(): path.read_text(encoding="utf-8")
+    for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")))
+}
+FENCED = re.compile(r"^( *)```(\w*).*?\n(.*?)^\1```", re.DOTALL | re.MULTILINE)
+# Blocks that have a test, each known by its page and some of its text. `block` adds to them.
+CLAIMED = [("docs/checking.md", "def test_it_resumes")]  # run by tests/testing/test_check_scripts.py
+
+pytestmark = pytest.mark.filterwarnings("ignore:Checkpoint directory", "ignore:You defined a `validation_step`")
+poptorch = runpy.run_path(str(ROOT / "tests/plugins/ipu/conftest.py"))["poptorch"]  # the fixture of the test double
+
+
+def blocks_of(page):
+    """Each is led by empty lines, so that a traceback gives the page's own line numbers."""
+    text = PAGES[page]
+    return [
+        "\n" * text.count("\n", 0, match.start(3)) + re.sub(f"(?m)^{match[1]}", "", match[3])
+        for match in FENCED.finditer(text)
+        if match[2] in ("python", "py")
+    ]
+
+
+def execute(page, code, **given):
+    names = {"__name__": "__main__", **given}
+    exec(compile(code, ROOT / page, "exec"), names)
+    return names
+
+
+def block(page, text):
+    """Gives a test `run(**names)`, which runs the block of `page` that holds `text` and returns its names."""
+    CLAIMED.append((page, text))
+
+    def run(**given):
+        (code,) = (code for code in blocks_of(page) if text in code)
+        return execute(page, code, **given)
+
+    return pytest.mark.parametrize("run", [run], ids=[page])
+
+
+@pytest.fixture
+def trainers(monkeypatch):
+    """Every Trainer that is made, since a block need not name its own."""
+    made, make = [], Trainer.__init__
+
+    def noting(self, *args, **kwargs):
+        make(self, *args, **kwargs)
+        made.append(self)
+
+    monkeypatch.setattr(Trainer, "__init__", noting)
+    return made
+
+
+class Recorder(LightningModule):
+    """Stands for the reader's `model`. It takes any batch, and keeps the shapes that it was given."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(()))
+        self.trained, self.validated = [], []
+
+    def training_step(self, batch, batch_idx):
+        self.trained.append(shapes(batch))
+        return (self.weight - 1).square()
+
+    def validation_step(self, batch, batch_idx):
+        self.validated.append(shapes(batch))
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.01)
+
+
+def shapes(batch):
+    return {
+        field: tuple(value.shape) for field, value in (batch if isinstance(batch, dict) else {"x": batch[0]}).items()
+    }
+
+
+def write_photos(root, count):
+    """Files 0.jpg and so on, in the class folders 0 and 1 by turns."""
+    jpeg = cv2.imencode(".jpg", np.full((24, 32, 3), 128, np.uint8))[1].tobytes()
+    for number in range(count):
+        path = Path(root, str(number % 2), f"{number}.jpg")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(jpeg)
+
+
+def numbers(count, batch_size):
+    return Pipeline(readers.arrays(x=range(count)), batch_size=batch_size, shuffle=True)
+
+
+def quiet_trainer(**flags):
+    off = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    return Trainer(**off, **flags)
+
+
+@block("README.md", "class Regression")
+def test_the_first_example_runs_and_then_resumes(run):
+    first, second = run()["trainer"], run()["trainer"]
+    assert first.ckpt_path is None and second.ckpt_path.endswith("step=350.ckpt")
+    assert first.model.net[0].weight.tolist() == second.model.net[0].weight.tolist()
+
+
+@block("docs/data.md", "PipelineDataModule(train=train, val=val)")
+def test_pipelines_feed_training_and_validation(run):
+    write_photos("photos/train", 5)
+    write_photos("photos/val", 3)
+    model = run(model=Recorder())["model"]
+    assert model.trained == [{"image": (5, 3, 64, 64), "label": (5,), "index": (5,)}] * 10
+    assert model.validated[-1]["image"] == (3, 3, 64, 64)
+
+
+@block("docs/data.md", "def add_noise")
+def test_the_own_op_repeats_its_noise_and_spares_the_data(run):
+    x = np.zeros((8, 100), np.float32)
+    pipeline = Pipeline(readers.arrays(x=x), [run()["add_noise"]], batch_size=8, num_threads=0)
+    first, again = (next(pipeline.iterator("numpy"))["x"] for _ in range(2))
+    assert first.std() == pytest.approx(0.1, abs=0.02)
+    assert np.array_equal(first, again) and not x.any()
+
+
+@block("docs/data.md", "iterator.load_state_dict")
+def test_an_iterator_goes_on_from_its_state(run):
+    names = run()
+    assert json.loads(json.dumps(names["state"])) == names["state"]
+    assert [len(batch["x"]) for batch in names["rest"]] == [4, 2]
+    assert sorted(torch.cat([batch["x"] for batch in (names["first"], *names["rest"])]).tolist()) == list(range(10))
+
+
+@block("docs/images.md", "readers.coco(")
+def test_the_image_pipelines_give_their_shapes(run):
+    write_photos("photos/train", 3)
+    write_photos("train2017", 1)
+    document = {
+        "images": [{"id": 7, "file_name": "0/0.jpg", "height": 24, "width": 32}],
+        "annotations": [{"image_id": 7, "category_id": 3, "bbox": [8, 6, 16, 12]}],  # a flip leaves it in place
+    }
+    Path("instances_train2017.json").write_text(json.dumps(document))
+    names = run()
+    with names["train"].iterator() as photos, names["detection"].iterator() as objects:
+        assert next(photos)["image"].shape == (3, 3, 224, 224)
+        batch = next(objects)
+    assert batch["image"].shape == (1, 3, 640, 640)
+    assert batch["boxes"].tolist() == [[[160, 120, 480, 360]]] and batch["labels"].tolist() == [[3]]
+
+
+@block("docs/images.md", "skip_broken=True")
+def test_broken_files_are_listed_and_then_excluded(run):
+    write_photos("photos", 4)
+    Path("photos/1/3.jpg").write_bytes(b"no image")
+    with pytest.warns(UserWarning, match="Skipping 1 of 4 images"):
+        reader = run()["reader"]
+    assert list(json.loads(Path("broken.json").read_text())) == ["1/3.jpg"]
+    assert len(reader) == 3 and list(reader.skipped) == ["1/3.jpg"]
+
+
+@block("docs/dali.md", "@pipeline_def")
+def test_the_dali_graph_trains(run):
+    pytest.importorskip("nvidia.dali", reason="needs the dali extra")
+    write_photos("photos", 5)
+    model = run(model=Recorder())["model"]
+    assert model.trained == [{"image": (5, 3, 224, 224), "label": (5, 1), "index": (5,)}] * 3
+
+
+@block("docs/jax.md", "@data_iterator")
+def test_the_jax_iterator_is_sharded_and_goes_on(run):
+    pytest.importorskip("jax", reason="needs the jax extra")
+    write_photos("photos", 260)
+    names = run()
+    assert shapes(names["batch"]) == {"image": (256, 224, 224, 3), "label": (256,)}
+    assert names["batch"]["image"].sharding == names["sharding"]
+    with names["it"] as it:
+        assert [int(it.is_nonpadding.sum()) for _ in it] == [4]
+
+
+@block("docs/jax.md", "class Classifier(JaxModule)")
+def test_the_jax_module_learns(run):
+    pytest.importorskip("optax", reason="needs the jax extra")
+    trainer = run()["trainer"]
+    assert trainer.global_step == 48 and trainer.callback_metrics["val_accuracy"] > 0.9
+
+
+@block("docs/jax.md", "def on_before_batch_transfer")
+def test_a_changing_value_reaches_the_jitted_loss(run):
+    optax = pytest.importorskip("optax", reason="needs the jax extra")
+    from restrike import JaxModule
+
+    class Annealed(JaxModule):
+        on_before_batch_transfer = run()["on_before_batch_transfer"]
+
+        def loss(self, params, batch, key):
+            return params * batch["beta"]
+
+        def configure_optimizers(self):
+            return optax.sgd(1)
+
+    model = Annealed(np.zeros((), np.float32))
+    quiet_trainer(max_epochs=3, devices=1).fit(model, numbers(4, 4))
+    assert float(model.params) == pytest.approx(-(0.0 + 0.1 + 0.2))
+
+
+@block("docs/ipu.md", "Trainer(ipus=4)")
+def test_the_ipu_flags_give_their_host_batches(run, trainers, poptorch):
+    run()
+    assert [type(trainer.training_type_plugin) for trainer in trainers] == [IPUPlugin] * 3
+    host_batches = [trainer.strategy.on_reset_train_dataloader(numbers(64, 1)).batch_size for trainer in trainers]
+    assert host_batches == [4, 64, 64]
+    assert [type(trainer.accelerator).__name__ == "IPUAccelerator" for trainer in trainers] == [True, True, False]
+
+
+@pytest.mark.parametrize("data", [numbers(12, 2), DataLoader(TensorDataset(torch.zeros(12)), 2)], ids=["pipe", "torch"])
+@block("docs/plugins.md", "class Tripled")
+def test_the_reset_hook_triples_the_batch(run, data):
+    trainer, model = quiet_trainer(max_epochs=1, plugins=[run()["Tripled"]()]), Recorder()
+    trainer.fit(model, data)
+    assert [batch["x"] for batch in model.trained] == [(6,), (6,)] and trainer.estimated_stepping_batches == 2
+
+
+@block("docs/plugins.md", "class ThreeUpdates")
+def test_the_plugin_makes_three_updates_for_each_batch(run):
+    trainer, model = quiet_trainer(max_epochs=1, plugins=[run()["ThreeUpdates"]()]), Recorder()
+    trainer.fit(model, DataLoader(TensorDataset(torch.zeros(12)), 6))
+    assert model.trained == [{"x": (2,)}] * 6 and trainer.global_step == trainer.estimated_stepping_batches == 6
+    assert model.weight.item() == pytest.approx(1 - 0.98**6)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() > 1, reason="would start pytest again for each GPU")
+@block("docs/cluster.md", 'strategy="ddp"')
+def test_the_cluster_script_runs_as_one_rank_and_then_resumes(run, monkeypatch):
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+    data = PipelineDataModule(train=numbers(6, 1))
+    try:
+        first, second = (run(nodes=1, model=Recorder(), data=data)["trainer"] for _ in range(2))
+    finally:
+        if torch.distributed.is_initialized():
+            torch.distributed.destroy_process_group()
+    assert type(first.training_type_plugin) is DDPPlugin
+    assert [len(trainer.lightning_module.trained) for trainer in (first, second)] == [60, 10]
+    assert first.lightning_module.weight.item() == second.lightning_module.weight.item()
+
+
+@block("docs/resuming.md", 'ckpt_path="last.ckpt"')
+def test_a_named_checkpoint_resumes_inside_an_epoch(run):
+    data = PipelineDataModule(train=numbers(10, 2))
+    stopped = quiet_trainer(max_steps=3)
+    stopped.fit(Recorder(), datamodule=data)
+    stopped.save_checkpoint("last.ckpt")
+    model = run(trainer=quiet_trainer(max_epochs=1), model=Recorder(), data=data)["model"]
+    assert len(model.trained) == 2 and model.weight.item() == pytest.approx(1 - 0.98**5)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_every_other_block_runs_by_itself(page, trainers):
+    """Such a block has no files or names given to it. It must assert its own outcome, or make a Trainer."""
+    blocks, claims = blocks_of(page), [text for claimed, text in CLAIMED if claimed == page]
+    assert len(blocks) == len(re.findall(r"(?i)```\s*py", PAGES[page])), "a block's fence is malformed"
+    assert [sum(text in code for code in blocks) for text in claims] == [1] * len(claims)
+    for code in blocks:
+        if not any(text in code for text in claims):
+            trainers.clear()
+            execute(page, code)
+            assert trainers or re.search(r"(?m)^assert ", code), f"Give this block a test:\n{code.lstrip()}"
+            assert all(trainer.state.finished for trainer in trainers if trainer.lightning_module is not None)
+
+
+def prose(text):
+    return FENCED.sub("", text)
+
+
+def anchors(path):
+    """As GitHub makes them of the headings."""
+    headings = re.findall(r"(?m)^#+ +(.*?) *$", prose(path.read_text(encoding="utf-8")))
+    slugs = [re.sub(r"\]\(.*?\)|[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+    return {f"{slug}-{earlier}" if (earlier := slugs[:at].count(slug)) else slug for at, slug in enumerate(slugs)}
+
+
+def resolves(page, link):
+    name, _, anchor = link.partition("#")
+    path = (ROOT / page).parent / name if name else ROOT / page
+    return path.exists() and (not anchor or anchor in anchors(path))
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_and_named_scripts_resolve(page):
+    links = re.findall(r"\]\((?!\w+:)([^)\s]+)", re.sub(r"`[^`]*`", "", prose(PAGES[page])))
+    assert [link for link in links if not resolves(page, link)] == []
+    scripts = re.findall(r"\b(?:examples|benchmarks)/\w+\.\w+", PAGES[page])
+    assert [script for script in scripts if not (ROOT / script).is_file()] == []
