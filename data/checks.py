@@ -19,6 +19,19 @@ def whole_number(name: str, value: Any, *, least: int, most: int | None = None) 
     return number
 
 
+def seed(value: Any) -> int:
+    return whole_number("seed", value, least=0, most=2**64 - 1)
+
+
+def shard(shard_id: Any, num_shards: Any) -> tuple[int, int]:
+    count = whole_number("num_shards", num_shards, least=1)
+    return whole_number("shard_id", shard_id, least=0, most=count - 1), count
+
+
+def last_batch(value: Any) -> None:
+    one_of("last_batch", value, ("partial", "drop", "fill"))
+
+
 def real_number(name: str, value: Any, *, least: float, most: float = math.inf) -> float:
     wanted = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
     if isinstance(value, bool) or not isinstance(value, Real):

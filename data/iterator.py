@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from restrike.data import checks
 from restrike.data.fingerprint import Fingerprint, describe_change, fingerprint
 from restrike.data.loading import Loader
-from restrike.data.outputs import CONVERTERS, Layout, check_device, stage_for
+from restrike.data.outputs import CONVERTERS, Layout, check_output, stage_for
 from restrike.data.prefetch import Prefetcher
 from restrike.data.schedule import Position, Schedule
 
@@ -45,12 +45,10 @@ class PipelineIterator:
             raise ValueError(
                 "This pipeline has no batch_size. Pass one to Pipeline(...), or use pipeline.replace(batch_size=...)."
             )
-        checks.one_of("output", output, tuple(CONVERTERS))
-        check_device(output, device)
+        check_output(output, device)
         self.pipeline = pipeline
         self.output = output
-        self.num_shards = checks.whole_number("num_shards", num_shards, least=1)
-        self.shard_id = checks.whole_number("shard_id", shard_id, least=0, most=self.num_shards - 1)
+        self.shard_id, self.num_shards = checks.shard(shard_id, num_shards)
         self.device = device
         self.filler = filler
         self.prefetch_next_epoch = True

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from restrike.data import checks
+
 if TYPE_CHECKING:
     from restrike.data.device_stage import DeviceStage
 
@@ -21,7 +23,8 @@ class Layout(ABC):
         """This process's rows, as JAX arrays."""
 
 
-def check_device(output: str, device: Any) -> None:
+def check_output(output: str, device: Any) -> None:
+    checks.one_of("output", output, tuple(CONVERTERS))
     if device is None:
         return
     if output == "numpy":

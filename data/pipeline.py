@@ -54,11 +54,11 @@ class Pipeline:
 
     def __post_init__(self) -> None:
         _check_reader(self.reader)
-        checks.one_of("last_batch", self.last_batch, ("partial", "drop", "fill"))
+        checks.last_batch(self.last_batch)
         checks.flags(shuffle=self.shuffle)
         checked = {
             "ops": _checked_ops(self.ops),
-            "seed": checks.whole_number("seed", self.seed, least=0, most=2**64 - 1),
+            "seed": checks.seed(self.seed),
             "prefetch": checks.whole_number("prefetch", self.prefetch, least=0),
         }
         if self.batch_size is not None:

@@ -12,11 +12,8 @@ from typing import Any
 from restrike.data.assembly import Assembly
 from restrike.data.loading import Loader
 from restrike.data.schedule import BatchRows, Position, Schedule
-from restrike.data.threads import serial_opencv
+from restrike.data.threads import GRACE_SECONDS, serial_opencv
 
-# A thread that is inside OpenCV or torch when the interpreter ends can abort the process, so abandoned threads get
-# a moment to finish their sample. One that is stuck is then left behind.
-_GRACE_SECONDS = 1.0
 # An endless wait would miss a Ctrl-C that lands just before it begins, or on another thread.
 _SIGNAL_CHECK_SECONDS = 0.1
 
@@ -28,7 +25,7 @@ class Prefetcher:
         self._loader, self._schedule, self._depth = loader, schedule, depth
         # The pool refers to nothing here, so dropping the last reference to an iterator stops its threads.
         self._pool = _Pool()
-        self._finalizer = weakref.finalize(self, self._pool.stop, _GRACE_SECONDS)
+        self._finalizer = weakref.finalize(self, self._pool.stop, GRACE_SECONDS)
 
     @property
     def forked(self) -> bool:

@@ -1,4 +1,4 @@
-"""How many threads a process should load with, and keeping OpenCV from adding its own."""
+"""How many threads a process loads with, how long it waits for them, and keeping OpenCV from adding its own."""
 
 import math
 import os
@@ -6,6 +6,9 @@ import sys
 import threading
 from pathlib import Path
 
+# A thread that is inside OpenCV, torch or JAX when the interpreter ends can abort the process, so abandoned threads get
+# a moment to finish their sample. One that is stuck is then left behind.
+GRACE_SECONDS = 1.0
 # Each sample holds the GIL for a moment, so threads beyond these add little.
 _MOST_DEFAULT_THREADS = 8
 _CGROUP = Path("/sys/fs/cgroup")

@@ -12,7 +12,7 @@ from restrike.data import checks
 from restrike.data.dali.batches import as_batch
 from restrike.data.dali.building import Facts, build, build_and_survey
 from restrike.data.fingerprint import describe_change
-from restrike.data.outputs import CONVERTERS, check_device
+from restrike.data.outputs import check_output
 
 if TYPE_CHECKING:
     from restrike.data.dali.pipeline import DALIPipeline
@@ -42,11 +42,9 @@ class DALIIterator:
     ) -> None:
         if pipeline.batch_size is None:
             raise ValueError("This DALIPipeline has no batch_size. Pass one, or use pipeline.replace(batch_size=...).")
-        checks.one_of("output", output, tuple(CONVERTERS))
-        check_device(output, device)
+        check_output(output, device)
         self.pipeline, self.output, self.device, self.filler = pipeline, output, device, filler
-        self.num_shards = checks.whole_number("num_shards", num_shards, least=1)
-        self.shard_id = checks.whole_number("shard_id", shard_id, least=0, most=self.num_shards - 1)
+        self.shard_id, self.num_shards = checks.shard(shard_id, num_shards)
         self._position = _Position(0, 0)
         self._pipe: Any = None
         self._known: Facts | None = None

@@ -46,14 +46,14 @@ class DALIPipeline:
 
     def __post_init__(self) -> None:
         _check_graph(self.graph)
-        checks.one_of("last_batch", self.last_batch, ("partial", "drop", "fill"))
+        checks.last_batch(self.last_batch)
         if self.reader_name is not None and self.size is not None:
             raise ValueError("reader_name= and size= both set the length of an epoch. Pass only one of them.")
         names = _checked_names(self.output_map)
         settle = functools.partial(object.__setattr__, self)
         settle("output_map", names)
         settle("ragged", _checked_ragged(self.ragged, names))
-        settle("seed", checks.whole_number("seed", self.seed, least=0, most=2**64 - 1))
+        settle("seed", checks.seed(self.seed))
         for name in ("batch_size", "num_threads", "size"):
             if (value := getattr(self, name)) is not None:
                 settle(name, checks.whole_number(name, value, least=1))

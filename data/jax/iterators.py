@@ -11,12 +11,10 @@ import jax
 import numpy as np
 
 from restrike.data.iterator import PipelineIterator
+from restrike.data.threads import GRACE_SECONDS
 
 Batch = dict[str, Any]
 Self = TypeVar("Self", bound="DataIterator")
-
-# A thread that is inside JAX when the interpreter ends can abort the process.
-_GRACE_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -155,7 +153,7 @@ class PeekableDataIterator(DataIterator):
 
     def _load_ahead(self, ahead: "Future[Batch]") -> None:
         join = threading.current_thread().join
-        atexit.register(join, _GRACE_SECONDS)
+        atexit.register(join, GRACE_SECONDS)
         try:
             batch = next(self._source)
             self._index_ahead = batch["index"]

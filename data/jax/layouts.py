@@ -1,6 +1,7 @@
 """Which rows of a global batch this process loads, and on which devices they go."""
 
 import math
+from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
@@ -31,8 +32,8 @@ class FieldLayout(Layout):
             for field in fields
         }
 
-    def _array(self, field: str, host: HostArray) -> jax.Array:
-        raise NotImplementedError
+    @abstractmethod
+    def _array(self, field: str, host: HostArray) -> jax.Array: ...
 
 
 class GlobalLayout(FieldLayout):
