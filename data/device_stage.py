@@ -50,7 +50,10 @@ class DeviceStage:
 
 
 class CudaStage(DeviceStage):
-    """Batches are built in pinned memory and cross on a side stream, while the step before them runs."""
+    """Batches are built in pinned memory and cross on a side stream, while the step before them runs.
+
+    It has never run on a GPU.
+    """
 
     def __init__(self, device: torch.device) -> None:
         # The current device is set for each thread, and the loading threads would take the first.

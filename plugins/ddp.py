@@ -77,7 +77,6 @@ class DDPPlugin(TrainingTypePlugin, pl.strategies.DDPStrategy):
 
     def state_dict(self) -> dict[str, Any]:
         """The checkpoint's weights are rank 0's. Between broadcasts, the other ranks' buffers drift from them."""
-        assert self.lightning_module is not None
         buffers = self._shared_buffers() if dist.is_initialized() else {}
         return {
             "ranks": self.world_size,

@@ -28,7 +28,7 @@ class IPUPlugin(SingleDevicePlugin):
 
     Args:
         device_iterations: Weight updates for each host batch.
-        executor: "poptorch" runs on IPUs, and has so far met only a test double. "host" runs in plain torch.
+        executor: "poptorch" runs on IPUs, and is tested only against a double. "host" runs in plain torch.
         training_opts: `poptorch.Options` for training. They must agree with the flags.
         inference_opts: The same for the other stages. These may have device iterations of their own.
         autoreport: Whether Poplar writes its reports for the PopVision tools.
