@@ -163,7 +163,7 @@ class JaxPlugin(TrainingTypePlugin, pl.strategies.SingleDeviceStrategy):
         """Queue steps in bursts. At JAX's own limit, Python would wake for every step and take a core from XLA."""
         queued = self._queued
         queued.append(report.packed)
-        if len(queued) == _MOST_QUEUED:
+        if len(queued) >= _MOST_QUEUED:
             deadline = time.monotonic() + _LONGEST_PAUSE
             while len(queued) > _LEAST_QUEUED and time.monotonic() < deadline:
                 queued.popleft().block_until_ready()
