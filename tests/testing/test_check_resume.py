@@ -4,6 +4,7 @@ import random
 import time
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from restrike import Callback, LightningDataModule, LightningModule, Trainer, seed_everything
 from restrike.testing import CannotCheck, ResumeDiverged, check_resume
+from restrike.testing.values import describe_fields
 from support.runs import BARE, QUIET
 
 
@@ -235,6 +237,30 @@ def test_a_counter_that_would_matter_only_later_fails_unless_it_is_ignored():
     assert check_resume(partial(train, Late), ignore=["Late.seen"]).verdict == "exact"
 
 
+def test_state_that_looks_like_a_cache_or_is_overwritten_fails_though_it_is_not_felt():
+    class Keeper(Model):
+        def __init__(self):
+            super().__init__()
+            self.shadow, self.replay, self.ticks, self.best_score, self.curves = {}, [], itertools.count(), 0, {"a": []}
+
+        def weight(self):
+            self.shadow["bias"] = 0.9 * self.shadow.get("bias", 0) + self.net[0].bias.detach()
+            self.replay.append(next(self.ticks))
+            self.best_score = max(self.best_score, self.global_step)
+            self.curves["a"].append(self.global_step)
+            return 1
+
+    report = failure(Keeper, max_epochs=1)
+    assert report.causes == ["Keeper.shadow", "Keeper.replay", "Keeper.ticks", "Keeper.best_score"]
+    assert report.notes == ["Not restored either: Keeper.curves."]
+
+
+@pytest.mark.parametrize("row", [str, lambda value: SimpleNamespace(x=torch.tensor(value))], ids=["text", "object"])
+def test_each_row_of_a_long_batch_is_compared(row):
+    one, other = ([row(number) for number in (*[0] * 150, middle, *[0] * 150)] for middle in (1, 2))
+    assert describe_fields("batch", [one]) != describe_fields("batch", [other])
+
+
 def test_clocks_caches_histories_and_handles_are_no_failure(tmp_path):
     class Busy(Model):
         def __init__(self):
@@ -351,6 +377,18 @@ def test_real_checkpoints_logs_and_trackers_are_left_alone(tmp_path):
     assert check_resume(partial(script, Remote())).stops[0] == "after batch 1 of epoch 0"
     assert Path(tmp_path, "real/checkpoints/step=6.ckpt") in before and files() == before and not happened
     assert dict(os.environ) == environment and torch.equal(torch.get_rng_state(), random_state)
+
+
+def test_a_hook_may_save_a_new_file_but_is_stopped_before_it_overwrites_one():
+    class Exporting(Model):
+        def on_train_batch_end(self, *_):
+            for name in ("new.bin", Path("best.bin")):
+                torch.save(self.state_dict(), name)
+
+    Path("best.bin").write_text("real")
+    with pytest.raises(CannotCheck, match=r"about to overwrite or delete \S+best.bin"):
+        check_resume(partial(train, Exporting))
+    assert Path("best.bin").read_text() == "real" and Path("new.bin").exists()
 
 
 def test_the_tuners_fit_is_not_the_one_that_is_checked():

@@ -63,9 +63,12 @@ def test_a_global_is_named_on_the_rank_that_loses_it(capsys):
 
 
 def test_a_config_passes_once_a_flag_has_cured_it(capsys):
-    config = "model: {class_path: model.Model, init_args: {counting: 0}}\ntrainer: {accelerator: cpu, logger: false}"
-    write(model_py=MODEL.format(namespace="restrike"), run_yaml=config)
-    assert main(["check-resume", "--epochs=1", "--config", "run.yaml", "--", "--model.counting=-1"]) == 0
+    config, more = (
+        "model: {class_path: model.Model, init_args: {counting: 0}}",
+        "trainer: {accelerator: cpu, logger: false}",
+    )
+    write(model_py=MODEL.format(namespace="restrike"), run_yaml=config, more_yaml=more)
+    assert main(["check-resume", "--epochs=1", "-c", "run.yaml", "-c", "more.yaml", "--model.counting", "-1"]) == 0
     assert capsys.readouterr().out.startswith("OK: run.yaml resumes bit for bit.")
 
 
@@ -93,20 +96,27 @@ Trainer(accelerator="cpu", logger=False).fit(model)
     [
         ("import shutil; shutil.rmtree('runs')", r"about to overwrite or delete \S+last.ckpt"),
         ("open('runs/last.ckpt', 'wb')", r"about to overwrite or delete \S+last.ckpt"),
+        ("import torch; torch.save({}, 'runs/last.ckpt')", r"about to overwrite or delete \S+last.ckpt"),
+        ("open('a.log', 'a'); open('b.log', 'w')", r"about to overwrite or delete \S+b.log"),
         ("import argparse; argparse.ArgumentParser().parse_args()", "(?s)exit.*unrecognized arguments: --fast"),
         ("import os; print('out of \\x1b memory', flush=True); os._exit(9)", r"(?s)status 9.*out of \\x1b memory"),
     ],
 )
 def test_a_script_that_cannot_be_checked_says_why_and_loses_nothing(script, message, capsys):
     Path("runs").mkdir()
-    write(**{"train_py": script, "runs/last_ckpt": "real"})
+    write(**{"train_py": script, "runs/last_ckpt": "real"}, a_log="real", b_log="real")
     assert main(["check-resume", "train.py", "--fast"]) == 2
     assert re.search(message, capsys.readouterr().err) and Path("runs/last.ckpt").read_text() == "real"
 
 
 @pytest.mark.parametrize(
     ("words", "message"),
-    [([], "Nothing to check"), (["gone.py"], "no file 'gone.py'"), (["--config", "a.txt"], ".yaml or .yml")],
+    [
+        ([], "Nothing to check"),
+        (["gone.py"], "no file 'gone.py'"),
+        (["--config", "a.txt"], ".yaml or .yml"),
+        (["-m", "a"], "-m is no option"),
+    ],
 )
 def test_bad_command_lines_are_explained(words, message, capsys):
     assert main(["check-resume", *words]) == 2

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from restrike.cli import check_resume, diff, inspect, preview, stages
 from restrike.cli.errors import TROUBLE, is_refusal
-from restrike.cli.text import printable
+from restrike.testing.report import printable
 
 _TOOLS = {
     "inspect": (inspect, "show where a checkpoint's run was, what the file holds, and whether it is intact"),
@@ -28,8 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except Exception as error:
         if not is_refusal(error):
             raise
-        message = "\n".join(map(printable, str(error).split("\n")))
-        print(f"restrike {options.command}: error: {message}", file=sys.stderr)
+        print(f"restrike {options.command}: error: {printable(str(error))}", file=sys.stderr)
         return TROUBLE
 
 

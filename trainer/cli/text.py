@@ -1,12 +1,14 @@
 """Text for a terminal."""
 
+from restrike.testing import report
+
 
 def printable(text: object, most: int | None = None) -> str:
     """One line in which each control character is spelled out, so that no file can steer the terminal."""
     line = str(text)
     if most is not None and len(line) > most:
         line = f"{line[: most // 2]}...{line[-(most // 2) :]}"
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in line)
+    return report.printable(line).replace("\n", r"\n")
 
 
 def byte_size(count: float) -> str:

@@ -20,7 +20,7 @@ from restrike._lightning import pl
 from restrike.data import Pipeline, PipelineIterator
 from restrike.data.dali import DALIIterator
 from restrike.testing.records import Attribute, Home, Snapshot
-from restrike.testing.values import describe, kind_of, members
+from restrike.testing.values import describe, kind_of, members, size_of
 
 MAX_VALUES = 100_000  # the nearest to the module, the callbacks and the data come first
 _MAX_DEPTH = 12
@@ -73,8 +73,7 @@ class _Walk:
             path, value, home, depth = queue.popleft()
             kind = kind_of(value)
             if kind is not None and not _is_time_of_day(value):
-                length = len(value) if kind == "collection" else 0
-                self.found.setdefault(path, Attribute(text=describe(value), kind=kind, home=home, length=length))
+                self.found.setdefault(path, Attribute(text=describe(value), kind=kind, home=home, size=size_of(value)))
             if kind in (None, "collection") and depth and self._is_new(value):
                 queue.extend((*member, depth - 1) for member in self._members(path, value, home))
 

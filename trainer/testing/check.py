@@ -22,7 +22,7 @@ from restrike.testing.comparison import (
 )
 from restrike.testing.processes import Program
 from restrike.testing.records import Job, Record, Stop
-from restrike.testing.report import CannotCheck, Report, ResumeDiverged
+from restrike.testing.report import CannotCheck, Report, ResumeDiverged, Verdict
 from restrike.testing.run import Run
 from restrike.testing.scratch import copy_outputs
 
@@ -211,7 +211,7 @@ class _Check:
         self._warnings.update({self._without_scratch(text): None for record in records for text in record.warnings})
         return records
 
-    def _report(self, verdict: Any, findings: list[str], causes: list[Mismatch]) -> Report:
+    def _report(self, verdict: Verdict, findings: list[str], causes: list[Mismatch]) -> Report:
         blamed = [one.name for one in causes]
         others = [name for name in self._not_restored if name not in blamed and verdict != "unrepeatable"]
         heading = "Not restored, which changed nothing in this run" if verdict == "exact" else "Not restored either"

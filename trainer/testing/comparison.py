@@ -3,13 +3,16 @@
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 
 from restrike.testing.records import Attribute, Moment, Record, Snapshot, Stop
 
 _ABSENT = "not there"
 _DATA = ("data", "datamodule")
 _CACHE = re.compile("cache|memo(?!ry)", re.IGNORECASE)
+# A brief run cannot tell these from a history, or from a value that is always overwritten. Their names can.
+_REPLAY = re.compile("replay|buffer|queue|bank|memory$", re.IGNORECASE)
+_BEST = re.compile(r"best\w*$", re.IGNORECASE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,17 +35,17 @@ class Mismatch:
     found: str
     changes: bool  # in the course of the unbroken run; if not, it was built differently
     lasts: bool  # until the end of the run
-    grows: bool
+    grows: bool  # as a cache or a history does, and is never updated in place
 
     @property
     def looks_like_cache(self) -> bool:
-        return self.grows or bool(_CACHE.search(self.name))
+        return (self.grows and not _REPLAY.search(self.name)) or bool(_CACHE.search(self.name))
 
     @property
     def is_state(self) -> bool:
         """Whether it could steer a longer run. What data sets keep shows in the batches at once, if it matters."""
         harmless = self.looks_like_cache or self.expected.kind == "other" or self.expected.home == "data"
-        return self.changes and self.lasts and not harmless
+        return self.changes and (self.lasts or bool(_BEST.search(self.name))) and not harmless
 
 
 def differences(expected: list[Moment], found: list[Moment]) -> Iterator[Difference]:
@@ -70,7 +73,7 @@ def mismatches(unbroken: Record, other: Record, stop: Stop | None = None) -> lis
             found=_text(other.first, name),
             changes=any(_text(one, name) != _text(unbroken.first, name) for one in later),
             lasts=_text(unbroken.last, name) != _text(other.last, name),
-            grows=any(_length(one, name) != _length(unbroken.first, name) for one in later),
+            grows=_only_grows(name, unbroken.first, later),
         )
         for name, attribute in expected.items()
         if other.first and attribute.text != _text(other.first, name)
@@ -102,9 +105,17 @@ def is_among(name: str, names: Collection[str]) -> bool:
     return any(name == one or name.startswith((f"{one}.", f"{one}[")) for one in names)
 
 
+def _only_grows(name: str, first: Snapshot, later: list[Snapshot]) -> bool:
+    """An average of the weights that is filled on first use gets longer too, but then changes at the same size."""
+    return any(_size(one, name) != _size(first, name) for one in later) and not any(
+        _size(one, name) == _size(after, name) and _text(one, name) != _text(after, name)
+        for one, after in pairwise(later)
+    )
+
+
 def _text(snapshot: Snapshot, name: str) -> str:
     return snapshot[name].text if name in snapshot else _ABSENT
 
 
-def _length(snapshot: Snapshot, name: str) -> int:
-    return snapshot[name].length if name in snapshot else 0
+def _size(snapshot: Snapshot, name: str) -> int:
+    return snapshot[name].size if name in snapshot else 0

@@ -1,42 +1,49 @@
-"""Ends a script that is about to change a real checkpoint or log by itself, where the Trainer has no say."""
+"""Ends a run that is about to change a real checkpoint or log by itself, where the Trainer has no say."""
 
 import hashlib
 import os
 import re
-import sys
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-_PRECIOUS = re.compile(r"\.(ckpt|pt|pth|safetensors)$|^metrics\.csv$|^hparams\.yaml$|\.tfevents\.")
+_PRECIOUS = re.compile(r"\.(ckpt|pt|pth|pth\.tar|safetensors|log)$|^metrics\.csv$|^hparams\.yaml$|\.tfevents\.")
 _WRITING = os.O_WRONLY | os.O_RDWR
 
 
-def guard_real_files(scratch: Path, refuse: Callable[[str], None]) -> None:
-    """For the rest of this process. Python's audit events do not cover native code, such as `torch.save` to a path."""
+@dataclass(frozen=True)
+class Guard:
+    scratch: Path
+    refuse: Callable[[str], None]
 
-    def audit(event: str, arguments: tuple[Any, ...]) -> None:
-        if event not in ("open", "os.remove", "os.rename", "os.truncate", "shutil.rmtree"):
+    def audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """For `sys.addaudithook`, which sees nothing of what native code opens."""
+        if event in ("open", "os.remove", "os.rename", "os.truncate", "shutil.rmtree"):
+            for path in _changed_by(event, arguments):
+                if _PRECIOUS.search(os.path.basename(os.path.realpath(path))):
+                    self.before_change(path)
+
+    def before_change(self, name: str | os.PathLike[str]) -> None:
+        path = os.path.realpath(name)
+        if Path(path).is_relative_to(self.scratch):
             return
-        for path in map(os.path.realpath, _changed_by(event, arguments)):
-            if not _PRECIOUS.search(os.path.basename(path)) or Path(path).is_relative_to(scratch):
-                continue
-            # On the disk, so that later runs may replace what an earlier run of the check has made.
-            made_by_the_check = scratch / f"made-{hashlib.sha256(os.fsencode(path)).hexdigest()}"
-            if not os.path.exists(path):
-                made_by_the_check.touch()
-            elif not made_by_the_check.exists():
-                refuse(
-                    f"Its own code was about to overwrite or delete {path}, and was stopped. Give it another output "
-                    "folder for the check."
-                )
-
-    sys.addaudithook(audit)
+        # On the disk, so that later runs may replace what an earlier run of the check has made.
+        made_by_the_check = self.scratch / f"made-{hashlib.sha256(os.fsencode(path)).hexdigest()}"
+        if not os.path.exists(path):
+            made_by_the_check.touch()
+        elif os.path.isfile(path) and not made_by_the_check.exists():
+            self.refuse(
+                f"Its own code was about to overwrite or delete {path}, and was stopped. Move that file, or give the "
+                "run another output folder for the check."
+            )
 
 
 def _changed_by(event: str, arguments: tuple[Any, ...]) -> Iterator[str]:
-    if event == "open" and not arguments[2] & _WRITING:
-        return
+    if event == "open":
+        adds_to_a_log = arguments[2] & os.O_APPEND and str(arguments[0]).endswith(".log")
+        if adds_to_a_log or not arguments[2] & _WRITING:
+            return
     for path in arguments[: 2 if event == "os.rename" else 1]:
         if not isinstance(path, int):
             yield os.fsdecode(path)

@@ -13,7 +13,7 @@ class Attribute:
     text: str  # equal exactly when the values are
     kind: Kind
     home: Home
-    length: int = 0
+    size: int  # of a collection
 
 
 Snapshot = dict[str, Attribute]

@@ -69,7 +69,6 @@ class Rehearsal:
         if callbacks_of(trainer, FINDERS) != self._own_finders:
             return fit(None)
         run, job = self._run, self._run.job
-        run.stop_watching()
         self._refuse_what_cannot_be_checked(trainer, model)
         self.adopt(trainer)  # again, for the loggers and callbacks that were put in since
         self._shorten(trainer)

@@ -7,6 +7,8 @@ from typing import Literal
 from restrike.testing.comparison import Difference, Mismatch
 from restrike.testing.records import Home
 
+Verdict = Literal["exact", "diverges", "unrepeatable"]
+
 _MOST_SHOWN = 8
 _OWN_STATE = "Return it from {}`state_dict()`, and set it in `load_state_dict()`."
 _CURES: dict[Home, str] = {
@@ -47,7 +49,7 @@ class Report:
         notes: What differed without changing the run, and the warnings that resuming gave.
     """
 
-    verdict: Literal["exact", "diverges", "unrepeatable"]
+    verdict: Verdict
     findings: list[str]
     stops: list[str]
     causes: list[str] = field(default_factory=list)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, NoReturn
 
+from restrike.testing.guard import Guard
 from restrike.testing.records import Job, Record
 
 # The trackers' own switches, for code that starts a run without going through the Trainer's loggers.
@@ -34,17 +35,21 @@ class Run:
     earlier_modules: list[Any] = field(default_factory=list)
     record: Record = field(default_factory=Record)
 
+    @property
+    def guard(self) -> Guard:
+        return Guard(self.job.folder, refuse=self.end)
+
     def perform(self, train: Callable[[], object]) -> Record:
         """Call `train` up to the end of its first `fit`. Leaves the environment and the generators as they were."""
         from restrike.data.sources import random_state
 
-        environment, self._tracer = dict(os.environ), sys.gettrace()
+        environment, tracer = dict(os.environ), sys.gettrace()
         os.environ.update(_OFFLINE, **_NO_SLURM, MLFLOW_TRACKING_URI=(self.job.outputs / "mlruns").as_uri())
         _under_way.append(self)
         try:
             with random_state.Stream.seeded(self.job.seed + int(os.environ.get("LOCAL_RANK", 0))):
                 if self.job.saves:  # the first run; the later ones take the same path
-                    sys.settrace(self._refuse_stock_trainer)
+                    sys.settrace(self._watch)
                 train()
             self.record.error = "It ended without calling `fit` on a restrike.Trainer. The check needs that call."
         except RunIsOver:
@@ -56,7 +61,7 @@ class Run:
         except Exception as error:
             self.record.error = explain(error)
         finally:
-            self.stop_watching()
+            sys.settrace(tracer)
             _under_way.pop()
             os.environ.clear()
             os.environ.update(environment)
@@ -68,14 +73,16 @@ class Run:
         self.leave(self.record)
         raise RunIsOver
 
-    def stop_watching(self) -> None:
-        sys.settrace(self._tracer)
-
-    def _refuse_stock_trainer(self, frame: FrameType, event: str, argument: Any) -> None:
-        """Lightning's own Trainer knows nothing of the check: it would train in full, over the user's real files."""
-        is_fit = frame.f_code.co_name == "fit" and frame.f_globals.get("__name__") in _STOCK_TRAINERS
-        if is_fit and not hasattr(frame.f_locals["self"], "is_resuming"):
-            self.end("It calls `fit` on Lightning's own Trainer. Use `from restrike import Trainer`.")
+    def _watch(self, frame: FrameType, event: str, argument: Any) -> None:
+        """For the two calls that know nothing of the check, and would write over the user's real files."""
+        name = frame.f_code.co_name
+        if name == "fit" and frame.f_globals.get("__name__") in _STOCK_TRAINERS:
+            if not self.record.random_state_at_fit and not hasattr(frame.f_locals["self"], "is_resuming"):
+                self.end("It calls `fit` on Lightning's own Trainer. Use `from restrike import Trainer`.")
+        elif name == "save" and frame.f_globals.get("__name__") == "torch.serialization":
+            file = frame.f_locals["f"]
+            if isinstance(file, str | os.PathLike):
+                self.guard.before_change(file)
 
 
 def explain(error: BaseException) -> str:

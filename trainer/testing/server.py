@@ -12,7 +12,6 @@ import traceback
 from functools import partial
 from typing import NoReturn
 
-from restrike.testing.guard import guard_real_files
 from restrike.testing.processes import Request
 from restrike.testing.records import Record
 from restrike.testing.run import Run
@@ -27,9 +26,11 @@ def serve() -> None:
     os.dup2(2, 1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the process that asks decides
     del sys.path[0]  # the working directory, where a file could shadow a library
+    gc.disable()  # imports leave little to collect
     for name in _PRELOADED:
         importlib.import_module(name)
     gc.freeze()  # or each fork would go through all of this, and so copy it
+    gc.enable()
     with contextlib.suppress(EOFError):
         while True:
             pickle.dump(_run_ranks(pickle.load(questions), [questions.fileno(), answers.fileno()]), answers)
@@ -67,7 +68,7 @@ def _be_rank(request: Request, rank: int, pipes: list[int]) -> NoReturn:
         os.environ.clear()
         os.environ.update(request.environments[rank])
         run = Run(job=request.job, ranks=len(request.environments), leave=partial(_leave, request, rank))
-        guard_real_files(request.job.folder, refuse=run.end)
+        sys.addaudithook(run.guard.audit)  # it cannot be removed again, so a function in the user's process gets none
         run.perform(partial(_start, *request.command))
     except BaseException:
         traceback.print_exc()

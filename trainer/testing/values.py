@@ -7,7 +7,7 @@ import sys
 import zlib
 from collections import UserDict, deque
 from collections.abc import Iterator, Mapping
-from itertools import chain, islice
+from itertools import chain, count, islice
 from pathlib import PurePath
 from typing import Any
 
@@ -27,7 +27,7 @@ _PLAIN = (str, bytes, bytearray, type(None), enum.Enum, PurePath, range)
 
 def kind_of(value: Any) -> Kind | None:
     """None for an object, which is known only by its attributes."""
-    if isinstance(value, numbers.Number | np.bool_):
+    if isinstance(value, numbers.Number | np.bool_ | count):
         return "number"
     if isinstance(value, torch.Tensor | np.ndarray) or _is_jax_array(value):
         return "array"
@@ -38,28 +38,36 @@ def kind_of(value: Any) -> Kind | None:
     return "other" if isinstance(value, _PLAIN) else None
 
 
-def members(collection: Any) -> Iterator[tuple[str, Any]]:
+def members(collection: Any, *, whole: bool = False) -> Iterator[tuple[str, Any]]:
     """Each member and its subscript. A key that has no stable text, such as a parameter, gives way to its place."""
     items: Any = collection.copy() if type(collection) in (dict, deque, set) else collection  # threads may add to it
+    most = max(len(items), MAX_MEMBERS) if whole else MAX_MEMBERS
     if isinstance(items, set | frozenset):
-        items = sorted(map(describe, items)) if len(items) <= MAX_MEMBERS else []
-    count, is_mapping = len(items), isinstance(items, Mapping)
+        items = sorted(map(describe, items)) if len(items) <= most else []
+    is_mapping = isinstance(items, Mapping)
     numbered = enumerate(items.items() if is_mapping else items)
     half = MAX_MEMBERS // 2
-    for place, item in chain(islice(numbered, half), islice(numbered, max(count - MAX_MEMBERS, 0), None)):
+    for place, item in chain(islice(numbered, half), islice(numbered, max(len(items) - most, 0), None)):
         key, member = item if is_mapping else (place, item)
         yield f"[{key if isinstance(key, str | int) else place!r}]", member
 
 
+def size_of(value: Any, depth: int = 3) -> int:
+    """How many members a collection has, with those of the collections in it."""
+    if kind_of(value) != "collection" or not depth:
+        return 0
+    return len(value) + sum(size_of(member, depth - 1) for _, member in members(value))
+
+
 def describe(value: Any, *, whole: bool = False, depth: int = _MAX_DEPTH) -> str:
-    """With `whole`, an array is read in full however large it is."""
+    """With `whole`, an array or a collection is read in full however large it is."""
     kind = kind_of(value)
     if kind == "array":
         return _describe_array(value, whole)
     if kind == "generator":
         return f"{type(value).__name__} #{_checksum(describe(generators.get_state(value)).encode())}"
     if kind == "collection" and depth:
-        texts = {subscript: describe(member, depth=depth - 1) for subscript, member in members(value)}
+        texts = {key: describe(member, whole=whole, depth=depth - 1) for key, member in members(value, whole=whole)}
         if isinstance(value, Mapping):
             # Sorted, since loading a state may put its keys in another order.
             text = "{" + ", ".join(f"{key[1:-1]}: {member}" for key, member in sorted(texts.items())) + "}"
@@ -74,8 +82,8 @@ def describe(value: Any, *, whole: bool = False, depth: int = _MAX_DEPTH) -> str
 
 def describe_fields(name: str, value: Any, depth: int = 3) -> dict[str, str]:
     """A batch, part by part."""
-    if depth and kind_of(value) == "collection" and 0 < len(value) <= 16:
-        parts = list(members(value))
+    if depth and kind_of(value) == "collection" and (0 < len(value) <= 16 or None in map(kind_of, value)):
+        parts = list(members(value, whole=True))
     elif depth and kind_of(value) is None and dataclasses.is_dataclass(value):
         parts = [(f".{field.name}", getattr(value, field.name)) for field in dataclasses.fields(value)]
     elif depth and kind_of(value) is None and getattr(value, "__dict__", None):
@@ -96,14 +104,14 @@ def _describe_array(array: Any, whole: bool) -> str:
         if torch.nn.parameter.is_lazy(array) or array.is_meta:
             return "<a tensor with no values>"
         if array.is_nested:
-            return describe(array.unbind())
+            return describe(array.unbind(), whole=whole)
         array = _dense(array.detach())
     if isinstance(array, np.ndarray) and array.dtype.hasobject:
-        return describe(list(array.flat[:MAX_MEMBERS]))
-    count, label = int(np.prod(array.shape)), f"{str(array.dtype).removeprefix('torch.')}{list(array.shape)}"
-    if count <= 1:
-        return repr(array.item()) if count else label
-    stride = 1 if whole or count <= MAX_ELEMENTS else count // SAMPLED_ELEMENTS | 1  # odd, to reach every column
+        return describe(list(array.flat[: None if whole else MAX_MEMBERS]), whole=whole)
+    size, label = int(np.prod(array.shape)), f"{str(array.dtype).removeprefix('torch.')}{list(array.shape)}"
+    if size <= 1:
+        return repr(array.item()) if size else label
+    stride = 1 if whole or size <= MAX_ELEMENTS else size // SAMPLED_ELEMENTS | 1  # odd, to reach every column
     if isinstance(array, torch.Tensor):
         flat = array.reshape(-1)[::stride].cpu().resolve_conj().resolve_neg().contiguous()
         return f"{label} #{_checksum(flat.view(torch.uint8).numpy())}"
