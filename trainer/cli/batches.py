@@ -51,6 +51,8 @@ def from_loader(loader: Any, epoch: int, number: int) -> ImageBatch:
         raise InputError(f"--batch {number} is past the end of the data. Pass a lower number.")
     if not isinstance(batch, Mapping):
         batch = dict(zip(("image", "label"), batch if isinstance(batch, list | tuple) else [batch], strict=False))
+    if isinstance(target := batch.get("label"), Mapping):  # as a detector's, with `boxes` and `labels`
+        batch = {"image": batch.get("image"), **target}
     return ImageBatch(batch, classes=getattr(getattr(loader, "dataset", None), "classes", ()))
 
 

@@ -28,6 +28,8 @@ _Plugin = (
     | pl.plugins.CheckpointIO
     | pl.plugins.LayerSync
 )
+# Any command takes these from a file, since one file serves them all.
+_ONLY_FOR = {"--output": ("predict",), "--verbose": ("validate", "test")}
 
 
 class ConfiguredTrainer(Trainer):
@@ -71,6 +73,9 @@ class ConfiguredRun(LightningCLI):
     """With `run=False`, LightningCLI never opens the checkpoint, whose hyperparameters would override the flags."""
 
     def __init__(self, stage: str, flags: Sequence[str]) -> None:
+        for name in (flag.partition("=")[0] for flag in flags):
+            if name in _ONLY_FOR and stage not in _ONLY_FOR[name]:
+                raise InputError(f"{name} is only for {' and '.join(_ONLY_FOR[name])}. Leave it out.")
         self._stage = stage
         record: Any = ConfigRecord if stage == "fit" else None
         with parsing.reading_config():
@@ -91,10 +96,8 @@ class ConfiguredRun(LightningCLI):
     def add_arguments_to_parser(self, parser: Any) -> None:
         parser.add_argument("--ckpt_path", type=str | None, help='A checkpoint, or "auto" for this run\'s latest.')
         parser.add_argument("--weights_only", type=bool | None, help="Only with false may the checkpoint run code.")
-        if self._stage == "predict":
-            parser.add_argument("--output", type=str | None, help="A new file for the predictions.")
-        elif self._stage != "fit":
-            parser.add_argument("--verbose", type=bool, default=True, help="Whether to print the results.")
+        parser.add_argument("--output", type=str | None, help="For predict: a new file for the predictions.")
+        parser.add_argument("--verbose", type=bool, default=True, help="For validate and test: print the results.")
 
     def parse_arguments(self, parser: Any, args: Any) -> None:
         self.config = parser.parse_args(args)  # Lightning would warn that `sys.argv` has arguments too

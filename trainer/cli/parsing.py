@@ -22,7 +22,11 @@ _CURES = {
     ),
     "does not implement protocol": "Name a reader's class, a reader, or a function annotated to return one.",
     "No module named": "Install it, or run the command in the folder that holds it.",
-    "is not accepted": "Check the spelling and the indentation; --print_config shows the names.",
+    "Option 'fit.": "A config has no `fit:` section. Move its keys to the top level.",
+    "is not accepted": (
+        "Check the spelling and the indentation; --print_config shows the names. A class is named by `class_path`, "
+        "and its arguments go under `init_args`."
+    ),
     "unrecognized arguments": "Check the spelling; --print_config shows the names.",
     "arguments are required": "Give each in the file that -c names, or as a flag.",
 }

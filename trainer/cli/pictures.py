@@ -68,7 +68,7 @@ class ImageBatch:
         words = []
         if "index" in self._fields:
             index = self._fields["index"][row]
-            words.append("filler" if index < 0 else f"#{index}")
+            words.append("filler" if np.array_equal(index, -1) else f"#{index}")
         if "label" in self._fields:
             words.append(self._name(self._fields["label"][row]))
         elif "image_id" in self._fields:
@@ -113,7 +113,10 @@ def _images_of(fields: Mapping[str, Any], *, channels_first: bool) -> np.ndarray
         raise InputError(f"The batch has the fields {list(fields)}. Name the one to draw `image`.")
     images = fields["image"]
     if not isinstance(images, np.ndarray):
-        raise InputError(f"`image` is a {type(images).__name__}, not an array of pixels. Add ops.Decode and a resize.")
+        raise InputError(
+            f"`image` is a {type(images).__name__}, not one array of pixels. Add ops.Decode and a resize, or have the "
+            "DataLoader stack images of one size."
+        )
     if images.ndim == 3:
         return images[..., None]
     if images.ndim == 4 and images.shape[1] in _CHANNELS and (channels_first or images.shape[3] not in _CHANNELS):

@@ -37,7 +37,7 @@ def run(options: argparse.Namespace) -> int:
         raise InputError("--epoch and --batch count from 0. Pass 0 or more.")
     sheet.check_target(options.output)
     if source is not None:
-        if extra := config_flags + flags:
+        if extra := config_flags + flags + (["--split"] if options.split != "train" else []):
             raise InputError(f"{extra[0]} does not go with a folder. Name a folder or a config, and see --help.")
         if not os.path.isdir(os.path.expanduser(source)):
             raise InputError(f"{source} is not a folder. Name a folder of images, or a config with -c.")

@@ -42,6 +42,8 @@ def _class_paths(flags: Sequence[str]) -> list[Any]:
         values = [value for value in (*(config.get(key) for config in configs), getattr(given, key)) if value]
         for value in values:
             if isinstance(value, str):
+                if value.endswith(".py"):
+                    raise InputError(f"{key}: {value} is a file. Name a class in it, such as models.Net for models.py.")
                 value = _mapping_in(value) or {"class_path": value}
             paths.append(value.get("class_path") if isinstance(value, dict) else None)
     return paths

@@ -25,6 +25,12 @@ class Pairs(LightningDataModule):
         image = torch.full((1, 160, 160), -3.0)
         image[:, 80:] = 5
         return torch.utils.data.DataLoader([(image, 0)] * 70, batch_size=70)
+
+
+class Targets(LightningDataModule):
+    def train_dataloader(self):
+        row = Boxed()[0]
+        return torch.utils.data.DataLoader([(row["image"], {"boxes": row["boxes"], "index": "a.png"})])
 """
 
 
@@ -105,6 +111,12 @@ def test_boxes_of_no_stated_format_are_not_guessed_at(restrike):
     assert_box_is_drawn(40, 60, 120, 140)
 
 
+def test_a_data_loader_of_images_and_targets(restrike):
+    Path("sources.py").write_text(SOURCES)
+    assert restrike("preview", "--data=sources.Targets", "--box-format=xyxy").status == 0
+    assert_box_is_drawn(40, 60, 120, 140)
+
+
 def test_a_data_loader_of_grey_pairs_on_an_unknown_scale(restrike):
     Path("sources.py").write_text(SOURCES)
     said = restrike("preview", "--data", "sources.Pairs").out
@@ -118,6 +130,7 @@ def test_a_data_loader_of_grey_pairs_on_an_unknown_scale(restrike):
         (["photos", "-o", "photos/cat/1.png"], "photos/cat/1.png exists, and is not an earlier preview"),
         (["photos", "-o", "sheet.jpg"], "ends in .png"),
         (["photos", "--batch", "1"], "Pass 0 to 0"),
+        (["photos", "--split=val"], "--split does not go with a folder"),
         (["photos", "--masks"], "--annotations"),
         (["photos/cat"], "a folder per class"),
         (["absent"], "absent is not a folder"),

@@ -73,6 +73,8 @@ def negate(sample, rng):
 CONFIG = """
 model: models.Net
 data: models.Drawn
+verbose: true
+output: for-predict-only.pt
 trainer:
   max_epochs: 2
   accelerator: cpu
@@ -145,6 +147,8 @@ def test_predictions_from_own_readers_and_ops_go_to_a_new_file(restrike):
     [
         ("--config=absent.yaml", "absent.yaml"),
         ("--config=models.py", "models.py is not valid YAML"),
+        ("--model=models.py", "models.py is a file. Name a class"),
+        ("--output=out.pt", "--output is only for predict"),
         ("--trainer.max_epoch=3", "--trainer.max_epoch=3. Check the spelling"),
         ("--trainer.resume_data=maybe", "trainer.resume_data: the value is of the wrong type. Pass bool."),
         ("--model=absent.Net", "model: No module named 'absent'. Install it"),
