@@ -111,7 +111,9 @@ def is_stock(sampler: Any, stock: type) -> bool:
 
 def draws_only_at_first(sampler: Any) -> bool:
     """Whether it is one of torch's own samplers, which leave the global generators alone after their first index."""
-    return type(sampler.sampler if type(sampler) is torch.utils.data.BatchSampler else sampler) in _STOCK_SAMPLERS
+    inner = sampler.sampler if type(sampler) is torch.utils.data.BatchSampler else sampler
+    # `generator=torch.manual_seed(0)` is the global one, and a RandomSampler draws from its generator as it goes.
+    return type(inner) in _STOCK_SAMPLERS and getattr(inner, "generator", None) is not torch.default_generator
 
 
 def is_torchdata(loader: object) -> bool:

@@ -224,6 +224,9 @@ QUIET = {
     "persistent workers": lambda: shuffled(num_workers=2, persistent_workers=True),
     "weighted sampler": lambda: with_sampler(WeightedRandomSampler(torch.arange(1.0, SIZE + 1), SIZE)),
     "random subset": lambda: with_sampler(SubsetRandomSampler(np.random.permutation(SIZE)[:15].tolist())),
+    "repeating, by the global generator": lambda: with_sampler(
+        RandomSampler(range(7), num_samples=SIZE, generator=torch.default_generator)
+    ),
     "lazy sampler": lambda: with_sampler(LazySampler()),
     "lazy sampler, workers": lambda: with_sampler(LazySampler(), num_workers=1, persistent_workers=True),
     "batch sampler": lambda: DataLoader(Noisy(), batch_sampler=RememberingBatchSampler()),
