@@ -62,6 +62,9 @@ CSVWriter = pl.loggers.csv_logs.ExperimentWriter
 flags_from_environment = pl.utilities.argparse._parse_env_variables
 prepare_for_backward = pl.overrides.distributed.prepare_for_backward
 
+# Earlier ones count batches towards their `refresh_rate`, and may advance by one for each call.
+RICH_BAR_GOES_BY_TIME = not hasattr(pl.callbacks.RichProgressBar, "_should_update")
+
 # Public, but gathered here because their home depends on the namespace.
 MisconfigurationException = pl.utilities.exceptions.MisconfigurationException
 SIGTERMException = pl.utilities.exceptions.SIGTERMException

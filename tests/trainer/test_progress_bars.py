@@ -88,7 +88,8 @@ def test_a_bar_is_redrawn_by_the_clock_and_ends_on_the_last_batch(kind):
         val_check_interval=99,
     )
     assert shown == [99, 150]
-    assert bar.redraws <= 5 + 10 * (time.monotonic() - began)
+    if kind is TQDMProgressBar or RichProgressBar().refresh_rate > 1:  # an older Rich bar must hear of every batch
+        assert bar.redraws <= 5 + 10 * (time.monotonic() - began)
 
 
 def test_a_bar_with_its_own_hook_or_rate_hears_of_every_batch():

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
-from restrike._lightning import pl
+from restrike._lightning import RICH_BAR_GOES_BY_TIME, pl
 from restrike.loops.hooks import Event, Listener
 
 SECONDS_BETWEEN_REDRAWS = 0.1
@@ -36,8 +36,10 @@ class PacedBar:
 
 
 def _can_skip_batches(owner: Any, hook: str) -> bool:
-    # With another `refresh_rate`, tqdm's bar draws only at multiples of it, which the clock would pass over.
-    stock = (
-        _RICH if isinstance(owner, _RICH) else _TQDM if isinstance(owner, _TQDM) and owner.refresh_rate == 1 else None
-    )
-    return stock is not None and getattr(getattr(owner, hook), "__func__", None) is getattr(stock, hook)
+    if isinstance(owner, _RICH) and RICH_BAR_GOES_BY_TIME:
+        stock: type = _RICH
+    elif isinstance(owner, _TQDM) and owner.refresh_rate == 1:  # else it draws at multiples, which we might pass over
+        stock = _TQDM
+    else:
+        return False
+    return getattr(getattr(owner, hook), "__func__", None) is getattr(stock, hook)
