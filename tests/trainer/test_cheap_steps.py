@@ -8,7 +8,7 @@ from pytorch_lightning.loggers import CSVLogger
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader
 
-from restrike import LightningModule, Trainer, seed_everything
+from restrike import LightningModule, ResumeWarning, Trainer, seed_everything
 from support import loaders
 from support.runs import BARE, QUIET, scramble
 
@@ -108,3 +108,18 @@ def test_compiled_modules_train_as_in_lightning_and_resume(whole, tmp_path):
     (stock, _), (ours, graphs) = fit(pl.Trainer, compiled=False), fit(Trainer)
     assert ours == stock == fit(Trainer, tmp_path / "step=4.ckpt")[0]
     assert 0 < graphs <= 3  # for training, and for validation in two modes: none for each step
+
+
+@pytest.mark.skipif(not hasattr(torch, "compiler"), reason="this torch cannot leave `self.log` out of a graph")
+def test_a_save_warns_once_the_compiler_has_given_up(tmp_path):
+    class WarmingUp(Model):
+        def training_step(self, batch):
+            return self.net(batch["x"]).sum() * self.global_step
+
+    saver = ModelCheckpoint(tmp_path / "saves", every_n_train_steps=12)
+    trainer = Trainer(max_epochs=2, callbacks=[saver], logger=False, limit_val_batches=0, **QUIET)
+    try:
+        with pytest.warns(ResumeWarning, match="limit of recompilations.*global_step"):
+            trainer.fit(torch.compile(WarmingUp(), backend="eager", dynamic=False), data())
+    finally:
+        torch._dynamo.utils.counters.clear()  # they last as long as the process

@@ -2,6 +2,8 @@
 
 import copy
 import os
+import re
+import sys
 import uuid
 import warnings
 from functools import partial
@@ -89,6 +91,13 @@ class CheckpointConnector(StockCheckpointConnector):
                 "only tensors and plain Python values there, or allow the type: torch.serialization.add_safe_globals.",
                 category=ResumeWarning,
             )
+        if not weights_only and _compiler_gave_up():
+            self._warnings.warn(
+                "torch.compile has reached its limit of recompilations, and now runs some code eagerly. A resumed run "
+                "would reach it at another step, and so not be bit for bit. Keep numbers that change, such as "
+                "`global_step`, out of compiled code, or in a buffer.",
+                category=ResumeWarning,
+            )
         return checkpoint
 
     def restore(self, *args: Any, **kwargs: Any) -> None:
@@ -172,6 +181,12 @@ class CheckpointConnector(StockCheckpointConnector):
         if len(saved) == self.trainer.world_size:
             return plain.decode(saved[self.trainer.global_rank])
         return redistributed(plain.decode(saved), self.trainer) if saved else None
+
+
+def _compiler_gave_up() -> bool:
+    dynamo = sys.modules.get("torch._dynamo.utils")
+    reasons = dynamo.counters.get("unimplemented", ()) if dynamo else ()
+    return any(re.search("(recompile|cache_size).limit", reason) for reason in reasons)
 
 
 def _untouched_copy(checkpoint: dict[str, Any]) -> dict[str, Any]:
