@@ -62,10 +62,13 @@ def save_if_stepped_over(trainer: pl.Trainer, callback: ModelCheckpoint, updates
         callback._save_last_checkpoint(trainer, candidates)
 
 
-def links_its_last_file(trainer: pl.Trainer, path: Any) -> bool:
-    """Whether a ModelCheckpoint may be about to point `last.ckpt` at `path`, which must exist by then."""
-    savers = callbacks_of(trainer, ModelCheckpoint)
-    return any(saver.save_last == "link" and os.fspath(path).startswith(str(saver.dirpath)) for saver in savers)
+def saver_needs_file_at_once(trainer: pl.Trainer, path: Any) -> bool:
+    """Whether a ModelCheckpoint may be about to point `last.ckpt` at `path`, or a subclass of it to read the file."""
+    return any(
+        saver.save_last == "link" or type(saver)._save_checkpoint is not ModelCheckpoint._save_checkpoint
+        for saver in callbacks_of(trainer, ModelCheckpoint)
+        if os.fspath(path).startswith(str(saver.dirpath))
+    )
 
 
 class _Foreseeing:

@@ -29,6 +29,9 @@ class Logs(_lightning.StockLoggerConnector):
         self.data_wait: Callable[[], float] | None = None  # during an epoch
         self._for_the_bar: dict[str, float] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "data_wait": None}
+
     def log_later(self, values: Awaited) -> None:
         """Log the present step's values once somebody reads them. The bar alone makes do with those that are ready."""
         self._awaited.append((self._present_results, values))

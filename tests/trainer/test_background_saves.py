@@ -173,11 +173,17 @@ def test_whoever_reads_finds_the_file(tmp_path):
         def after_save_checkpoint(self, saver):
             found.append(Path(saver.best_model_path).exists())
 
+    class Copier(ModelCheckpoint):
+        def _save_checkpoint(self, trainer, path):
+            super()._save_checkpoint(trainer, path)
+            found.append(Path(path).exists())
+
     fit(ModelCheckpoint(tmp_path / "a"), logger=Uploader([]), plugins=[Held(0.1)])
+    fit(Copier(tmp_path / "c"), plugins=[Held(0.1)])
     saver = ModelCheckpoint(tmp_path / "b")
     at_end = LambdaCallback(on_train_end=lambda *_: found.append(Path(saver.best_model_path).exists()))
     fit(saver, at_end, plugins=[Held(0.1)]).save_checkpoint(tmp_path / "after.ckpt")
-    assert found == [True, True] and (tmp_path / "after.ckpt").exists()
+    assert found == [True] * 3 and (tmp_path / "after.ckpt").exists()
 
 
 def test_a_finder_inside_training_reads_back_what_it_saved(tmp_path):
@@ -195,6 +201,14 @@ def test_a_finder_inside_training_reads_back_what_it_saved(tmp_path):
         trainer = fit(finder, module=Recorder, async_checkpoints=background, max_epochs=2, **flags)
         weights.append(trainer.lightning_module.net[0].weight)
     assert torch.equal(*weights) and not list(tmp_path.glob(".lr_find*"))
+
+
+def test_a_save_in_inference_mode_does_not_spoil_the_next(tmp_path):
+    def save(trainer):
+        trainer.save_checkpoint(tmp_path / f"{trainer.global_step}.ckpt")
+
+    fit(at_step(1, torch.inference_mode()(save)), at_step(2, save), enable_checkpointing=False)
+    assert steps_by_name(tmp_path) == {"1.ckpt": 1, "2.ckpt": 2}
 
 
 def test_a_strategy_that_saves_by_itself_is_refused():

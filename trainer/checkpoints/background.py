@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
+from operator import getitem
 from typing import Any
 
 import fsspec
 import torch
 
-from restrike._callbacks import foreseeing_files, links_its_last_file
-from restrike._lightning import pl
+from restrike._callbacks import foreseeing_files, saver_needs_file_at_once
+from restrike._lightning import is_overridden, pl
 from restrike._loggers import uploads_checkpoints
 from restrike.checkpoints.snapshot import Snapshot, Snapshots, is_plain
 
@@ -29,9 +30,12 @@ class BackgroundCheckpointIO(pl.plugins.CheckpointIO):
         self._outcomes: dict[str, bool] = {}  # by path: whether there is a file once the jobs are done
         self._failure: BaseException | None = None
 
+    def __reduce__(self) -> Any:
+        return getitem, ([self._files], 0)  # a copy of the Trainer, as in a loader's worker, has no thread
+
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         trainer = self._trainer
-        if links_its_last_file(trainer, path) or any(map(uploads_checkpoints, trainer.loggers)):
+        if saver_needs_file_at_once(trainer, path) or any(map(uploads_checkpoints, trainer.loggers)):
             self.wait()
             return self._files.save_checkpoint(checkpoint, path, storage_options=storage_options)
         # `save_last` and further callbacks save one state several times in a row.
@@ -123,8 +127,12 @@ def wait_for_files(trainer: pl.Trainer, *, on_every_rank: bool = False) -> None:
 def _largest_tensors(trainer: pl.Trainer) -> list[torch.Tensor]:
     """What most of a checkpoint will be, found without running any of the user's hooks."""
     module = trainer.lightning_module
-    weights = [parameter.data for parameter in module.parameters()]
-    states = [state for optimizer in trainer.optimizers for state in getattr(optimizer, "state", {}).values()]
+    # Such hooks often leave a frozen base model out.
+    may_filter = is_overridden("on_save_checkpoint", module) or is_overridden("state_dict", module)
+    weights = [parameter.data for parameter in module.parameters() if parameter.requires_grad or not may_filter]
+    weights_only = all(getattr(saver, "save_weights_only", False) for saver in trainer.checkpoint_callbacks)
+    optimizers = [] if weights_only else trainer.optimizers
+    states = [state for optimizer in optimizers for state in getattr(optimizer, "state", {}).values()]
     moments = [value for state in states if isinstance(state, dict) for value in state.values()]
     return list(filter(is_plain, [*weights, *module.buffers(), *moments]))
 

@@ -31,6 +31,7 @@ class Snapshots:
         sizes = {_address(tensor): (tensor.untyped_storage().nbytes(), tensor.is_cuda) for tensor in tensors}
         self._buffers = [_new_buffer(size, pinned).zero_() for size, pinned in sizes.values() if size > _SMALL]
 
+    @torch.inference_mode(False)  # inference tensors could not be written to by a later save
     def take(self, checkpoint: dict[str, Any]) -> Snapshot:
         """Overwrites the snapshot before it."""
         parts = _Parts(checkpoint)
@@ -44,6 +45,7 @@ class Snapshots:
             self._buffers.append((_new_buffer(len(block), block.is_cuda) if old is None else old).copy_(block))
         return parts.snapshot_in(self._buffers)
 
+    @torch.inference_mode(False)
     def share(self, checkpoint: dict[str, Any]) -> Snapshot | None:
         """Another snapshot in the buffers of the last one, if they hold the very bytes that it needs."""
         parts = _Parts(checkpoint)

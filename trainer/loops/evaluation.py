@@ -34,6 +34,9 @@ class EvaluationLoop:
         self._word = "test" if facade.trainer_fn == TrainerFn.TESTING else "validation"
         self._outputs: Outputs = []
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "loaders": None, "event": None}  # as in `FitLoop`
+
     def run(self, closing: dict[str, Any] | None = None) -> Outputs:
         """One pass; or, given `closing_state()` from a checkpoint, the hooks that its pass still had to call."""
         return self.facade.without_gradients(partial(self._run, closing))

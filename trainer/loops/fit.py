@@ -53,6 +53,11 @@ class FitLoop:
         self._batch_end_arguments: tuple[Any, ...] = (None, None, 0)
         self._warnings = WarningCache()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has no pass under way. Spawned workers get one if their loader refers to the module or its data."""
+        idle = dict.fromkeys(("loaders", "event", "resumption", "_background"))
+        return {**vars(self), **idle, "_batch_end_arguments": (None, None, 0)}
+
     @property
     def feed(self) -> Feed:
         assert self.loaders is not None

@@ -22,6 +22,9 @@ class PredictionLoop:
         self.loaders: Loaders | None = None
         self._warnings = WarningCache()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "loaders": None}  # as in `FitLoop`
+
     def run(self) -> Any:
         return self.facade.without_gradients(self._run)
 
