@@ -38,11 +38,12 @@ import argparse
 from model import Model
 from restrike import Trainer, seed_everything
 
+BARE = dict(logger=False, enable_checkpointing=False, enable_model_summary=False)
 parser = argparse.ArgumentParser()
 parser.add_argument("--devices", type=int)
 seed_everything(0)
 try:
-    Trainer(accelerator="cpu", devices=parser.parse_args().devices, logger=False).fit(Model(counting=1))
+    Trainer(accelerator="cpu", devices=parser.parse_args().devices, **BARE).fit(Model(counting=1))
 finally:
     open("the-rest-ran", "w").close()
 """
@@ -83,7 +84,7 @@ seed_everything(0)
 model = Model()
 model.classes = list(set("abcdefghijklmnop"))
 model.on_before_batch_transfer = lambda batch, _: batch + sum(i**3 * ord(c) for i, c in enumerate(model.classes))
-Trainer(accelerator="cpu", logger=False).fit(model)
+Trainer(accelerator="cpu", barebones=True).fit(model)
 """
     write(model_py=MODEL.format(namespace="restrike"), train_py=script)
     with pytest.raises(ResumeDiverged, match="the order of a set") as caught:

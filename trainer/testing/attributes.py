@@ -35,10 +35,14 @@ Member = tuple[str, Any, Home]
 
 
 def snapshot(trainer: Any) -> Snapshot:
-    walk = _Walk()
-    walk.visit(_roots(trainer))
-    while walk.namespaces:  # last, so that an object goes by its role and not by the global that holds it
-        walk.visit(walk.namespaces.popleft())
+    walk, tracer = _Walk(), sys.gettrace()
+    sys.settrace(None)  # the run's watch has nothing to see here, and would make this several times as slow
+    try:
+        walk.visit(_roots(trainer))
+        while walk.namespaces:  # last, so that an object goes by its role and not by the global that holds it
+            walk.visit(walk.namespaces.popleft())
+    finally:
+        sys.settrace(tracer)
     return walk.found
 
 
@@ -105,7 +109,7 @@ class _Walk:
 
     def _note_class(self, kind: type) -> None:
         """Its own attributes, and by way of its methods the globals that they see."""
-        for base in (base for base in kind.__mro__ if base not in self._classes):
+        for base in (base for base in kind.__mro__ if base not in self._classes and not _is_framework(base)):
             methods = [inspect.unwrap(one) for one in vars(base).values() if isinstance(one, FunctionType)]
             is_users = any(_is_users(getattr(method, "__globals__", {})) for method in methods)
             if is_users or _is_users(getattr(sys.modules.get(base.__module__), "__dict__", {})):
@@ -138,9 +142,10 @@ def _attributes(path: str, owner: Any, home: Home) -> Iterator[Member]:
 def _objects_in(collection: Any, depth: int = 3) -> Iterator[tuple[str, Any]]:
     """Its plain members are in the collection's own text."""
     for key, member in members(collection):
-        if kind_of(member) in (None, "generator"):
+        kind = kind_of(member)
+        if kind in (None, "generator"):
             yield key, member
-        elif kind_of(member) == "collection" and depth:
+        elif kind == "collection" and depth:
             yield from ((key + inner_key, inner) for inner_key, inner in _objects_in(member, depth - 1))
 
 

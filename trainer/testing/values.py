@@ -23,10 +23,17 @@ MAX_MEMBERS = 256  # of a longer collection, half as many from each end are read
 _MAX_DEPTH = 6
 _MAX_TEXT = 60
 _PLAIN = (str, bytes, bytearray, type(None), enum.Enum, PurePath, range)
+_COMMON: dict[type, Kind] = {
+    **dict.fromkeys((bool, int, float), "number"),
+    **dict.fromkeys((list, tuple, dict), "collection"),
+    **dict.fromkeys((str, type(None)), "other"),
+}
 
 
 def kind_of(value: Any) -> Kind | None:
     """None for an object, which is known only by its attributes."""
+    if type(value) in _COMMON:  # far quicker than the questions below
+        return _COMMON[type(value)]
     if isinstance(value, numbers.Number | np.bool_ | count):
         return "number"
     if isinstance(value, torch.Tensor | np.ndarray) or _is_jax_array(value):
