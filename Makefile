@@ -45,7 +45,7 @@ $(BIN)/python:
 
 # One stamp for each extra.
 $(VENV)/.%: pyproject.toml setup.py constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable ".[$*]"
 	touch $@
 
 $(VENV)-oldest/.installed: pyproject.toml setup.py requirements-oldest.txt

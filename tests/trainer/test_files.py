@@ -208,3 +208,12 @@ def test_fsspec_urls(tmp_path):
     assert [Path(name).name for name in fsspec.filesystem("memory").ls(url, detail=False)] == ["epoch=0-step=3.ckpt"]
     resumed, began = fit(ModelCheckpoint(url, every_n_train_steps=1))
     assert began == 3 and torch.equal(resumed.model.net[0].weight, unbroken.model.net[0].weight)
+
+
+def test_a_folder_or_a_text_in_place_of_a_checkpoint_is_named(tmp_path):
+    with pytest.raises(IsADirectoryError, match=r"is a folder\. Name a checkpoint file"):
+        fit(ckpt_path=tmp_path)
+    (notes := tmp_path / "notes.ckpt").write_text("learning rate: 0.1\n")
+    with pytest.raises(ResumeError, match=r"notes\.ckpt is damaged, or is no checkpoint") as raised:
+        fit(ckpt_path=notes)
+    assert "weights_only" not in str(raised.value)

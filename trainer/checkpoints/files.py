@@ -17,6 +17,7 @@ from restrike.checkpoints.safety import load_without_code
 from restrike.data.sources import ResumeError
 
 UNFINISHED = ".restrike-unfinished"  # the ending of a file that is being written
+_NO_ARCHIVE = "it is not the zip archive that torch writes"
 _FOLDER_FLAG = 0x10  # among a zip entry's MS-DOS attributes
 
 
@@ -45,7 +46,7 @@ class DurableCheckpointIO(pl.plugins.TorchCheckpointIO):
                 return load_without_code(file, map_location)
             except pickle.UnpicklingError as error:
                 if trusted or not is_archive:
-                    raise _damaged(path, error) from error
+                    raise _damaged(path, error if is_archive else _NO_ARCHIVE) from error
                 raise pickle.UnpicklingError(
                     f"{path} holds objects whose loading could run code. If you trust the file, pass "
                     f"weights_only=False to fit, validate, test or predict.\n{error}"
@@ -122,6 +123,8 @@ def _opened(path: str) -> Iterator[IO[bytes]]:
     filesystem, name = fsspec.core.url_to_fs(path)
     if not filesystem.exists(name):
         raise FileNotFoundError(f"Checkpoint file not found: {path}")
+    if filesystem.isdir(name):
+        raise IsADirectoryError(f'{path} is a folder. Name a checkpoint file in it, or pass ckpt_path="auto".')
     with filesystem.open(name, "rb") as file:
         yield file
 
