@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PHOTOS ?= build/photos
 SOURCES := trainer plugins accelerators data
+# pip compiles nothing, which saves a minute. So Python must keep the bytecode of what is really imported.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-oldest lint bench clean
 

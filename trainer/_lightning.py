@@ -24,8 +24,15 @@ if TYPE_CHECKING:
     import pytorch_lightning as pl
     import pytorch_lightning.overrides.distributed
     import pytorch_lightning.trainer.connectors  # noqa: F401
+    from pytorch_lightning.cli import LightningCLI as LightningCLI
 else:
     pl = importlib.import_module(NAMESPACE)
+
+    def __getattr__(name: str) -> Any:
+        if name != "LightningCLI":  # which is slow to import, and only the command line needs it
+            raise AttributeError(name)
+        return importlib.import_module(f"{NAMESPACE}.cli").LightningCLI
+
 
 _loops, _data = pl.loops, pl.trainer.connectors.data_connector
 

@@ -1,25 +1,19 @@
 """One call of the Trainer, set up by LightningCLI from a config and flags."""
 
-import importlib
 import itertools
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import fsspec
 import torch
 
-from restrike._lightning import NAMESPACE, pl, rank_zero_info, rank_zero_warn
+from restrike._lightning import LightningCLI, pl, rank_zero_info, rank_zero_warn
 from restrike.checkpoints.files import write_durably
 from restrike.cli import parsing
 from restrike.cli.errors import InputError
 from restrike.data import PipelineDataModule  # noqa: F401 (a config may name an imported class without its module)
 from restrike.trainer import Trainer
-
-if TYPE_CHECKING:
-    from pytorch_lightning.cli import LightningCLI
-else:
-    LightningCLI = importlib.import_module(f"{NAMESPACE}.cli").LightningCLI
 
 _Plugin = (
     pl.strategies.Strategy
