@@ -26,12 +26,13 @@ def train(folder, settings):
     job.in_own_session(folder, settings, {"GLOO_SOCKET_IFNAME": "lo"})
 
 
-def start(folder, settings):
+def start(folder, settings, sign="under way"):
+    """A process's first steps and first save take as long as all the rest, so most kills wait until they are done."""
     folder.mkdir(exist_ok=True)
-    (folder / "started").unlink(missing_ok=True)
+    (folder / sign).unlink(missing_ok=True)
     process = context.Process(target=train, args=(folder, settings))
     process.start()
-    while process.is_alive() and not (folder / "started").exists():
+    while process.is_alive() and not (folder / sign).exists():
         time.sleep(0.001)
     return process
 
@@ -56,14 +57,15 @@ def main():
     options = parser.parse_args()
     settings = {"save_every": 2, "samples": 80, "max_epochs": 3, "ballast": 8 * 2**20, "val_check_interval": 15}
     settings |= {"devices": options.ranks, "strategy": "ddp_fork"} if options.ranks > 1 else {}
-    rng, kills, in_saves, finished = random.Random(options.seed), 0, 0, 0
+    rng, kills, in_saves, resumes, finished = random.Random(options.seed), 0, 0, 0, 0
     with tempfile.TemporaryDirectory() as name:
         root = Path(name)
         process, began = start(root / "unbroken", settings), time.perf_counter()
         expected, seconds = outcome(root / "unbroken", process), time.perf_counter() - began
         while True:
             folder = root / f"job{finished}"
-            process = start(folder, {**settings, "async_checkpoints": finished % 2 == options.seed % 2})
+            background = {"async_checkpoints": finished % 2 == options.seed % 2}
+            process = start(folder, settings | background, "started" if kills % 3 == 2 else "under way")
             if kills < options.kills:
                 process.join(rng.uniform(0, seconds / 5))
                 while kills % 2 and process.is_alive() and not is_saving(folder):
@@ -72,13 +74,15 @@ def main():
                     os.killpg(process.pid, signal.SIGKILL)
                     process.join()
                     kills, in_saves = kills + 1, in_saves + is_saving(folder)
+                    resumes += any(folder.glob("lightning_logs/*/checkpoints/*.ckpt"))
                     continue
             if outcome(folder, process) != expected:
                 sys.exit(f"After {kills} kills, job {finished} ended with other weights or another log.")
             finished += 1
             if kills == options.kills:
                 break
-    print(f"{kills} kills, {in_saves} of them during a save: {finished} job(s) ended with the unbroken weights and log")
+    print(f"{kills} kills, {in_saves} of them during a save, {resumes} with a checkpoint to resume from")
+    print(f"{finished} job(s) ended with the unbroken weights and log")
 
 
 if __name__ == "__main__":

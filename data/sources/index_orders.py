@@ -18,10 +18,26 @@ from restrike.data.sources.sharding import sharding_of
 from restrike.data.sources.workers import NumberedIndices, draws_only_at_first, index_slot, is_stock
 
 _MOST_IN_A_TABLE = 2**20  # samples; beyond that, making torch's permutation would hold up a resume
+_COMPUTED_AHEAD = 4096
 
 
 def _unsharded_batches(loader: DataLoader[Any]) -> Any:
     return getattr(loader.batch_sampler, "unsharded", loader.batch_sampler)
+
+
+class _ComputedOrder:
+    """A shuffle that needs no table. A call of NumPy for each small batch would show, so each one serves many."""
+
+    def __init__(self, size: int, seed: int) -> None:
+        self._size, self._seed = size, seed
+        self._known = range(0)
+        self._samples: list[int] = []
+
+    def __call__(self, places: range) -> list[int]:
+        if places.start < self._known.start or places.stop > self._known.stop:
+            self._known = range(places.start, min(places.stop + _COMPUTED_AHEAD, self._size))
+            self._samples = sample_indices(self._known, self._size, seed=self._seed, epoch=0, shuffle=True).tolist()
+        return self._samples[places.start - self._known.start : places.stop - self._known.start]
 
 
 class PlainOrder:
@@ -102,7 +118,7 @@ class PlainOrder:
             self._seed = self._next_seed()
         size, seed = self._size, self._seed
         if size > _MOST_IN_A_TABLE:
-            return lambda places: sample_indices(places, size, seed=seed, epoch=0, shuffle=True).tolist()
+            return _ComputedOrder(size, seed)
         table = torch.randperm(size, generator=torch.Generator().manual_seed(seed)).numpy()  # as RandomSampler does
         return lambda places: table[places.start : places.stop].tolist()
 
@@ -192,7 +208,7 @@ class SamplerOrder:
     def _checksummed(self, indices: Iterable[Any]) -> Iterator[Any]:
         for index in indices:
             try:
-                text = array("q", index).tobytes()
+                text: Any = array("q", index)
             except (TypeError, OverflowError):  # a single index, or keys that are no integers
                 text = repr(index).encode()
             self._checksum = zlib.crc32(text, self._checksum)

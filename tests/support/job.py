@@ -76,6 +76,10 @@ class Result(Callback):
         self.first_step = trainer.global_step
         (self.folder / "started").touch()
 
+    def on_train_batch_end(self, trainer, *args):
+        if trainer.global_step == self.first_step + 5:
+            (self.folder / "under way").touch()
+
     def on_fit_end(self, trainer, module):
         if trainer.is_global_zero:
             weights = hashlib.sha256(b"".join(p.detach().numpy().tobytes() for p in module.parameters())).hexdigest()

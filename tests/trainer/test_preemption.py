@@ -147,3 +147,4 @@ def test_sigkill_at_random_moments():
     benchmark = Path(__file__).parents[2] / "benchmarks" / "kill_anywhere.py"
     done = subprocess.run([sys.executable, benchmark, "--kills", "6"], capture_output=True, text=True)
     assert done.returncode == 0 and "6 kills" in done.stdout, done.stdout + done.stderr
+    assert ", 0 with a checkpoint" not in done.stdout
