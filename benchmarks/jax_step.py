@@ -14,7 +14,7 @@ from common import quietly, report
 from restrike import JaxModule, Trainer
 from restrike.data import Pipeline, readers
 
-BATCH, INPUTS, CLASSES, STEPS = 128, 64, 10, 100
+BATCH, INPUTS, CLASSES, STEPS, ROUNDS = 128, 64, 10, 100, 8
 OPTIMIZER = optax.adam(1e-3)
 SETTINGS = {"no bar or logger": {"logger": False, "enable_progress_bar": False}, "default bar and logger": {}}
 
@@ -64,21 +64,24 @@ class Alternating(JaxModule):
         self.pairs.append((self.by_hand, time.perf_counter() - self.began))
 
 
+def timed_fit(module, pipeline, flags):
+    with tempfile.TemporaryDirectory() as folder, quietly():
+        flags = {"enable_checkpointing": False, "enable_model_summary": False, "default_root_dir": folder, **flags}
+        Trainer(devices=1, max_epochs=ROUNDS + 1, **flags).fit(module, pipeline)
+    return module.pairs[1:]  # the first round compiles
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--width", type=int, default=448, help="of the two hidden layers; it sets the step's length")
-    parser.add_argument("--rounds", type=int, default=100)
+    parser.add_argument("--width", type=int, default=480, help="of the two hidden layers; it sets the step's length")
+    parser.add_argument("--fits", type=int, default=15, help="each has its own memory, which shifts its speed")
     options = parser.parse_args()
     rng, sizes = np.random.default_rng(0), [INPUTS, options.width, options.width, CLASSES]
     x, y = rng.standard_normal((STEPS * BATCH, INPUTS), np.float32), rng.integers(0, CLASSES, STEPS * BATCH, np.int32)
     params = [rng.standard_normal(shape, np.float32) / shape[0] ** 0.5 for shape in itertools.pairwise(sizes)]
     pipeline = Pipeline(readers.arrays(x=x, y=y), batch_size=BATCH, shuffle=True)
     for title, flags in SETTINGS.items():
-        module = Alternating(params, x, y)
-        with tempfile.TemporaryDirectory() as folder, quietly():
-            flags = {"enable_checkpointing": False, "enable_model_summary": False, "default_root_dir": folder, **flags}
-            Trainer(devices=1, max_epochs=options.rounds + 1, **flags).fit(module, pipeline)
-        pairs = module.pairs[1:]  # the first round compiles
+        pairs = [pair for _ in range(options.fits) for pair in timed_fit(Alternating(params, x, y), pipeline, flags)]
         by_hand, ours = (1e3 * statistics.median(times) / STEPS for times in zip(*pairs, strict=True))
         ratio = statistics.median(mine / theirs for theirs, mine in pairs)
         report(f"JAX step, {title}", ours, "by hand", by_hand, "ms", ratio=ratio, at_most=1.1)

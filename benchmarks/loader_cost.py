@@ -1,6 +1,6 @@
 """The rate of a DataLoader that Restrike keeps resumable, beside the bare DataLoader's. Nothing trains on the batches.
 
-The samples are rows of a tensor in memory, the cheapest that there are, so that any added cost shows.
+Most samples are rows of a tensor in memory, the cheapest that there are, so that any added cost shows.
 """
 
 import argparse
@@ -28,6 +28,16 @@ class Stream(IterableDataset):
         return (self.rows[number] for number in range(len(self.rows)))
 
 
+class Pictures(IterableDataset):
+    """As much work for each sample as CIFAR's usual flip, crop and scaling."""
+
+    def __iter__(self):
+        for picture in torch.randint(256, (ROWS * BATCHES, 3, 32, 32), dtype=torch.uint8):
+            top, left = torch.randint(9, (2,)).tolist()
+            padded = torch.nn.functional.pad(picture.flip(-1) if torch.rand(()) < 0.5 else picture, [4] * 4)
+            yield (padded[:, top : top + 32, left : left + 32] / 255 - 0.5) / 0.25
+
+
 def weighted():
     return DataLoader(rows(), ROWS, sampler=WeightedRandomSampler(torch.ones(ROWS * BATCHES), ROWS * BATCHES))
 
@@ -51,6 +61,7 @@ LOADERS = {
     "own sampler that lists": lambda: DataLoader(rows(), ROWS, sampler=OwnSampler()),
     "own sampler that yields": lambda: DataLoader(rows(), ROWS, sampler=YieldingSampler()),
     "iterable data set": lambda: DataLoader(Stream(), ROWS),
+    "iterable data set of small pictures": lambda: DataLoader(Pictures(), ROWS),
     "iterable data set, a worker": lambda: DataLoader(Stream(), ROWS, num_workers=1),
 }
 

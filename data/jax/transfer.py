@@ -38,7 +38,7 @@ def sharded(field: str, host: HostArray, sharding: Sharding, held: np.ndarray | 
 
 def narrowed(field: str, array: np.ndarray) -> np.ndarray:
     """`array` in the type that JAX would give it, which is one of 32 bits unless `jax_enable_x64` is set."""
-    dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype) if array.itemsize > 4 else array.dtype
     if dtype == array.dtype:
         return array
     if array.nbytes < _LEAST_ALIGNED_BYTES:
