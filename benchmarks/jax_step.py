@@ -14,7 +14,7 @@ from common import quietly, report
 from restrike import JaxModule, Trainer
 from restrike.data import Pipeline, readers
 
-BATCH, INPUTS, CLASSES, STEPS, ROUNDS = 128, 64, 10, 100, 8
+BATCH, INPUTS, CLASSES, STEPS, ROUNDS = 128, 64, 10, 469, 3  # an epoch as long as MNIST's
 OPTIMIZER = optax.adam(1e-3)
 SETTINGS = {"no bar or logger": {"logger": False, "enable_progress_bar": False}, "default bar and logger": {}}
 
@@ -74,7 +74,7 @@ def timed_fit(module, pipeline, flags):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--width", type=int, default=480, help="of the two hidden layers; it sets the step's length")
-    parser.add_argument("--fits", type=int, default=15, help="each has its own memory, which shifts its speed")
+    parser.add_argument("--fits", type=int, default=12, help="each has its own memory, which shifts its speed")
     options = parser.parse_args()
     rng, sizes = np.random.default_rng(0), [INPUTS, options.width, options.width, CLASSES]
     x, y = rng.standard_normal((STEPS * BATCH, INPUTS), np.float32), rng.integers(0, CLASSES, STEPS * BATCH, np.int32)

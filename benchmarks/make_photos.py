@@ -1,4 +1,4 @@
-"""Writes 200 JPEGs of ImageNet's usual size, cut from scikit-learn's two sample photos, in a folder for each."""
+"""Writes 200 JPEGs of ImageNet's usual 500 x 375, cut from scikit-learn's two sample photos, in a folder for each."""
 
 import sys
 from pathlib import Path
