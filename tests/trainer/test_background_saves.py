@@ -101,9 +101,9 @@ def test_no_file_mixes_two_steps_and_one_snapshot_serves_all(tmp_path):
     assert len(set(disk.addresses)) == 1 and trainer.lightning_module.large.data_ptr() not in disk.addresses
     for step in range(1, trainer.global_step + 1):
         saved = torch.load(tmp_path / f"step={step}.ckpt", weights_only=False)
-        state, settings = saved["state_dict"], saved["settings"]
+        state, settings, sparse = saved["state_dict"], saved["settings"], saved["sparse"].coalesce().values()
         values = [state["large"], state["half_precision"], saved["view"], saved["scale"], settings.hidden]
-        assert all((value == step).all() for value in [*values, settings.array, saved["sparse"].values() - 1])
+        assert all((value == step).all() for value in [*values, settings.array, sparse - 1])
         assert settings.steps == list(range(1, step + 1)) and saved["empty"].shape == (0, 2)
         assert isinstance(saved["scale"], torch.nn.Parameter) and saved["view"].stride() == (1, 64)
         assert saved["view"].untyped_storage().data_ptr() == state["large"].untyped_storage().data_ptr()
