@@ -3,6 +3,7 @@
 import contextlib
 import io
 import logging
+import statistics
 import warnings
 
 BARE = {
@@ -24,7 +25,6 @@ def quietly():
 
 
 def report(title, ours, peer, theirs, unit, *, ratio=None, at_most=None, at_least=None):
-    """`ratio` is for a median over paired rounds, which is steadier than the ratio of two medians."""
     ratio = ours / theirs if ratio is None else ratio
     target = ""
     if at_most is not None:
@@ -32,3 +32,9 @@ def report(title, ours, peer, theirs, unit, *, ratio=None, at_most=None, at_leas
     if at_least is not None:
         target = f"  [at least {at_least}: {'holds' if ratio >= at_least else 'MISSED'}]"
     print(f"{title}: {ours:.4g} {unit}; {peer}: {theirs:.4g} {unit}; ratio {ratio:.3f}{target}", flush=True)
+
+
+def report_rounds(title, peer, pairs, unit, **target):
+    """Each pair is one round's (ours, theirs). The median of their ratios is steadier than the ratio of two medians."""
+    ours, theirs = map(statistics.median, zip(*pairs, strict=True))
+    report(title, ours, peer, theirs, unit, ratio=statistics.median(mine / other for mine, other in pairs), **target)

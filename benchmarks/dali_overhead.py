@@ -5,12 +5,11 @@ python benchmarks/dali_overhead.py PHOTOS    # a folder with one folder of JPEGs
 
 import argparse
 import gc
-import statistics
 import time
 from functools import partial
 from itertools import chain, repeat
 
-from common import report
+from common import report_rounds
 from nvidia.dali import fn, pipeline_def
 from nvidia.dali.plugin.pytorch import DALIGenericIterator, LastBatchPolicy
 
@@ -58,9 +57,8 @@ def main():
         for name in sorted(contenders, reverse=bool(number % 2)):
             rates[name].append(rate(contenders[name], options.epochs))
             gc.collect()  # which stops its threads
-    ratio = statistics.median(ours / theirs for theirs, ours in zip(*rates.values(), strict=True))
-    theirs, ours = map(statistics.median, rates.values())
-    report("DALIPipeline", ours, "DALIGenericIterator", theirs, "images/s", ratio=ratio, at_least=0.97)
+    pairs = list(zip(rates["DALIPipeline"], rates["DALIGenericIterator"], strict=True))
+    report_rounds("DALIPipeline", "DALIGenericIterator", pairs, "images/s", at_least=0.97)
 
 
 if __name__ == "__main__":

@@ -7,13 +7,12 @@ normalises to float32. They take turns, so that a change in the machine's load f
 """
 
 import argparse
-import statistics
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from common import report
+from common import report_rounds
 
 from restrike.data import Pipeline, ops, readers
 
@@ -121,9 +120,7 @@ def main() -> None:
 
     print(f"{len(cached.reader)} images, {options.threads} threads, median of {options.rounds} rounds")
     for name, peer, least in COMPARISONS:
-        ratio = statistics.median(ours / theirs for ours, theirs in zip(rates[name], rates[peer], strict=True))
-        ours, theirs = statistics.median(rates[name]), statistics.median(rates[peer])
-        report(name, ours, peer, theirs, "images/s", ratio=ratio, at_least=least)
+        report_rounds(name, peer, list(zip(rates[name], rates[peer], strict=True)), "images/s", at_least=least)
 
 
 if __name__ == "__main__":

@@ -2,14 +2,13 @@
 
 import argparse
 import itertools
-import statistics
 import tempfile
 import time
 
 import jax
 import numpy as np
 import optax
-from common import quietly, report
+from common import quietly, report_rounds
 
 from restrike import JaxModule, Trainer
 from restrike.data import Pipeline, readers
@@ -82,9 +81,8 @@ def main():
     pipeline = Pipeline(readers.arrays(x=x, y=y), batch_size=BATCH, shuffle=True)
     for title, flags in SETTINGS.items():
         pairs = [pair for _ in range(options.fits) for pair in timed_fit(Alternating(params, x, y), pipeline, flags)]
-        by_hand, ours = (1e3 * statistics.median(times) / STEPS for times in zip(*pairs, strict=True))
-        ratio = statistics.median(mine / theirs for theirs, mine in pairs)
-        report(f"JAX step, {title}", ours, "by hand", by_hand, "ms", ratio=ratio, at_most=1.1)
+        pairs = [(1e3 * ours / STEPS, 1e3 * by_hand / STEPS) for by_hand, ours in pairs]
+        report_rounds(f"JAX step, {title}", "by hand", pairs, "ms", at_most=1.1)
 
 
 if __name__ == "__main__":

@@ -4,11 +4,10 @@ Most samples are rows of a tensor in memory, the cheapest that there are, so tha
 """
 
 import argparse
-import statistics
 import time
 
 import torch
-from common import quietly, report
+from common import quietly, report_rounds
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, WeightedRandomSampler
 
 from restrike.data.sources import Shard, training_source
@@ -92,9 +91,7 @@ def main():
         with quietly():
             loader = make()
             pairs = [pair for _ in range(options.rounds) for pair in paired_rates(loader)]
-        ours, bare = map(statistics.median, zip(*pairs, strict=True))
-        ratio = statistics.median(mine / theirs for mine, theirs in pairs)
-        report(f"Resumable, {title}", ours, "bare", bare, "batches/s", ratio=ratio, at_least=0.95)
+        report_rounds(f"Resumable, {title}", "bare", pairs, "batches/s", at_least=0.95)
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ def _choose_namespace() -> str:
 
 
 NAMESPACE = _choose_namespace()
+OTHER_NAMESPACE = next(namespace for namespace in NAMESPACES if namespace != NAMESPACE)
 
 if TYPE_CHECKING:
     import pytorch_lightning as pl
@@ -93,11 +94,10 @@ WEIGHT_AVERAGING: tuple[type, ...] = tuple(filter(None, [getattr(pl.callbacks, "
 
 def check_namespace(thing: object) -> None:
     """Refuse an object built on the other namespace's classes, which Lightning would not recognise."""
-    other = next(namespace for namespace in NAMESPACES if namespace != NAMESPACE)
-    if any(base.__module__.startswith(f"{other}.") for base in type(thing).__mro__):
+    if any(base.__module__.startswith(f"{OTHER_NAMESPACE}.") for base in type(thing).__mro__):
         raise TypeError(
-            f"{type(thing).__name__} is built on `{other}`, but Restrike was loaded with `{NAMESPACE}`. "
-            f"Set RESTRIKE_LIGHTNING={other} in the environment, or import everything from `{NAMESPACE}`."
+            f"{type(thing).__name__} is built on `{OTHER_NAMESPACE}`, but Restrike was loaded with `{NAMESPACE}`. "
+            f"Set RESTRIKE_LIGHTNING={OTHER_NAMESPACE} in the environment, or import everything from `{NAMESPACE}`."
         )
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import jsonargparse
 
-from restrike._lightning import NAMESPACE, NAMESPACES
+from restrike._lightning import NAMESPACE, OTHER_NAMESPACE
 from restrike.cli.errors import InputError, is_refusal
 
 _KEY = re.compile(r'Parser key "(.+?)":\s*')
@@ -14,11 +14,10 @@ _CLASS = re.compile(r"Problem with given class_path '.+':$")
 _UNION = "Does not validate against any of the Union subtypes"
 _FILLER = (_UNION, "Subtypes:", "Errors:", "Given value", "Expected a path but", "Expected a <class 'NoneType'>")
 _EXPECTED = re.compile(r"Expected an? (?:<class '(?:[\w.]+\.)?(\w+)'>|typing\.Literal(.+))(?:\. Got value.*)?$")
-_OTHER_NAMESPACE = next(namespace for namespace in NAMESPACES if namespace != NAMESPACE)
 _CURES = {
     "does not correspond to a subclass": (
-        f"Name one built on `{NAMESPACE}`, or if all are built on `{_OTHER_NAMESPACE}`, "
-        f"set RESTRIKE_LIGHTNING={_OTHER_NAMESPACE}."
+        f"Name one built on `{NAMESPACE}`, or if all are built on `{OTHER_NAMESPACE}`, "
+        f"set RESTRIKE_LIGHTNING={OTHER_NAMESPACE}."
     ),
     "does not implement protocol": "Name a reader's class, a reader, or a function annotated to return one.",
     "No module named": "Install it, or run the command in the folder that holds it.",
