@@ -9,8 +9,10 @@ import time
 import torch
 from common import quietly, report_rounds
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, WeightedRandomSampler
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 from restrike.data.sources import Shard, training_source
+from restrike.data.sources.unlabelled import unlabelled
 
 ROWS, BATCHES, TURN = 32, 1000, 50
 
@@ -25,6 +27,21 @@ class Stream(IterableDataset):
 
     def __iter__(self):
         return (self.rows[number] for number in range(len(self.rows)))
+
+
+class StatefulStream(Stream):
+    place = 0
+
+    def __iter__(self):
+        for number in range(len(self.rows)):
+            self.place = number + 1
+            yield self.rows[number]
+
+    def state_dict(self):
+        return {"place": self.place}
+
+    def load_state_dict(self, state):
+        raise NotImplementedError("The benchmark does not resume.")
 
 
 class Pictures(IterableDataset):
@@ -60,8 +77,12 @@ LOADERS = {
     "own sampler that lists": lambda: DataLoader(rows(), ROWS, sampler=OwnSampler()),
     "own sampler that yields": lambda: DataLoader(rows(), ROWS, sampler=YieldingSampler()),
     "iterable data set": lambda: DataLoader(Stream(), ROWS),
+    "iterable data set with a state": lambda: DataLoader(StatefulStream(), ROWS),
     "iterable data set of small pictures": lambda: DataLoader(Pictures(), ROWS),
     "iterable data set, a worker": lambda: DataLoader(Stream(), ROWS, num_workers=1),
+    "torchdata, shuffled": lambda: StatefulDataLoader(rows(), ROWS, shuffle=True),
+    "torchdata, iterable data set, a worker": lambda: StatefulDataLoader(StatefulStream(), ROWS, num_workers=1),
+    "torchdata, iterable data set": lambda: StatefulDataLoader(StatefulStream(), ROWS),
 }
 
 
@@ -72,14 +93,14 @@ def rate(batches):
     return TURN / (time.perf_counter() - began)
 
 
-def paired_rates(loader):
-    """The two take short turns, so that a change in the machine's load falls on both."""
+def rates(loader):
+    """Ours, bare, and bare with no profiler label. They take short turns, so that a change in load falls on all."""
     resumable = training_source(loader, "the loader", Shard())
     resumable.start(0, None)
-    bare = iter(loader)
-    pairs = [(rate(resumable), rate(bare)) for _ in range(BATCHES // TURN)]
+    contenders = [resumable, iter(loader), unlabelled(iter(loader))]
+    turns = [[rate(batches) for batches in contenders] for _ in range(BATCHES // TURN)]
     resumable.close()
-    return pairs[1:]  # the first turn starts the pass
+    return turns[1:]  # the first turn starts the pass
 
 
 def main():
@@ -90,8 +111,10 @@ def main():
     for title, make in LOADERS.items():
         with quietly():
             loader = make()
-            pairs = [pair for _ in range(options.rounds) for pair in paired_rates(loader)]
-        report_rounds(f"Resumable, {title}", "bare", pairs, "batches/s", at_least=0.95)
+            turns = [turn for _ in range(options.rounds) for turn in rates(loader)]
+        report_rounds(f"Resumable, {title}", "bare", [turn[:2] for turn in turns], "batches/s", at_least=0.95)
+        if not loader.num_workers:
+            report_rounds("    The same", "bare, with no label", [turn[::2] for turn in turns], "batches/s")
 
 
 if __name__ == "__main__":

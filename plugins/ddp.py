@@ -28,7 +28,7 @@ class DDPPlugin(TrainingTypePlugin, pl.strategies.DDPStrategy):
 
     def setup_distributed(self) -> None:
         # Lightning seeds again here. Undone, a script shuffles alike on any number of ranks.
-        with random_state.Stream(random_state.capture()):
+        with random_state.Undone():
             super().setup_distributed()
         self.host_group = dist.group.WORLD if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
 

@@ -15,7 +15,7 @@ from restrike.data.sources.parts import Part, has_state, is_map_style, parts_of
 from restrike.data.sources.workers import is_torchdata
 
 MAX_BYTES = 256 * 2**20  # per attribute; anything larger is taken to be data, not position
-_SCALARS = frozenset({int, float, str, bool, type(None)})
+SCALARS = frozenset({int, float, str, bool, type(None)})
 _CONTAINERS = (list, tuple, deque, dict, OrderedDict, Counter, defaultdict)
 
 # Each object's attributes when it was first seen, by id. A sampler may outlive many loaders.
@@ -108,12 +108,12 @@ def _is_table(value: Any) -> bool:
 
 
 def _is_flat(value: Any) -> bool:
-    return type(value) in (list, tuple, set) and set(map(type, value)) <= _SCALARS
+    return type(value) in (list, tuple, set) and set(map(type, value)) <= SCALARS
 
 
 def _size(value: Any, depth: int = 4) -> float:
     """Roughly the bytes in plain data; infinite for anything else."""
-    if type(value) in _SCALARS or isinstance(value, np.number):
+    if type(value) in SCALARS or isinstance(value, np.number):
         return 8
     if type(value) is np.ndarray and not value.dtype.hasobject:
         return value.nbytes

@@ -1,17 +1,19 @@
 """The process's three global generators, handled as one: Python's, NumPy's and torch's on the CPU."""
 
-import ctypes
-import functools
 import hashlib
 import random
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.random.mtrand import get_bit_generator
 
+from restrike.data.sources.generator_memory import PYTHON_GLOBAL, global_memory
+
 RandomState = dict[str, Any]
-_TWISTER_BYTES = 624 * 4 + 4  # NumPy's `mt19937_state`: the words, and a place among them
+_Held = RandomState | tuple[bytes, float | None, bytes, bytes, torch.Tensor]
+_TORCH_GLOBAL = torch.default_generator
 
 
 def capture() -> RandomState:
@@ -44,12 +46,12 @@ def draw_seed(generator: torch.Generator | None) -> int:
 class Stream:
     """Inside `with stream:` the global generators draw from this stream; outside it they are left as they were."""
 
-    def __init__(self, state: RandomState) -> None:
-        self._python, self._numpy, self._torch = state["python"], state["numpy"], state["torch"]
+    def __init__(self, state: _Held) -> None:
+        self._idle = state  # whichever side is not in the generators now
 
     @classmethod
     def seeded(cls, seed: int) -> "Stream":
-        stream = cls(capture())
+        stream = cls(_read())
         with stream:
             seed_all(seed)
         return stream
@@ -66,44 +68,51 @@ class Stream:
         with self:
             return capture()
 
+    def copy(self) -> "Stream":
+        return Stream(self._idle)
+
+    def next_of(self, iterator: Iterator[Any]) -> Any:
+        """Only inside `Undone`, which does the other half of the switch."""
+        _write(self._idle)
+        try:
+            return next(iterator)
+        finally:
+            self._idle = _read()
+
+    def _trade(self, *exception: object) -> None:
+        idle, self._idle = self._idle, _read()
+        _write(idle)
+
+    __enter__ = __exit__ = _trade
+
+
+class Undone:
+    """Whatever is drawn inside `with Undone():` is taken back afterwards."""
+
     def __enter__(self) -> None:
-        self._trade()
+        self._before = _read()
 
     def __exit__(self, *exception: object) -> None:
-        self._trade()
-
-    def _trade(self) -> None:
-        python, numpy, torch_state = random.getstate(), _numpy_state(), torch.default_generator.get_state()
-        random.setstate(self._python)
-        _set_numpy_state(self._numpy)
-        torch.default_generator.set_state(self._torch)
-        self._python, self._numpy, self._torch = python, numpy, torch_state
+        _write(self._before)
 
 
-def _numpy_state() -> bytes | dict[str, Any]:
-    """NumPy's `get_state` takes as long as loading a small batch. Its generator's own bytes are all that it needs."""
-    memory = _twister_memory(get_bit_generator())
-    if memory is None:
-        return np.random.get_state(legacy=False)
-    words = memory.raw
-    # Normals come in pairs. One that costs no random word was the spare, which is state too.
-    normal = np.random.standard_normal()
-    if memory.raw == words:
-        return {**np.random.get_state(legacy=False), "has_gauss": 1, "gauss": normal}
-    np.random.standard_normal()
-    return words
+def _read() -> _Held:
+    """As `capture`, but fast enough for every batch, and of use only in this process."""
+    twister = get_bit_generator()
+    if (memory := global_memory(twister)) is None:
+        return capture()
+    python, numpy, spare = memory
+    with twister.lock:
+        return python.raw, PYTHON_GLOBAL.gauss_next, numpy.raw, spare.raw, _TORCH_GLOBAL.get_state()
 
 
-def _set_numpy_state(state: bytes | dict[str, Any]) -> None:
-    """Only right after `_numpy_state`, which leaves no spare normal."""
-    if isinstance(state, bytes):
-        _twister_memory(get_bit_generator()).raw = state
-    else:
-        np.random.set_state(state)
-
-
-@functools.lru_cache(maxsize=1)  # which also keeps the generator, and so its memory, alive
-def _twister_memory(generator: np.random.BitGenerator) -> Any:
-    if type(generator) is not np.random.MT19937:
-        return None
-    return (ctypes.c_char * _TWISTER_BYTES).from_address(generator.ctypes.state_address)
+def _write(state: _Held) -> None:
+    if isinstance(state, dict):
+        return restore(state)
+    twister = get_bit_generator()
+    if (memory := global_memory(twister)) is None:
+        raise RuntimeError("NumPy's bit generator was replaced during an epoch. Call set_bit_generator before fit.")
+    python, numpy, spare = memory
+    with twister.lock:
+        python.raw, PYTHON_GLOBAL.gauss_next, numpy.raw, spare.raw, torch_state = state
+    _TORCH_GLOBAL.set_state(torch_state)

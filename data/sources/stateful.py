@@ -11,12 +11,16 @@ from torch.utils.data import DataLoader
 
 from restrike.data.sources import random_state
 from restrike.data.sources.attributes import Attributes
-from restrike.data.sources.parts import has_state
+from restrike.data.sources.frozen import Frozen, TorchdataFreezer, freeze
+from restrike.data.sources.parts import has_state, is_map_style
 from restrike.data.sources.protocol import ResumeError, ResumeWarning, Shard
 from restrike.data.sources.sharding import sharding_of
 from restrike.data.sources.shield import start_workers
-from restrike.data.sources.workers import stop_iterator
+from restrike.data.sources.unlabelled import is_torchdata_without_workers, unlabelled
+from restrike.data.sources.workers import is_torchdata, stop_iterator
 from restrike.data.sources.wrapped import close_inner_loaders
+
+_Snapshot = tuple[Frozen, random_state.Stream | None]  # the loader's own state, and where its stream stood
 
 
 class StatefulSource:
@@ -31,12 +35,14 @@ class StatefulSource:
         self._order_at_start: dict[str, Any] = {}
         self._ranks = shard.count
         self._holder = loader if has_state(loader) else loader.dataset
+        self._is_torchdata_stream = is_torchdata(loader) and not is_map_style(loader)
         self._iterator: Iterator[Any] | None = None
+        self._freezer: TorchdataFreezer | None = None
         self._origin: random_state.RandomState | None = None
         self._stream: random_state.Stream | None = None  # keeps a batch read ahead off the global generators
         self._epoch = self._position = 0
         self._limit: int | None = None
-        self._snapshots: dict[int, dict[str, Any]] = {}
+        self._snapshots: dict[int, _Snapshot] = {}
         self._to_redo = 0
         self._restored = False
 
@@ -46,21 +52,24 @@ class StatefulSource:
         self._epoch, self._limit, self._position = epoch, limit, 0
         self._stream, self._snapshots = None, {}
         self._origin, self._order_at_start = random_state.capture(), self._order.capture()
-        self._iterator = start_workers(self._loader)
+        self._iterator = self._open()
 
     def __next__(self) -> Any:
         if self._restored:
             self._reopen()
         assert self._iterator is not None and self._origin is not None
-        if self._position not in self._snapshots and (self._limit is None or self._is_cut_at(self._position + 1)):
-            self._snapshots[self._position] = self._snapshot()
-            self._snapshots.pop(self._position - 2, None)
         if self._stream is None:
+            with random_state.Undone():
+                self._snapshot_if_needed()
             batch = next(self._iterator)
             self._stream = random_state.Stream.branched(self._origin, self._epoch)
+        elif self._is_torchdata_stream and self._loader.num_workers:  # none of the user's code runs here
+            self._snapshot_if_needed()
+            batch = next(self._iterator)
         else:
-            with self._stream:
-                batch = next(self._iterator)
+            with random_state.Undone():
+                self._snapshot_if_needed()
+                batch = self._stream.next_of(self._iterator)
         self._position += 1
         return batch
 
@@ -71,8 +80,10 @@ class StatefulSource:
         # After a pass that a limit cut short, some loaders go on and others start again. Doing its last step over is
         # the one way to leave each kind as the unbroken run left it.
         redo = int(self._is_cut_at(consumed) and consumed - 1 in self._snapshots)
+        own, stream = self._snapshots.get(consumed - redo) or self._snapshot()
         return {
-            **(self._snapshots.get(consumed - redo) or self._snapshot()),
+            "own": own(),
+            "stream": stream and stream.state,
             "redo": redo,
             "consumed": consumed,
             "epoch": self._epoch,
@@ -100,23 +111,29 @@ class StatefulSource:
         self._epoch, self._limit, self._origin = state["epoch"], state["limit"], state["origin"]
         self._stream = state["stream"] and random_state.Stream(state["stream"])
         self._position, self._to_redo, self._restored = state["consumed"], state["redo"], True
-        self._snapshots = {self._position - self._to_redo: {"own": state["own"], "stream": state["stream"]}}
+        self._snapshots = {self._position - self._to_redo: (freeze(state["own"]), self._stream and self._stream.copy())}
         return self._position
 
     def close(self) -> None:
         if self._iterator is not None and self._position not in self._snapshots:
             self._snapshots[self._position] = self._snapshot()
         stop_iterator(self._iterator)
-        self._iterator = None
+        self._iterator = self._freezer = None
         if isinstance(self._loader, DataLoader):
             self._loader._iterator = None
         close_inner_loaders(self._loader)
 
+    def _open(self) -> Iterator[Any]:
+        iterator = start_workers(self._loader)
+        is_slow_to_ask = self._is_torchdata_stream and is_torchdata_without_workers(iterator)
+        self._freezer = TorchdataFreezer(iterator) if is_slow_to_ask else None
+        return unlabelled(iterator)
+
     def _reopen(self) -> None:
         with random_state.Stream(self._origin or random_state.capture()):
-            self._iterator = start_workers(self._loader)
+            self._iterator = self._open()
             if self._to_redo:
-                with self._stream or random_state.Stream(random_state.capture()):
+                with self._stream or random_state.Undone():
                     next(self._iterator, None)
         self._restored = False
 
@@ -127,10 +144,17 @@ class StatefulSource:
         if self._sharding is not None and self._sharding.shard_passes == passes:
             deque(islice(self._sharding, self._position), maxlen=0)
 
-    def _snapshot(self) -> dict[str, Any]:
-        with random_state.Stream(random_state.capture()):  # torchdata draws a seed if it has no iterator yet
-            own = copy.deepcopy(self._holder.state_dict())
-        return {"own": own, "stream": self._stream and self._stream.state}
+    def _snapshot_if_needed(self) -> None:
+        """The batch about to be fetched may be one that is read ahead, or the last before a limit."""
+        position = self._position
+        if position not in self._snapshots and (self._limit is None or self._is_cut_at(position + 1)):
+            own = self._freezer.freeze() if self._freezer else freeze(self._holder.state_dict())
+            self._snapshots[position] = own, self._stream and self._stream.copy()
+            self._snapshots.pop(position - 2, None)
+
+    def _snapshot(self) -> _Snapshot:
+        with random_state.Undone():  # torchdata draws a seed if it has no iterator yet
+            return freeze(self._holder.state_dict()), self._stream and self._stream.copy()
 
     def _is_cut_at(self, position: int) -> bool:
         if position != self._limit:

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, get_worker_info
 from restrike.data.sources import generators, random_state
 from restrike.data.sources.parts import is_map_style, parts_of
 from restrike.data.sources.shield import start_workers
+from restrike.data.sources.unlabelled import unlabelled
 
 # Each item is what the loader's sampler would give, and the number from which its batch is seeded.
 NumberedIndices = Iterator[tuple[int, Any]]
@@ -63,7 +64,7 @@ class Workers:
         self._iterator = start_workers(self._copy)
         if is_torchdata(loader):  # its `state_dict()` would otherwise start a pass of its own
             loader._iterator = self._iterator
-        return self._iterator
+        return unlabelled(self._iterator)
 
     def state_dict(self) -> dict[str, Any]:
         return {"base_seed_from": self._base_seed_from, "passes": self._passes}

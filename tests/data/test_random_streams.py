@@ -1,6 +1,7 @@
 """A loader's private stream and the model's global one never disturb each other, spare normals included."""
 
 import random
+import threading
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from restrike.data.sources import random_state
+from restrike.data.sources.generator_memory import global_memory
 
 DRAWS = {
     "normal": lambda: (random.gauss(0, 1), np.random.normal(), torch.randn(()).item()),
@@ -26,6 +28,32 @@ def numpy_generator(request):
     np.random.set_bit_generator(usual)
 
 
+def test_the_generators_memory_is_found_in_these_versions():
+    memory = global_memory(np.random.get_bit_generator())
+    random_state.seed_all(0)
+    before = [piece.raw for piece in memory]
+    DRAWS["normal"]()
+    assert all(piece.raw != raw for piece, raw in zip(memory, before, strict=True))
+
+
+def test_another_thread_may_draw_meanwhile():
+    def draw():
+        while not done.is_set():
+            DRAWS["many"](), np.random.normal(size=5000), torch.randn(5000)
+
+    done, stream = threading.Event(), random_state.Stream.seeded(0)
+    thread = threading.Thread(target=draw)
+    thread.start()
+    try:
+        for _ in range(300):
+            with stream:
+                assert 0 <= np.random.rand() < 1
+    finally:
+        done.set()
+        thread.join()
+    assert stream.state["numpy"]["state"]["pos"] <= 624
+
+
 @pytest.mark.filterwarnings("ignore:get_state and legacy")  # Hypothesis saves the global generator too
 @settings(max_examples=40, derandomize=True, deadline=None)
 @given(st.lists(st.tuples(st.sampled_from(list(DRAWS)), st.sampled_from(list(DRAWS)), st.booleans()), max_size=8))
@@ -41,6 +69,11 @@ def test_each_side_draws_what_it_would_alone(numpy_generator, turns):
         together[0].append(DRAWS[outside]())
         with stream:
             together[1].append(DRAWS[inside]())
+        earlier = stream.copy()
+        with random_state.Undone():
+            DRAWS[inside]()
+        with stream if is_saved else random_state.Undone():
+            DRAWS[outside]()
         if is_saved:
-            stream = random_state.Stream(stream.state)
+            stream = random_state.Stream(earlier.state)
     assert together == alone

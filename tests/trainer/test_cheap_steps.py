@@ -66,6 +66,14 @@ def test_validation_reads_no_value_that_nobody_shows():
     assert counts == [counts[0]] * 6 and reads.count > counts[0]
 
 
+@pytest.mark.parametrize("source", ["sequential", "stateful stream"])
+def test_torchs_profiler_still_sees_each_batch_being_loaded(source):
+    trainer = Trainer(max_epochs=1, limit_train_batches=3, limit_val_batches=0, **BARE)
+    with torch.profiler.profile() as profile:
+        trainer.fit(Model(), loaders.QUIET[source]())
+    assert sum(event.name.startswith("enumerate(DataLoader)") for event in profile.events()) == 3
+
+
 @pytest.mark.gpu
 def test_no_step_waits_for_a_gpu():
     def forbid(trainer, module, batch, batch_idx):
