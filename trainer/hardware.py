@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from restrike._facade import ddp_arguments, install_hardware
+from restrike._facade.install import ddp_arguments, install_hardware
 from restrike._lightning import MisconfigurationException, pl
 from restrike.accelerators import Accelerator, CPUAccelerator, GPUAccelerator, IPUAccelerator
 from restrike.data import checks

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import torch
 
-from restrike._facade import install_checkpoint_io, install_hardware
+from restrike._facade.install import install_checkpoint_io, install_hardware
 from restrike._lightning import MisconfigurationException, pl
 from restrike._results import Results
 from restrike.accelerators import CPUAccelerator

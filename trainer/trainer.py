@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
 
-from restrike._facade import install_checkpoint_io, install_facades
+from restrike._facade.install import install_checkpoint_io, install_facades
 from restrike._lightning import RunningStage, check_namespace, flags_from_environment, is_overridden, pl
 from restrike._signals import relaying_signals
 from restrike.checkpoints.background import check_can_save_in_background, wait_for_files

@@ -11,7 +11,7 @@ from typing import Any
 
 from restrike import ranks
 from restrike._callbacks import found_batch_sizes, model_checkpoint_memory, monitor_states, set_finders_aside
-from restrike._facade import signals_of
+from restrike._facade.access import signals_of
 from restrike._lightning import StockCheckpointConnector, TrainerFn, WarningCache, pl, rank_zero_info
 from restrike.checkpoints import discovery, plain
 from restrike.checkpoints.background import wait_for_files

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from restrike._facade import FitFacade
+from restrike._facade.fit import FitFacade
 from restrike._lightning import is_overridden, pl
 
 _CLEARING_HOOKS = ("optimizer_step", "optimizer_zero_grad")

@@ -6,7 +6,8 @@ from typing import Any
 
 from restrike import ranks
 from restrike._callbacks import callbacks_of
-from restrike._facade import EvaluationFacade, mode_of
+from restrike._facade.access import mode_of
+from restrike._facade.evaluation import EvaluationFacade
 from restrike._lightning import (
     WEIGHT_AVERAGING,
     ModuleModes,

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from restrike._callbacks import ModelCheckpoint, position_bar
-from restrike._facade import FitFacade, mode_of, signals_of
+from restrike._facade.access import mode_of, signals_of
+from restrike._facade.fit import FitFacade
 from restrike._lightning import (
     PossibleUserWarning,
     WarningCache,

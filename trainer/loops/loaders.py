@@ -9,7 +9,8 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from restrike import _lightning, ranks
-from restrike._facade import LoopFacade, assembler_of, awaited_signals, mode_of
+from restrike._facade.access import assembler_of, awaited_signals, mode_of
+from restrike._facade.loop import LoopFacade
 from restrike._lightning import CombinedLoader, RunningStage, TrainerFn, pl
 from restrike.checkpoints.randomness import as_random_as, capture_randomness
 from restrike.data import Pipeline, PipelineIterator

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 
 from restrike._callbacks import callbacks_of
-from restrike._facade import PredictionFacade, mode_of
+from restrike._facade.access import mode_of
+from restrike._facade.evaluation import PredictionFacade
 from restrike._lightning import ModuleModes, WarningCache, move_data_to_device, pl, verify_dataloader_idx
 from restrike.data import PipelineIterator
 from restrike.loops.bars import PacedBar

@@ -1,6 +1,6 @@
 """What the loops do about a signal once all ranks have agreed on it."""
 
-from restrike._facade import save_on_signal, signals_of
+from restrike._facade.access import save_on_signal, signals_of
 from restrike._lightning import TrainerFn, pl
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from restrike import _lightning, ranks
-from restrike._facade import shards_loaders
+from restrike._facade.access import shards_loaders
 from restrike._lightning import RunningStage, TrainerFn, pl
 from restrike.data import Pipeline, PipelineIterator
 from restrike.data.dali import DALIIterator, DALIPipeline

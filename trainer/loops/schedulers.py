@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from restrike._facade import FitFacade
+from restrike._facade.fit import FitFacade
 from restrike._lightning import MisconfigurationException, rank_zero_warn
 from restrike.loops.hooks import Event
 

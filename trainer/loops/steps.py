@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from restrike._facade import transfer_as_lightning_does
+from restrike._facade.access import transfer_as_lightning_does
 from restrike._lightning import is_param_in_hook_signature, move_data_to_device, pl, rank_zero_warn
 from restrike.loops.feed import Feed
 from restrike.loops.hooks import Event, is_profiled

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from restrike._callbacks import ModelCheckpoint, callbacks_of, save_if_stepped_over
-from restrike._facade import FitFacade
+from restrike._facade.fit import FitFacade
 from restrike._lightning import WarningCache
 from restrike.loops.bars import PacedBar
 from restrike.loops.hooks import Event, Listener, is_profiled, profile

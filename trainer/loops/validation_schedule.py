@@ -2,7 +2,7 @@
 
 import math
 
-from restrike._facade import FitFacade
+from restrike._facade.fit import FitFacade
 from restrike._lightning import MisconfigurationException
 
 

@@ -1,0 +1,62 @@
+"""Public names for the private attributes of Lightning's objects that our loops need."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from operator import itemgetter
+from typing import Any
+
+from restrike import _lightning
+from restrike._lightning import CombinedLoader, pl
+from restrike._signals import Signals
+
+HOOK_NAME_ATTRIBUTE = "_current_fx_name"  # on the module; `self.log` reads it
+
+
+def shards_loaders(trainer: pl.Trainer) -> bool:
+    return trainer._accelerator_connector.use_distributed_sampler
+
+
+def signals_of(trainer: pl.Trainer) -> Signals:
+    return trainer._signal_connector  # type: ignore[return-value]
+
+
+def awaited_signals(trainer: pl.Trainer) -> list[int]:
+    return signals_of(trainer).awaited
+
+
+def save_on_signal(trainer: pl.Trainer) -> None:
+    trainer._checkpoint_connector.save_on_signal()  # type: ignore[attr-defined]
+
+
+def mode_of(loaders: CombinedLoader) -> str:
+    return loaders._mode
+
+
+def assembler_of(loaders: CombinedLoader) -> Callable[[list[Any]], Any]:
+    """A function that puts one batch of each loader into the structure that the user gave the loaders in."""
+    if loaders.flattened and loaders.iterables is loaders.flattened[0]:
+        return itemgetter(0)
+    return partial(_unflatten, loaders._spec)
+
+
+def _unflatten(spec: Any, batches: list[Any]) -> Any:
+    return _lightning.unflatten(batches, spec)
+
+
+def transfer_as_lightning_does(trainer: pl.Trainer, to_device: Callable[..., Any], batch: Any, index: int) -> Any:
+    batch = trainer.precision_plugin.convert_input(batch)
+    batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=index)
+    return to_device(batch, dataloader_idx=index)
+
+
+def lightning_optimizers(trainer: pl.Trainer) -> list[Any]:
+    return trainer.strategy._lightning_optimizers
+
+
+@contextmanager
+def as_hook(trainer: pl.Trainer, name: str) -> Iterator[None]:
+    attributes = vars(trainer.lightning_module)
+    outer, attributes[HOOK_NAME_ATTRIBUTE] = attributes[HOOK_NAME_ATTRIBUTE], name
+    yield
+    attributes[HOOK_NAME_ATTRIBUTE] = outer

@@ -1,0 +1,41 @@
+"""Puts our loops, hardware and file handling into a Trainer that Lightning has built."""
+
+from typing import Any
+
+from restrike._facade.evaluation import EvaluationFacade, PredictionFacade
+from restrike._facade.fit import FitFacade
+from restrike._lightning import pl
+from restrike._logs import Logs
+from restrike._signals import Signals
+
+
+def install_facades(trainer: pl.Trainer) -> tuple[FitFacade, EvaluationFacade, EvaluationFacade, PredictionFacade]:
+    trainer._logger_connector = Logs(trainer)
+    trainer._signal_connector = Signals(trainer)
+    fit = trainer.fit_loop = FitFacade(trainer.fit_loop)
+    validate = trainer.validate_loop = EvaluationFacade(trainer.validate_loop)
+    test = trainer.test_loop = EvaluationFacade(trainer.test_loop)
+    predict = trainer.predict_loop = PredictionFacade(trainer, trainer.predict_loop.inference_mode)
+    return fit, validate, test, predict
+
+
+def install_hardware(trainer: pl.Trainer, accelerator: Any, strategy: pl.strategies.Strategy) -> list[Any]:
+    """Swap in an accelerator and a strategy, and give the devices that the flags chose."""
+    connector = trainer._accelerator_connector
+    connector.accelerator = strategy.accelerator = accelerator
+    if strategy is not connector.strategy:
+        connector.strategy = strategy
+        connector._lazy_init_strategy()
+    return connector._parallel_devices
+
+
+def install_checkpoint_io(trainer: pl.Trainer, files: Any) -> None:
+    """Unless the user has given their own, or the strategy writes its files in its own way."""
+    strategy = trainer.strategy
+    if strategy._checkpoint_io is None and type(strategy).checkpoint_io is pl.strategies.Strategy.checkpoint_io:
+        strategy.checkpoint_io = files
+
+
+def ddp_arguments(stock: pl.strategies.DDPStrategy) -> dict[str, Any]:
+    """What a name such as "ddp_spawn_find_unused_parameters_true" stands for."""
+    return {"start_method": stock._start_method, **stock._ddp_kwargs}

@@ -1,0 +1,91 @@
+"""What the facades of all four loops have in common."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from restrike import _lightning
+from restrike._lightning import CombinedLoader, pl
+from restrike._logs import Logs
+
+
+@contextmanager
+def _logging_outside_graphs(module: pl.LightningModule) -> Iterator[None]:
+    """Lightning puts a compiled module's steps on the instance. Its `log` goes there too: tracing that fails."""
+    needed = module._compiler_ctx is not None and hasattr(torch, "compiler")
+    names = [name for name in ("log", "log_dict") if needed and name not in vars(module)]
+    vars(module).update({name: torch.compiler.disable(getattr(module, name)) for name in names})
+    try:
+        yield
+    finally:
+        for name in names:
+            del vars(module)[name]
+
+
+class LoopFacade:
+    trainer: pl.Trainer
+    loop: Any
+    _data_source: Any
+    _combined_loader: CombinedLoader | None
+
+    def run(self) -> Any:
+        with _logging_outside_graphs(self.trainer.lightning_module):
+            return self.loop.run()
+
+    def setup_data(self) -> None:
+        self.loop.set_up_data()
+
+    @property
+    def loader_origin(self) -> Any:
+        return self._data_source
+
+    @property
+    def loaders(self) -> CombinedLoader | None:
+        """None when they are to be set up again: each entry point and the Tuner clear them."""
+        return self._combined_loader
+
+    @loaders.setter
+    def loaders(self, loaders: CombinedLoader) -> None:
+        self._combined_loader = loaders
+
+    @property
+    def logs(self) -> Logs:
+        return self.trainer._logger_connector  # type: ignore[return-value]
+
+    @contextmanager
+    def as_in_epoch(self, epoch: int) -> Iterator[None]:
+        counter = self.trainer.fit_loop.epoch_progress.current
+        actual, counter.completed = counter.completed, epoch
+        try:
+            yield
+        finally:
+            counter.completed = actual
+
+    def load_stock_loader_states(self) -> None:
+        """Only the fit loop is given any."""
+
+    def announce_epoch_to_samplers(self) -> None:
+        assert self.loaders is not None
+        for loader in self.loaders.flattened:
+            _lightning.set_sampler_epoch(loader, self.trainer.current_epoch)
+
+
+class BatchCounting:
+    batch_progress: Any
+
+    def batch_ready(self) -> None:
+        self.batch_progress.increment_ready()
+
+    def batch_started(self) -> None:
+        self.batch_progress.increment_started()
+
+    def batch_processed(self) -> None:
+        self.batch_progress.increment_processed()
+
+    def batch_completed(self) -> None:
+        self.batch_progress.increment_completed()
+
+    def mark_last_batch(self, is_last: bool) -> None:
+        self.batch_progress.is_last_batch = is_last
