@@ -3,8 +3,10 @@
 import copy
 import math
 import os
+import re
+import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from restrike._lightning import pl
@@ -97,6 +99,23 @@ def foreseeing_files(trainer: pl.Trainer, will_exist: Callable[[Any], bool | Non
     finally:
         for saver, filesystem in savers:
             saver._fs = filesystem
+
+
+@contextmanager
+def expecting_files_beside(ckpt_path: Any) -> Iterator[None]:
+    """ModelCheckpoint warns that its folder is not empty, which is no news to a run that resumes from there."""
+    if not isinstance(ckpt_path, str | os.PathLike):
+        yield
+        return
+    folder = os.path.dirname(ckpt_path if "://" in str(ckpt_path) else os.path.realpath(ckpt_path))
+    # Not `catch_warnings`, which would also undo the filters that users' hooks set.
+    warnings.filterwarnings("ignore", re.escape(f"Checkpoint directory {folder} exists"))
+    ours = warnings.filters[0]
+    try:
+        yield
+    finally:
+        with suppress(ValueError):
+            warnings.filters.remove(ours)  # type: ignore[attr-defined]
 
 
 def found_batch_sizes(trainer: pl.Trainer) -> dict[str, Any]:

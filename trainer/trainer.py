@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
 
+from restrike._callbacks import expecting_files_beside
 from restrike._facade.install import install_checkpoint_io, install_facades
 from restrike._lightning import RunningStage, check_namespace, flags_from_environment, is_overridden, pl
 from restrike._signals import relaying_signals
@@ -160,7 +161,9 @@ class Trainer(pl.Trainer):
         if _has_no_validation(getattr(self, "datamodule", None)) and not is_overridden("validation_step", model):
             self._training.facade.ignore_validation_data(model)  # or Lightning would warn that the step is missing
         try:
-            return super()._run(model, self._checkpoints.prepare(ckpt_path), *args, **kwargs)
+            ckpt_path = self._checkpoints.prepare(ckpt_path)
+            with expecting_files_beside(ckpt_path):
+                return super()._run(model, ckpt_path, *args, **kwargs)
         finally:
             # After an error Lightning tears down only the active loop, and in a spawned rank none at all.
             self._training.resumption = None

@@ -38,6 +38,9 @@ class StatefulSource:
         self._is_torchdata_stream = is_torchdata(loader) and not is_map_style(loader)
         self._iterator: Iterator[Any] | None = None
         self._freezer: TorchdataFreezer | None = None
+        # Filling a short last batch runs a data set to its end, and its state may then be the next epoch's.
+        self._fetcher: Any = None
+        self._ran_out = False
         self._origin: random_state.RandomState | None = None
         self._stream: random_state.Stream | None = None  # keeps a batch read ahead off the global generators
         self._epoch = self._position = 0
@@ -50,11 +53,13 @@ class StatefulSource:
         if self._restored:
             self._redo_finished_pass()
         self._epoch, self._limit, self._position = epoch, limit, 0
-        self._stream, self._snapshots = None, {}
+        self._stream, self._snapshots, self._ran_out = None, {}, False
         self._origin, self._order_at_start = random_state.capture(), self._order.capture()
         self._iterator = self._open()
 
     def __next__(self) -> Any:
+        if self._ran_out:
+            raise StopIteration
         if self._restored:
             self._reopen()
         assert self._iterator is not None and self._origin is not None
@@ -71,6 +76,7 @@ class StatefulSource:
                 self._snapshot_if_needed()
                 batch = self._stream.next_of(self._iterator)
         self._position += 1
+        self._ran_out = self._fetcher is not None and self._fetcher.ended
         return batch
 
     def share(self, number: int) -> float:
@@ -85,6 +91,7 @@ class StatefulSource:
             "own": own(),
             "stream": stream and stream.state,
             "redo": redo,
+            "ran_out": self._ran_out and consumed == self._position,
             "consumed": consumed,
             "epoch": self._epoch,
             "limit": self._limit,
@@ -111,6 +118,7 @@ class StatefulSource:
         self._epoch, self._limit, self._origin = state["epoch"], state["limit"], state["origin"]
         self._stream = state["stream"] and random_state.Stream(state["stream"])
         self._position, self._to_redo, self._restored = state["consumed"], state["redo"], True
+        self._ran_out = state.get("ran_out", False)  # not in the earliest files of format 1
         self._snapshots = {self._position - self._to_redo: (freeze(state["own"]), self._stream and self._stream.copy())}
         return self._position
 
@@ -118,13 +126,15 @@ class StatefulSource:
         if self._iterator is not None and self._position not in self._snapshots:
             self._snapshots[self._position] = self._snapshot()
         stop_iterator(self._iterator)
-        self._iterator = self._freezer = None
+        self._iterator = self._freezer = self._fetcher = None
         if isinstance(self._loader, DataLoader):
             self._loader._iterator = None
         close_inner_loaders(self._loader)
 
     def _open(self) -> Iterator[Any]:
         iterator = start_workers(self._loader)
+        if self._holder is not self._loader and not is_map_style(self._loader):
+            self._fetcher = getattr(iterator, "_dataset_fetcher", None)
         is_slow_to_ask = self._is_torchdata_stream and is_torchdata_without_workers(iterator)
         self._freezer = TorchdataFreezer(iterator) if is_slow_to_ask else None
         return unlabelled(iterator)

@@ -217,3 +217,19 @@ def test_data_that_runs_dry_does_not_spin_for_ever():
     with pytest.warns(UserWarning, match="gave no batch"):
         trainer.fit(Recorder(lambda: (batch for batch in fixed()), list))
     assert trainer.global_step == 5
+
+
+def test_prediction_takes_a_loader_whose_arguments_were_given_by_position():
+    class Indices(pl.callbacks.BasePredictionWriter):
+        def write_on_batch_end(self, trainer, module, prediction, batch_indices, *rest):
+            written.append(batch_indices)
+
+    class Positional(Recorder):
+        def predict_dataloader(self):
+            return DataLoader(loaders.Fixed(5), 2, False, drop_last=True)
+
+        def predict_step(self, batch):
+            return batch["index"].tolist()
+
+    written = []
+    assert Trainer(callbacks=[Indices()], **BARE).predict(Positional()) == written == [[0, 1], [2, 3], [4]]

@@ -1,6 +1,7 @@
 """Ways in which people keep state in Lightning code, none of which was written with resuming in mind."""
 
 import random
+import warnings
 from collections import defaultdict
 from functools import partial
 
@@ -8,11 +9,18 @@ import numpy as np
 import pytest
 import torch
 import torchmetrics
-from pytorch_lightning.callbacks import BatchSizeFinder, LambdaCallback, LearningRateFinder, ModelPruning
+from pytorch_lightning.callbacks import (
+    BatchSizeFinder,
+    LambdaCallback,
+    LearningRateFinder,
+    ModelCheckpoint,
+    ModelPruning,
+)
 from torch.utils.data import DataLoader
 
+from restrike import Trainer
 from support import loaders
-from support.runs import Recorder, assert_resumes_from_everywhere, run
+from support.runs import QUIET, Recorder, assert_resumes_from_everywhere, run
 
 SHORT = {"limit_train_batches": 2, "max_epochs": 3, "hooks": ["on_train_batch_end", "on_train_epoch_end"]}
 
@@ -180,3 +188,29 @@ def test_looking_at_a_pipeline_takes_no_batch_from_training(tmp_path):
         on_train_batch_end=peek, on_validation_batch_start=lambda trainer, *_: trainer.sanity_checking or peek(trainer)
     )
     assert run(module, tmp_path, hooks=(), callbacks=lambda: [peeker]).trace == run(module, tmp_path, hooks=()).trace
+
+
+class TakesTheIterator(Recorder):
+    def training_step(self, dataloader_iter):
+        batch, batch_idx, _ = next(dataloader_iter)
+        loss = self.loss(batch, self.accuracy)
+        self.trace.append((batch_idx, loss.item()))
+        return loss
+
+
+@pytest.mark.filterwarnings("ignore:Found `dataloader_iter`")
+@pytest.mark.parametrize("source", ["shuffled", "stateful stream", "torchdata, stream", "lazy sampler", "pipeline"])
+def test_a_step_that_takes_the_iterator_keeps_its_gradients(source, tmp_path):
+    module = partial(TakesTheIterator, loaders.QUIET[source])
+    assert_resumes_from_everywhere(module, tmp_path, accumulate_grad_batches=3)
+
+
+def test_only_a_fresh_start_is_warned_of_the_files_in_its_folder(tmp_path):
+    def warns(epochs, ckpt_path):
+        trainer = Trainer(max_epochs=epochs, callbacks=[ModelCheckpoint(tmp_path)], logger=False, **QUIET)
+        trainer.fit(Recorder(), ckpt_path=ckpt_path)
+        return any("exists and is not empty" in str(one.message) for one in caught)
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert [warns(1, "auto"), warns(2, "auto"), warns(1, None)] == [False, False, True]

@@ -1,10 +1,13 @@
 """Public names for the private attributes of Lightning's objects that our loops need."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from operator import itemgetter
 from typing import Any
+
+from torch.utils.data import DataLoader
 
 from restrike import _lightning
 from restrike._lightning import CombinedLoader, pl
@@ -15,6 +18,18 @@ HOOK_NAME_ATTRIBUTE = "_current_fx_name"  # on the module; `self.log` reads it
 
 def shards_loaders(trainer: pl.Trainer) -> bool:
     return trainer._accelerator_connector.use_distributed_sampler
+
+
+def rebuildable(loader: Any) -> Any:
+    """Lightning rebuilds a loader from the arguments that it saw, and fails if `batch_size` was given by position.
+
+    Without that record, it goes by the attributes.
+    """
+    if type(loader) is not DataLoader or len(vars(loader).get("__pl_saved_args", ())) <= 1:
+        return loader
+    loader = copy.copy(loader)
+    del vars(loader)["__pl_saved_args"], vars(loader)["__pl_saved_kwargs"]
+    return loader
 
 
 def signals_of(trainer: pl.Trainer) -> Signals:

@@ -170,6 +170,7 @@ class Feed:
             if len(self._cursors) > 1:
                 raise ResumeError(f"{source.name} has another batch size, and combined loaders cannot be split anew.")
             self.fetched = cursor.taken
+        self.latest = (None, max(self.fetched - 1, 0), 0)  # a step that takes the iterator goes by this index
         self.done = finished or self.fetched >= self.total or (state["done"] and self.length is None)
 
     def close(self) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from restrike import _lightning, ranks
-from restrike._facade.access import shards_loaders
+from restrike._facade.access import rebuildable, shards_loaders
 from restrike._lightning import RunningStage, TrainerFn, pl
 from restrike.data import Pipeline, PipelineIterator
 from restrike.data.dali import DALIIterator, DALIPipeline
@@ -41,6 +41,7 @@ def reshaped(trainer: pl.Trainer, loader: Any, stage: RunningStage, trainer_fn: 
             raise TypeError(f"`{hook_name}` returned {loader!r}, which cannot be iterated. Return the loader to use.")
     # Last, because for prediction Lightning rebuilds a DataLoader into one that no longer shows its batch size.
     if not isinstance(loader, DataLoader) or sharding.sharding_of(loader) is None:
+        loader = rebuildable(loader) if stage == RunningStage.PREDICTING else loader
         return _lightning.process_loader(trainer, trainer_fn, stage, loader)
     if stage == RunningStage.PREDICTING and loader.batch_sampler is not None:
         loader = sharding.with_batches(loader, _lightning.IndexRecorder(loader.batch_sampler))  # type: ignore[arg-type]
