@@ -4,12 +4,12 @@ import warnings
 from typing import Any
 
 from restrike.data.dali import DALIIterator
-from restrike.data.sources.protocol import ResumeError, ResumeWarning
+from restrike.data.sources.protocol import ResumeError, ResumeWarning, Source
 
 _MOST_UNCONSUMED = 2  # one batch read ahead, and one held back by a save inside a step
 
 
-class DALISource:
+class DALISource(Source):
     kind = "DALI pipeline"
     splits_anew = False
 
@@ -43,7 +43,7 @@ class DALISource:
     def share(self, number: int) -> float:
         return dali_share(self._iterator, number)
 
-    def state_dict(self, consumed: int) -> dict[str, Any]:
+    def state_dict(self, consumed: int, *, finished: bool = False) -> dict[str, Any]:
         position = {each.batches: each for each in self._recent}[consumed]
         return {"iterator": self._iterator._state_at(position), "epoch": self._epoch}
 

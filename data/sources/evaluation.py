@@ -12,14 +12,14 @@ from restrike.data.sources.attributes import Attributes
 from restrike.data.sources.dali import dali_share
 from restrike.data.sources.parts import is_map_style
 from restrike.data.sources.pipeline import pipeline_share, step_rows
-from restrike.data.sources.protocol import ResumeWarning, Shard
+from restrike.data.sources.protocol import ResumeWarning, Shard, Source
 from restrike.data.sources.sharding import sharding_of
 from restrike.data.sources.shield import start_workers
 from restrike.data.sources.workers import Workers, iterates_as_torch_does, stop_iterator
 from restrike.data.sources.wrapped import close_inner_loaders, rewind_inner_loaders
 
 
-class EvaluationSource:
+class EvaluationSource(Source):
     """With `resumable`, as for validation during `fit`, its state is what decides the randomness of later passes."""
 
     kind = "evaluation"
@@ -59,7 +59,7 @@ class EvaluationSource:
             return dali_share(self._loader, number)
         return self._sharding.share(number) if self._sharding is not None else 1.0
 
-    def state_dict(self, consumed: int) -> dict[str, Any]:
+    def state_dict(self, consumed: int, *, finished: bool = False) -> dict[str, Any]:
         return {
             "fingerprint": self._fingerprint,
             "attributes": self._attributes.capture(),

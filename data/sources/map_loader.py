@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -9,12 +10,12 @@ from torch.utils.data import DataLoader
 from restrike.data.fingerprint import describe_change, fingerprint
 from restrike.data.sources.attributes import Attributes
 from restrike.data.sources.index_orders import PlainOrder, SamplerOrder
-from restrike.data.sources.protocol import ResumeError, ResumeWarning, Shard
+from restrike.data.sources.protocol import ResumeError, ResumeWarning, Shard, Source
 from restrike.data.sources.sharding import sharding_of
-from restrike.data.sources.workers import Workers
+from restrike.data.sources.workers import NumberedIndices, Workers
 
 
-class MapLoaderSource:
+class MapLoaderSource(Source):
     kind = "map-style DataLoader"
 
     def __init__(self, loader: DataLoader[Any], name: str, shard: Shard) -> None:
@@ -30,21 +31,30 @@ class MapLoaderSource:
         self._workers = Workers(loader, shard.rank)
         self._workers.draw_base_seed()
         self._batches: Iterator[Any] | None = None
+        self._indices: NumberedIndices = iter(())
+        self._peeked: list[tuple[int, Any]] = []
 
     def start(self, epoch: int, limit: int | None) -> None:
         self._workers.begin_pass(epoch)
         self._order.start(epoch)
-        self._batches = self._workers.open(self._order.indices())
+        self._batches = self._open()
 
     def __next__(self) -> Any:
         if self._batches is None:
-            self._batches = self._workers.open(self._order.indices())
+            self._batches = self._open()
         return next(self._batches)
+
+    def has_next(self) -> bool | None:
+        """Loading ahead in this process would draw random numbers that no checkpoint could give back."""
+        if self._loader.num_workers or self._batches is None:
+            return None
+        self._peeked = self._peeked or list(islice(self._indices, 1))
+        return bool(self._peeked)
 
     def share(self, number: int) -> float:
         return self._order.share(number)
 
-    def state_dict(self, consumed: int) -> dict[str, Any]:
+    def state_dict(self, consumed: int, *, finished: bool = False) -> dict[str, Any]:
         return {
             "fingerprint": self._fingerprint,
             "attributes": self._attributes.capture(),
@@ -72,9 +82,19 @@ class MapLoaderSource:
         return self._order.load_state_dict(state["order"], finished=finished)
 
     def close(self) -> None:
-        self._batches = None
+        self._batches, self._indices = None, iter(())
         self._workers.close()
         self._order.close()
+
+    def _open(self) -> Iterator[Any]:
+        self._indices, self._peeked = self._order.indices(), []
+        return self._workers.open(self._peeked_first(self._indices))
+
+    def _peeked_first(self, indices: NumberedIndices) -> NumberedIndices:
+        for index in indices:
+            yield index
+            while self._peeked:
+                yield self._peeked.pop()
 
     def _warn(self, reason: str) -> None:
         warnings.warn(f"{self.name} does not resume bit for bit: {reason}.", ResumeWarning, stacklevel=3)

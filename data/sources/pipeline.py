@@ -5,10 +5,10 @@ from typing import Any
 
 from restrike.data.iterator import PipelineIterator
 from restrike.data.order import shard_rows
-from restrike.data.sources.protocol import ResumeError, Shard
+from restrike.data.sources.protocol import ResumeError, Shard, Source
 
 
-class PipelineSource:
+class PipelineSource(Source):
     kind = "pipeline"
 
     def __init__(self, iterator: PipelineIterator, name: str, shard: Shard) -> None:
@@ -32,7 +32,7 @@ class PipelineSource:
     def share(self, number: int) -> float:
         return pipeline_share(self._iterator, self._samples_before(number))
 
-    def state_dict(self, consumed: int) -> dict[str, Any]:
+    def state_dict(self, consumed: int, *, finished: bool = False) -> dict[str, Any]:
         return {
             "iterator": self._iterator.state_dict(),
             "epoch": self._epoch,

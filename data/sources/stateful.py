@@ -13,17 +13,18 @@ from restrike.data.sources import random_state
 from restrike.data.sources.attributes import Attributes
 from restrike.data.sources.frozen import Frozen, TorchdataFreezer, freeze
 from restrike.data.sources.parts import has_state, is_map_style
-from restrike.data.sources.protocol import ResumeError, ResumeWarning, Shard
+from restrike.data.sources.protocol import ResumeError, ResumeWarning, Shard, Source
 from restrike.data.sources.sharding import sharding_of
 from restrike.data.sources.shield import start_workers
 from restrike.data.sources.unlabelled import is_torchdata_without_workers, unlabelled
 from restrike.data.sources.workers import is_torchdata, stop_iterator
 from restrike.data.sources.wrapped import close_inner_loaders
 
+_END = object()
 _Snapshot = tuple[Frozen, random_state.Stream | None]  # the loader's own state, and where its stream stood
 
 
-class StatefulSource:
+class StatefulSource(Source):
     kind = "loader with its own state"
     splits_anew = False
 
@@ -41,6 +42,8 @@ class StatefulSource:
         # Filling a short last batch runs a data set to its end, and its state may then be the next epoch's.
         self._fetcher: Any = None
         self._ran_out = False
+        self._saw_end = False  # whether the pass was asked for a batch that it did not have
+        self._follows_whole_pass = False
         self._origin: random_state.RandomState | None = None
         self._stream: random_state.Stream | None = None  # keeps a batch read ahead off the global generators
         self._epoch = self._position = 0
@@ -52,29 +55,19 @@ class StatefulSource:
     def start(self, epoch: int, limit: int | None) -> None:
         if self._restored:
             self._redo_finished_pass()
+        self._follows_whole_pass = self._position > 0 and not self._is_inside_pass()
         self._epoch, self._limit, self._position = epoch, limit, 0
-        self._stream, self._snapshots, self._ran_out = None, {}, False
+        self._stream, self._snapshots, self._ran_out, self._saw_end = None, {}, False, False
         self._origin, self._order_at_start = random_state.capture(), self._order.capture()
         self._iterator = self._open()
 
     def __next__(self) -> Any:
-        if self._ran_out:
-            raise StopIteration
-        if self._restored:
-            self._reopen()
-        assert self._iterator is not None and self._origin is not None
-        if self._stream is None:
-            with random_state.Undone():
-                self._snapshot_if_needed()
-            batch = next(self._iterator)
-            self._stream = random_state.Stream.branched(self._origin, self._epoch)
-        elif self._is_torchdata_stream and self._loader.num_workers:  # none of the user's code runs here
-            self._snapshot_if_needed()
-            batch = next(self._iterator)
-        else:
-            with random_state.Undone():
-                self._snapshot_if_needed()
-                batch = self._stream.next_of(self._iterator)
+        try:
+            batch = self._fetch()
+        except StopIteration:
+            self._saw_end = True
+            self._ran_out |= self._position not in self._snapshots  # from a snapshot, a resume finds the end again
+            raise
         self._position += 1
         self._ran_out = self._fetcher is not None and self._fetcher.ended
         return batch
@@ -82,15 +75,19 @@ class StatefulSource:
     def share(self, number: int) -> float:
         return self._sharding.share(number) if self._sharding is not None else 1.0
 
-    def state_dict(self, consumed: int) -> dict[str, Any]:
-        # After a pass that a limit cut short, some loaders go on and others start again. Doing its last step over is
-        # the one way to leave each kind as the unbroken run left it.
-        redo = int(self._is_cut_at(consumed) and consumed - 1 in self._snapshots)
+    def state_dict(self, consumed: int, *, finished: bool = False) -> dict[str, Any]:
+        # After a pass that was cut short, some loaders go on and others start again. Doing its last fetch over is the
+        # one way to leave each kind as the unbroken run left it.
+        cut = finished and self._is_inside_pass()
+        redo = int(cut and self._position - 1 in self._snapshots)
+        consumed = self._position if cut else consumed
         own, stream = self._snapshots.get(consumed - redo) or self._snapshot()
         return {
             "own": own(),
             "stream": stream and stream.state,
             "redo": redo,
+            "cut": cut,
+            "follows_whole_pass": self._follows_whole_pass,
             "ran_out": self._ran_out and consumed == self._position,
             "consumed": consumed,
             "epoch": self._epoch,
@@ -106,11 +103,9 @@ class StatefulSource:
                 f"{self.name} had {state['layout']} and now has {self._layout()}. Its own state cannot be split anew."
             )
         if isinstance(self._loader, DataLoader) and self._loader.num_workers:
-            warnings.warn(
-                f"{self.name} resumes from its own state, which leaves out its workers' global generators. If its "
-                "data set draws from those, keep a generator in the data set's state instead.",
-                ResumeWarning,
-                stacklevel=2,
+            self._warn(
+                "resumes from its own state, which leaves out its workers' global generators. If its data set draws "
+                "from those, keep a generator in the data set's state instead"
             )
         self._order_at_start = state["order"]
         self._order.restore(self._order_at_start)
@@ -118,7 +113,16 @@ class StatefulSource:
         self._epoch, self._limit, self._origin = state["epoch"], state["limit"], state["origin"]
         self._stream = state["stream"] and random_state.Stream(state["stream"])
         self._position, self._to_redo, self._restored = state["consumed"], state["redo"], True
-        self._ran_out = state.get("ran_out", False)  # not in the earliest files of format 1
+        # The earliest files of format 1 lack these keys.
+        self._ran_out, cut = state.get("ran_out", False), state.get("cut", bool(self._to_redo))
+        self._follows_whole_pass, self._saw_end = state.get("follows_whole_pass", True), finished and not cut
+        # The state before a first fetch may still be that of the pass before, which a loader would then go on with.
+        can_redo = self._to_redo and (self._position > 1 or self._follows_whole_pass)
+        if cut and not (can_redo or self._ran_out):
+            self._warn(
+                "had batches left when the saved epoch ended. The resume is exact if its passes always go on from "
+                "where the last one stopped; if each starts anew, the next epoch may differ from the saved run's"
+            )
         self._snapshots = {self._position - self._to_redo: (freeze(state["own"]), self._stream and self._stream.copy())}
         return self._position
 
@@ -130,6 +134,25 @@ class StatefulSource:
         if isinstance(self._loader, DataLoader):
             self._loader._iterator = None
         close_inner_loaders(self._loader)
+
+    def _fetch(self) -> Any:
+        if self._ran_out:
+            raise StopIteration
+        if self._restored:
+            self._reopen()
+        assert self._iterator is not None and self._origin is not None
+        if self._stream is None:
+            with random_state.Undone():
+                self._snapshot_if_needed()
+            batch = next(self._iterator)
+            self._stream = random_state.Stream.branched(self._origin, self._epoch)
+            return batch
+        if self._is_torchdata_stream and self._loader.num_workers:  # none of the user's code runs here
+            self._snapshot_if_needed()
+            return next(self._iterator)
+        with random_state.Undone():
+            self._snapshot_if_needed()
+            return self._stream.next_of(self._iterator)
 
     def _open(self) -> Iterator[Any]:
         iterator = start_workers(self._loader)
@@ -144,7 +167,9 @@ class StatefulSource:
             self._iterator = self._open()
             if self._to_redo:
                 with self._stream or random_state.Undone():
-                    next(self._iterator, None)
+                    if next(self._iterator, _END) is _END and self._position == 1:  # that was the pass before
+                        self._iterator = self._open()
+                        next(self._iterator, None)
         self._restored = False
 
     def _redo_finished_pass(self) -> None:
@@ -157,7 +182,8 @@ class StatefulSource:
     def _snapshot_if_needed(self) -> None:
         """The batch about to be fetched may be one that is read ahead, or the last before a limit."""
         position = self._position
-        if position not in self._snapshots and (self._limit is None or self._is_cut_at(position + 1)):
+        needed = self._limit is None or (self._limit == position + 1 and self._has_batches_after(self._limit))
+        if needed and position not in self._snapshots:
             own = self._freezer.freeze() if self._freezer else freeze(self._holder.state_dict())
             self._snapshots[position] = own, self._stream and self._stream.copy()
             self._snapshots.pop(position - 2, None)
@@ -166,9 +192,10 @@ class StatefulSource:
         with random_state.Undone():  # torchdata draws a seed if it has no iterator yet
             return freeze(self._holder.state_dict()), self._stream and self._stream.copy()
 
-    def _is_cut_at(self, position: int) -> bool:
-        if position != self._limit:
-            return False
+    def _is_inside_pass(self) -> bool:
+        return self._position > 0 and not self._saw_end and self._has_batches_after(self._position)
+
+    def _has_batches_after(self, position: int) -> bool:
         try:
             return position < len(self._loader)
         except (TypeError, NotImplementedError):
@@ -177,3 +204,6 @@ class StatefulSource:
     def _layout(self) -> dict[str, Any]:
         sizes = {"batch_size": self._loader.batch_size} if isinstance(self._loader, DataLoader) else {}
         return {**sizes, "ranks": self._ranks}
+
+    def _warn(self, what: str) -> None:
+        warnings.warn(f"{self.name} {what}.", ResumeWarning, stacklevel=3)

@@ -9,14 +9,14 @@ from torch.utils.data import DataLoader
 from restrike.data.iterator import PipelineIterator
 from restrike.data.sources.attributes import Attributes
 from restrike.data.sources.parts import is_map_style, parts_of
-from restrike.data.sources.protocol import ResumeError, ResumeWarning, Shard
+from restrike.data.sources.protocol import ResumeError, ResumeWarning, Shard, Source
 from restrike.data.sources.replay import Pass, Replay
 from restrike.data.sources.sharding import sharding_of
 from restrike.data.sources.workers import Workers, iterates_as_torch_does
 from restrike.data.sources.wrapped import close_inner_loaders, rewind_inner_loaders
 
 
-class StreamSource:
+class StreamSource(Source):
     kind = "stream with no state"
     splits_anew = False
 
@@ -49,7 +49,7 @@ class StreamSource:
     def share(self, number: int) -> float:
         return self._sharding.share(number) if self._sharding is not None else 1.0
 
-    def state_dict(self, consumed: int) -> dict[str, Any]:
+    def state_dict(self, consumed: int, *, finished: bool = False) -> dict[str, Any]:
         return {
             "layout": self._layout(),
             "attributes": self._attributes.capture(),

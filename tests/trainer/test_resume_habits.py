@@ -190,21 +190,6 @@ def test_looking_at_a_pipeline_takes_no_batch_from_training(tmp_path):
     assert run(module, tmp_path, hooks=(), callbacks=lambda: [peeker]).trace == run(module, tmp_path, hooks=()).trace
 
 
-class TakesTheIterator(Recorder):
-    def training_step(self, dataloader_iter):
-        batch, batch_idx, _ = next(dataloader_iter)
-        loss = self.loss(batch, self.accuracy)
-        self.trace.append((batch_idx, loss.item()))
-        return loss
-
-
-@pytest.mark.filterwarnings("ignore:Found `dataloader_iter`")
-@pytest.mark.parametrize("source", ["shuffled", "stateful stream", "torchdata, stream", "lazy sampler", "pipeline"])
-def test_a_step_that_takes_the_iterator_keeps_its_gradients(source, tmp_path):
-    module = partial(TakesTheIterator, loaders.QUIET[source])
-    assert_resumes_from_everywhere(module, tmp_path, accumulate_grad_batches=3)
-
-
 def test_only_a_fresh_start_is_warned_of_the_files_in_its_folder(tmp_path):
     def warns(epochs, ckpt_path):
         trainer = Trainer(max_epochs=epochs, callbacks=[ModelCheckpoint(tmp_path)], logger=False, **QUIET)

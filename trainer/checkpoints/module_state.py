@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from restrike._facade.fit import FitFacade
-from restrike._lightning import is_overridden, pl
+from restrike._lightning import is_overridden, is_param_in_hook_signature, pl
 
 _CLEARING_HOOKS = ("optimizer_step", "optimizer_zero_grad")
 
@@ -17,7 +17,10 @@ def capture_gradients(facade: FitFacade) -> dict[str, torch.Tensor]:
     cleared_by_user = not module.automatic_optimization or any(is_overridden(hook, module) for hook in _CLEARING_HOOKS)
     open_batch = facade.batch_progress.current.ready > facade.batch_progress.current.processed
     half_accumulated = facade.accumulating or (open_batch and facade.batch_idx % trainer.accumulate_grad_batches)
-    if not (cleared_by_user or half_accumulated) or _shards_parameters(trainer):
+    # Lightning gives a step that takes the iterator the previous batch's index, and so clears its gradients late.
+    takes_iterator = is_param_in_hook_signature(module.training_step, "dataloader_iter", explicit=True)
+    cleared_late = takes_iterator and trainer.accumulate_grad_batches != 1
+    if not (cleared_by_user or half_accumulated or cleared_late) or _shards_parameters(trainer):
         return {}
     return {name: parameter.grad for name, parameter in module.named_parameters() if parameter.grad is not None}
 

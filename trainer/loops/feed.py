@@ -30,6 +30,7 @@ class _Cursor:
     def has_next(self) -> bool:
         if not self._ahead and not self._ended:
             retry, self._retry = self._retry, None
+            before = random_state.capture() if retry else {}
             try:
                 self._ahead.append(next(self.source))
             except StopIteration:
@@ -39,8 +40,14 @@ class _Cursor:
                 # A loader that was stopped at its length only now finds the end of its previous epoch.
                 random_state.restore(retry[2])
                 self.source.start(*retry[:2])
+                random_state.restore(before)  # other sources may have drawn since the first start
                 return self.has_next()
         return not self._ended
+
+    def will_have_next(self) -> bool:
+        """Reads ahead only if the source cannot tell otherwise."""
+        known = None if self._ahead or self._ended else self.source.has_next()
+        return self.has_next() if known is None else known
 
     def take(self) -> Any:
         self.taken += 1
@@ -80,6 +87,7 @@ class Feed:
         self.fetched = 0
         self.seconds_fetching = 0.0
         self.done = False
+        self._left_pass = False  # perhaps before it was done
         self.latest: tuple[Any, int, int] = (None, 0, 0)
         self._epoch = self._current = 0
 
@@ -92,7 +100,7 @@ class Feed:
     def start(self, epoch: int) -> None:
         self._shield.raise_()
         self._epoch, self._current, self.fetched = epoch, 0, 0
-        self.done, self.latest = self.total == 0, (None, 0, 0)
+        self.done, self._left_pass, self.latest = self.total == 0, False, (None, 0, 0)
         for cursor in self._cursors[:1] if self._mode == "sequential" else self._cursors:
             cursor.cycled = False
             cursor.start(epoch, self.length)
@@ -128,14 +136,14 @@ class Feed:
         self.fetched, self.done = fetched, fetched >= self.total
 
     def end_pass(self) -> None:
-        self.latest = (None, 0, 0)
+        self._left_pass, self.latest = True, (None, 0, 0)
 
     def state_dict(self, held_back: int = 0) -> dict[str, Any]:
         """The position after all batches handed on, but for the last `held_back`."""
-        sources = []
+        sources, finished = [], (self.done or self._left_pass) and not held_back
         for cursor in self._cursors:
             taken = max(cursor.taken - held_back, 0) if self._training else 0
-            state = cursor.source.state_dict(taken)
+            state = cursor.source.state_dict(taken, finished=finished)
             about = {"kind": cursor.source.kind, "splits_anew": cursor.source.splits_anew}
             sources.append({**about, "taken": taken, "cycled": cursor.cycled, "state": state})
         return {
@@ -184,7 +192,7 @@ class Feed:
         self.fetched += item is not None
         self.done = item is None or self.fetched >= self.total
         if self.looks_ahead and self.length is None and not self.done:
-            self.done = not self._has_next_together()
+            self.done = not self._has_next_together(_Cursor.will_have_next)
         return item
 
     def _next_in_turn(self) -> tuple[Any, int, int] | None:
@@ -198,10 +206,10 @@ class Feed:
         self._in_batch = [cursor]
         return cursor.take(), cursor.taken - 1, self._current
 
-    def _has_next_together(self) -> bool:
+    def _has_next_together(self, has_next: Callable[[_Cursor], bool] = _Cursor.has_next) -> bool:
         if self._mode == "min_size":
-            return all(cursor.has_next() for cursor in self._cursors)
-        return any(not cursor.cycled and cursor.has_next() for cursor in self._cursors)
+            return all(map(has_next, self._cursors))
+        return any(not cursor.cycled and has_next(cursor) for cursor in self._cursors)
 
     def _next_together(self) -> tuple[Any, int, int] | None:
         if len(self._cursors) == 1:  # the usual case, in which the mode makes no difference
@@ -213,7 +221,7 @@ class Feed:
         for cursor in self._cursors:
             if self._mode == "max_size_cycle" and not cursor.has_next():
                 cursor.cycled = True
-                cursor.start(self._epoch, self.length)
+                cursor.start(self._epoch, self.length and self.length - self.fetched)
                 if not cursor.has_next():
                     return None
             if has_batch := cursor.has_next():
