@@ -110,7 +110,40 @@ class NothingOverridden(Recorder):
         self.trace.append({name: value.item() for name, value in self.trainer.callback_metrics.items()})
 
 
+class Rebinding(NothingOverridden):
+    def doubled_step(self, batch, batch_idx):
+        return 2 * Recorder.training_step(self, batch, batch_idx)
+
+    def on_train_batch_start(self, batch, batch_idx):
+        if batch_idx == 2:
+            self.training_step = self.doubled_step if self.current_epoch == 0 else super().training_step
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.on_after_backward = lambda: self.trace.append(("assigned after", batch_idx))
+
+    def on_test_batch_end(self, outputs, batch, batch_idx):
+        self.trainer.callbacks = self.trainer.callbacks[1:]
+
+    def on_predict_batch_end(self, outputs, batch, batch_idx):
+        self.on_predict_batch_start = lambda *_: self.trace.append("assigned in prediction")
+
+
+def stopping_in(*hooks):
+    def stop(self, *arguments):
+        if arguments[-1] == 1:
+            raise StopIteration
+
+    return type("Stopping", (NothingOverridden,), dict.fromkeys(hooks, stop))
+
+
 CASES = {
+    "hooks that change inside a pass": {"module": Rebinding},
+    **{
+        f"StopIteration at a batch's {edge}": {
+            "module": stopping_in(*(f"on_{word}_batch_{edge}" for word in ("train", "validation", "test", "predict")))
+        }
+        for edge in ("start", "end")
+    },
     "nothing overridden": {"module": NothingOverridden, "log_every_n_steps": 3},
     "nothing overridden, clipped": {
         "module": NothingOverridden,
@@ -233,3 +266,10 @@ def test_prediction_takes_a_loader_whose_arguments_were_given_by_position():
 
     written = []
     assert Trainer(callbacks=[Indices()], **BARE).predict(Positional()) == written == [[0, 1], [2, 3], [4]]
+
+
+def test_the_users_combined_loader_has_its_length_during_a_fit():
+    combined, lengths = CombinedLoader([fixed(), fixed(9)], "min_size"), []
+    note = pl.callbacks.LambdaCallback(on_train_batch_end=lambda *_: lengths.append(len(combined)))
+    Trainer(max_epochs=1, callbacks=[note], **BARE).fit(Recorder(lambda: combined))
+    assert lengths == [3, 3, 3] and len(list(iter(combined))) == 3

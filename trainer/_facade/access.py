@@ -48,6 +48,23 @@ def mode_of(loaders: CombinedLoader) -> str:
     return loaders._mode
 
 
+def give_length(loaders: CombinedLoader, length: int | None) -> None:
+    """A CombinedLoader has a length only while it is iterated, and we iterate its members instead."""
+    if loaders._iterator is None or isinstance(loaders._iterator, _Length):
+        loaders._iterator = None if length is None else _Length(length)  # type: ignore[assignment]
+
+
+class _Length:
+    def __init__(self, length: int) -> None:
+        self._length = length
+
+    def __len__(self) -> int:
+        return self._length
+
+    def reset(self) -> None:
+        """It has no workers to stop."""
+
+
 def assembler_of(loaders: CombinedLoader) -> Callable[[list[Any]], Any]:
     """A function that puts one batch of each loader into the structure that the user gave the loaders in."""
     if loaders.flattened and loaders.iterables is loaders.flattened[0]:

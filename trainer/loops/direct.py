@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from restrike._lightning import pl
-from restrike.loops.hooks import Event, is_profiled
+from restrike.loops.hooks import Event, Listener, is_profiled
 
 _LAYERS: dict[type, tuple[str, ...]] = {
     pl.LightningModule: ("optimizer_step", "backward", "configure_gradient_clipping", "clip_gradients"),
@@ -47,7 +47,10 @@ class DirectStep:
 
     def __init__(self, trainer: pl.Trainer) -> None:
         self._trainer = trainer
+        module = trainer.lightning_module
         self.training_step = Event(trainer, "training_step", "module")
+        # Looked up for each batch, since a hook of that very batch may swap it.
+        self.training_step.listeners = [Listener(module, lambda *arguments: module.training_step(*arguments))]
         self._before_backward = Event(trainer, "on_before_backward")
         self._after_backward = Event(trainer, "on_after_backward")
         self._before_optimizer_step = Event(trainer, "on_before_optimizer_step")

@@ -16,11 +16,10 @@ from restrike._lightning import (
     verify_dataloader_idx,
 )
 from restrike.checkpoints.metrics import describe_collected, match_collected
-from restrike.loops.bars import PacedBar
 from restrike.loops.hooks import Event, only_displays
 from restrike.loops.loaders import Loaders, set_up_loaders
 from restrike.loops.preemption import agree_and_stop_if_signalled
-from restrike.loops.steps import StepSignature, batch_transfer
+from restrike.loops.steps import BatchEvents, StepSignature, batch_transfer
 
 Outputs = list[dict[str, Any]]
 
@@ -107,13 +106,14 @@ class EvaluationLoop:
         assert self.loaders is not None
         trainer, facade, logs, word, feed = self.trainer, self.facade, self.facade.logs, self._word, self.loaders.feed
         signature = StepSignature(trainer.lightning_module, f"{word}_step")
-        batch_start, batch_end = Event(trainer, f"on_{word}_batch_start"), Event(trainer, f"on_{word}_batch_end")
+        events = BatchEvents(trainer, word)
         step, transfer = Event(trainer, f"{word}_step", "strategy"), batch_transfer(trainer)
         width = 3 if self._numbers_its_loaders() else 2  # whether hooks get `dataloader_idx`
-        bar, previous_loader = PacedBar(batch_end), 0
+        previous_loader = 0
         while not feed.done and (item := feed.latest if signature.takes_iterator else next(feed, None)):
+            events.refresh()
             if item[2] != previous_loader:
-                bar.catch_up()
+                events.bar.catch_up()
                 self._close_loaders(range(previous_loader, item[2]))
                 previous_loader = item[2]
             if not signature.takes_iterator:
@@ -125,23 +125,23 @@ class EvaluationLoop:
             if trainer.world_size > 1:
                 logs.weigh_step(feed.share(), alone=not in_step)
                 trainer.strategy.steps_alone = not in_step and feed.length is not None  # type: ignore[attr-defined]
-            batch_start(*item[:width])
-            facade.batch_started()
             try:
+                events.start(*item[:width])
+                facade.batch_started()
                 output = step(*signature.arguments(feed, item[:width]))
-            except StopIteration:  # from `next(dataloader_iter)`, or the step's own way to end the pass
+                facade.batch_processed()
+                if signature.takes_iterator:
+                    item = feed.latest
+                events.end(output, *item[:width])
+            except StopIteration:  # from `next(dataloader_iter)`, or a step's or a hook's way to end the pass
                 break
-            facade.batch_processed()
-            if signature.takes_iterator:
-                item = feed.latest
-            batch_end(output, *item[:width])
             logs.on_batch_end()
             facade.batch_completed()
             if not trainer.sanity_checking:
                 facade.log_step(item[2])
             if in_step:
                 agree_and_stop_if_signalled(trainer)
-        bar.catch_up()
+        events.bar.catch_up()
         self._close_loaders(range(previous_loader, len(self.loaders.limits) if width == 3 else 1))
         feed.end_pass()
         logs.leave_last_loader()

@@ -24,7 +24,7 @@ from restrike.checkpoints.resumption import Resumption
 from restrike.loops.data_wait import DataWait
 from restrike.loops.evaluation import EvaluationLoop
 from restrike.loops.feed import Feed
-from restrike.loops.hooks import Event, profile
+from restrike.loops.hooks import Event, ListenerWatch, profile
 from restrike.loops.loaders import Loaders, set_up_loaders
 from restrike.loops.optimization import taken_over_by
 from restrike.loops.preemption import agree_and_stop_if_signalled, stop_if_signalled
@@ -182,19 +182,24 @@ class FitLoop:
             self.facade.epoch_started()
             self.feed.start(self.trainer.current_epoch)
             self.stage = Stage.BATCH
-        hooks = TrainingHooks(self.facade, self._warnings)
+        hooks, watch = TrainingHooks(self.facade, self._warnings), ListenerWatch(self.trainer)
         hooks.signature.warn_if_experimental()
         self.feed.looks_ahead = not hooks.signature.takes_iterator
         wait = DataWait(self.feed)
         self.facade.logs.data_wait = wait.share
         with profile(self.trainer, "run_training_epoch"):
             while self.stage is not Stage.EPOCH_END:
-                if hooks.callbacks != self.trainer.callbacks:  # type: ignore[attr-defined]
+                if watch.has_news():
+                    hooks.bar.catch_up()
                     hooks = TrainingHooks(self.facade, self._warnings)
-                if self.stage is Stage.BATCH:
-                    self._train_batch(hooks)
-                if self.stage is Stage.BATCH_END:
-                    self._end_batch(hooks)
+                try:
+                    if self.stage is Stage.BATCH:
+                        self._train_batch(hooks)
+                    if self.stage is Stage.BATCH_END:
+                        self._end_batch(hooks)
+                except StopIteration:  # from `next(dataloader_iter)`, or a step's or a hook's way to end the epoch
+                    self.event, self._batch_end_arguments = None, (None, None, 0)
+                    self._leave_batches(hooks)
                 if self.stage is Stage.VALIDATION:
                     wait.pause()
                     self._validate(hooks)
@@ -234,10 +239,7 @@ class FitLoop:
             facade.mark_last_batch(True)
         else:
             facade.batch_started()
-            try:
-                outputs = hooks.optimize(hooks.signature.arguments(feed, (batch, batch_idx)), batch_idx)
-            except StopIteration:  # from `next(dataloader_iter)`, or the step's own way to end the epoch
-                return self._leave_batches(hooks)
+            outputs = hooks.optimize(hooks.signature.arguments(feed, (batch, batch_idx)), batch_idx)
         facade.carries_gradients = False
         facade.batch_processed()
         hooks.schedulers.after_batch(plateau=False)

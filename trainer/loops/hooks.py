@@ -1,5 +1,6 @@
 """Hooks, resolved ahead of the steps that call them. A hook that nobody overrides costs nothing."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ _EMPTY_HOOKS = frozenset(
     for name, function in vars(base).items()
     if name.startswith("on_") and "_model_" not in name
 )
+_MODULE_METHODS = frozenset(name for name, _ in inspect.getmembers(pl.LightningModule, inspect.isfunction))
 _BAR_SHOWS_METRICS = ("on_train_batch_end", "on_validation_end", "on_train_epoch_end")
 _NOT_PROFILED = nullcontext()
 
@@ -134,6 +136,31 @@ class Event:
             return "strategy"
         twins = [other for other in callbacks_of(self._trainer) if other.state_key == owner.state_key]
         return f"{owner.state_key}#{twins.index(owner) if owner in twins else 0}"
+
+
+class ListenerWatch:
+    """Notices that resolved hooks are out of date: the callbacks changed, or a hook was assigned to the module."""
+
+    def __init__(self, trainer: pl.Trainer) -> None:
+        self._trainer: Any = trainer
+        self._attributes = vars(trainer.lightning_module)
+        self._note()
+
+    def has_news(self) -> bool:
+        """True once for each change. Any new attribute counts, as that is much quicker to see."""
+        attributes = self._attributes
+        if (
+            len(attributes) == self._count
+            and self._trainer.callbacks == self._callbacks
+            and (not self._assigned or all(attributes.get(name) is hook for name, hook in self._assigned))
+        ):
+            return False
+        self._note()
+        return True
+
+    def _note(self) -> None:
+        self._callbacks, self._count = callbacks_of(self._trainer), len(self._attributes)
+        self._assigned = [(name, hook) for name, hook in self._attributes.items() if name in _MODULE_METHODS]
 
 
 def _call_profiled(

@@ -9,7 +9,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from restrike import _lightning, ranks
-from restrike._facade.access import assembler_of, awaited_signals, mode_of
+from restrike._facade.access import assembler_of, awaited_signals, give_length, mode_of
 from restrike._facade.loop import LoopFacade
 from restrike._lightning import CombinedLoader, RunningStage, TrainerFn, pl
 from restrike.checkpoints.randomness import as_random_as, capture_randomness
@@ -57,7 +57,8 @@ def _set_up(
     facade: LoopFacade, stage: RunningStage, trainer_fn: TrainerFn, request: dict[str, Any], saved_kinds: list[str]
 ) -> Loaders:
     trainer, prefix, training = facade.trainer, str(stage.dataloader_prefix), stage == RunningStage.TRAINING
-    combined = facade.loaders = _requested(facade, stage, trainer_fn)
+    given = _lightning.request_loaders(facade.loader_origin)
+    combined = facade.loaders = _combined(facade, given, stage, trainer_fn)
     loaders = combined.flattened = [reshaped(trainer, loader, stage, trainer_fn) for loader in combined.flattened]
     names = [_name(loader, prefix, number if len(loaders) > 1 else None) for number, loader in enumerate(loaders)]
     lengths = [_lengths(trainer, loader, name, training) for loader, name in zip(loaders, names, strict=True)]
@@ -84,6 +85,8 @@ def _set_up(
         shield=Shield(loaders, awaited_signals(trainer)),
         ranks=shard.count,
     )
+    if isinstance(given, CombinedLoader):
+        give_length(given, feed.length)
     if training and trainer.world_size > 1 and any(math.isinf(max(each)) for each in lengths):
         feed.any_rank = partial(ranks.any_rank, trainer)
     common = [0 if math.isinf(max(each)) else min(each) for each in lengths]
@@ -94,9 +97,8 @@ def _set_up(
     return Loaders(feed=feed, limits=limits, common=common, request=request)
 
 
-def _requested(facade: LoopFacade, stage: RunningStage, trainer_fn: TrainerFn) -> CombinedLoader:
+def _combined(facade: LoopFacade, given: Any, stage: RunningStage, trainer_fn: TrainerFn) -> CombinedLoader:
     trainer = facade.trainer
-    given = _lightning.request_loaders(facade.loader_origin)
     trainer.strategy.barrier(f"{stage.dataloader_prefix}_dataloader()")
     if isinstance(given, CombinedLoader):
         # A copy, so that setting up the user's CombinedLoader again does not reshape its loaders twice.

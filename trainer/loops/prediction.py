@@ -9,11 +9,10 @@ from restrike._facade.access import mode_of
 from restrike._facade.evaluation import PredictionFacade
 from restrike._lightning import ModuleModes, WarningCache, move_data_to_device, pl, verify_dataloader_idx
 from restrike.data import PipelineIterator
-from restrike.loops.bars import PacedBar
 from restrike.loops.hooks import Event
 from restrike.loops.loaders import Loaders, set_up_loaders
 from restrike.loops.preemption import agree_and_stop_if_signalled
-from restrike.loops.steps import StepSignature, batch_transfer
+from restrike.loops.steps import BatchEvents, StepSignature, batch_transfer
 
 
 class PredictionLoop:
@@ -72,36 +71,37 @@ class PredictionLoop:
     def _run_batches(self, signature: StepSignature, width: int) -> None:
         assert self.loaders is not None
         trainer, facade, feed = self.trainer, self.facade, self.loaders.feed
-        batch_start, batch_end = Event(trainer, "on_predict_batch_start"), Event(trainer, "on_predict_batch_end")
+        events = BatchEvents(trainer, "predict")
         step, transfer = Event(trainer, "predict_step", "strategy"), batch_transfer(trainer)
         writers = [] if signature.takes_iterator else callbacks_of(trainer, pl.callbacks.BasePredictionWriter)
-        written_at_end, bar = any(writer.interval.on_epoch for writer in writers), PacedBar(batch_end)
+        written_at_end = any(writer.interval.on_epoch for writer in writers)
         while not feed.done and (item := feed.latest if signature.takes_iterator else next(feed, None)):
+            events.refresh()
             if item[1] == 0:  # of the next loader
-                bar.catch_up()
+                events.bar.catch_up()
             if writers:
                 self._note_indices(*item, written_at_end)
             if not signature.takes_iterator:
                 item = (transfer(item[0], item[2]), *item[1:])
             facade.batch_ready()
-            batch_start(*item[:width])
-            facade.batch_started()
             try:
+                events.start(*item[:width])
+                facade.batch_started()
                 prediction = step(*signature.arguments(feed, item[:width]))
-            except StopIteration:
+                if prediction is None:
+                    self._warnings.warn("predict returned None if it was on purpose, ignore this warning...")
+                facade.batch_processed()
+                if signature.takes_iterator:
+                    item = feed.latest
+                events.end(prediction, *item[:width])
+            except StopIteration:  # from `next(dataloader_iter)`, or a step's or a hook's way to end the pass
                 break
-            if prediction is None:
-                self._warnings.warn("predict returned None if it was on purpose, ignore this warning...")
-            facade.batch_processed()
-            if signature.takes_iterator:
-                item = feed.latest
-            batch_end(prediction, *item[:width])
             facade.batch_completed()
             if facade.return_predictions or written_at_end:
                 facade.keep(move_data_to_device(prediction, torch.device("cpu")), item[2])
             if self.loaders.all_ranks_have(*item[1:]):
                 agree_and_stop_if_signalled(trainer)
-        bar.catch_up()
+        events.bar.catch_up()
 
     def _note_indices(self, batch: Any, batch_idx: int, dataloader_idx: int, keep: bool) -> None:
         assert self.facade.loaders is not None

@@ -44,11 +44,18 @@ def reshaped(trainer: pl.Trainer, loader: Any, stage: RunningStage, trainer_fn: 
         loader = rebuildable(loader) if stage == RunningStage.PREDICTING else loader
         return _lightning.process_loader(trainer, trainer_fn, stage, loader)
     if stage == RunningStage.PREDICTING and loader.batch_sampler is not None:
-        loader = sharding.with_batches(loader, _lightning.IndexRecorder(loader.batch_sampler))  # type: ignore[arg-type]
+        loader = sharding.with_batches(loader, _recording(loader.batch_sampler))
     loader = trainer.strategy.process_dataloader(loader)
     _lightning.advise_on_workers(trainer, loader, f"{stage.dataloader_prefix}_dataloader")
     _lightning.add_worker_seeding(loader, trainer.global_rank)
     return loader
+
+
+def _recording(batches: Any) -> Any:
+    """Lightning's recorder copies a batch sampler's own attributes, and our sharding only forwards these."""
+    recorder, names = _lightning.IndexRecorder(batches), ("sampler", "batch_size", "drop_last")
+    vars(recorder).update({name: getattr(batches, name) for name in names if hasattr(batches, name)})
+    return recorder
 
 
 def _sharded(trainer: pl.Trainer, loader: Any, stage: RunningStage) -> Any:

@@ -9,8 +9,9 @@ import torch
 
 from restrike._facade.access import transfer_as_lightning_does
 from restrike._lightning import is_param_in_hook_signature, move_data_to_device, pl, rank_zero_warn
+from restrike.loops.bars import PacedBar
 from restrike.loops.feed import Feed
-from restrike.loops.hooks import Event, is_profiled
+from restrike.loops.hooks import Event, ListenerWatch, is_profiled
 from restrike.plugins import TrainingTypePlugin
 
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
@@ -36,6 +37,25 @@ class StepSignature:
         if self.takes_iterator:
             return (feed,)
         return hook_arguments if self._takes_batch_idx else (hook_arguments[0], *hook_arguments[2:])
+
+
+class BatchEvents:
+    """The two events of an evaluation or prediction batch, and the bar that hears the second."""
+
+    def __init__(self, trainer: pl.Trainer, word: str) -> None:
+        self._trainer, self._word = trainer, word
+        self._watch = ListenerWatch(trainer)
+        self._resolve()
+
+    def refresh(self) -> None:
+        if self._watch.has_news():
+            self.bar.catch_up()
+            self._resolve()
+
+    def _resolve(self) -> None:
+        self.start = Event(self._trainer, f"on_{self._word}_batch_start")
+        self.end = Event(self._trainer, f"on_{self._word}_batch_end")
+        self.bar = PacedBar(self.end)
 
 
 def batch_transfer(trainer: pl.Trainer) -> Callable[[Any, int], Any]:

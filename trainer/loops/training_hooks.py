@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from restrike._callbacks import ModelCheckpoint, callbacks_of, save_if_stepped_over
+from restrike._callbacks import ModelCheckpoint, save_if_stepped_over
 from restrike._facade.fit import FitFacade
 from restrike._lightning import WarningCache
 from restrike.loops.bars import PacedBar
@@ -17,7 +17,6 @@ from restrike.loops.steps import StepSignature, batch_transfer
 class TrainingHooks:
     def __init__(self, facade: FitFacade, warnings: WarningCache) -> None:
         trainer = facade.trainer
-        self.callbacks = callbacks_of(trainer)
         self.signature = StepSignature(trainer.lightning_module, "training_step")
         self.transfer = batch_transfer(trainer)
         self.schedulers = Schedulers(facade)
