@@ -105,6 +105,8 @@ class Counting(LightningModule):
     test_step = validation_step
 
     def predict_step(self, batch):
+        if isinstance(loader := self.trainer.predict_dataloaders, DataLoader):
+            assert (loader.batch_sampler.batch_size, loader.batch_sampler.drop_last) == (2, False)
         return batch["index"].tolist()
 
     def configure_optimizers(self):

@@ -395,3 +395,30 @@ def test_a_stop_that_is_called_off_leaves_no_cut(tmp_path):
             trainer.should_stop = False
 
     assert_resumes_from_everywhere(Recorder, tmp_path, callbacks=lambda: [Wavering(2)], hooks=["on_train_epoch_end"])
+
+
+def test_early_stoppings_verdict_on_a_cut_epoch_does_not_stand(tmp_path):
+    def callbacks():
+        return [stock.EarlyStopping("loss_epoch", patience=1, min_delta=10, check_on_train_epoch_end=True)]
+
+    flags = {"callbacks": callbacks, "max_epochs": 9}
+    cut = run(Recorder, tmp_path, hooks=["on_train_epoch_end"], max_steps=7, **flags)
+    assert cut.trainer.should_stop
+    resumed = run(Recorder, tmp_path, resume=cut.saves[-1][0], hooks=(), **flags)
+    assert resumed.ending == run(Recorder, tmp_path, hooks=(), **flags).ending and resumed.trainer.global_step == 10
+
+
+@pytest.mark.skipif(not hasattr(stock, "EMAWeightAveraging"), reason="this Lightning has no EMA")
+def test_a_file_saved_after_the_averages_were_swapped_in_says_so(tmp_path):
+    flags = {"callbacks": lambda: [stock.EMAWeightAveraging(decay=0.5)], "hooks": ()}
+    run(Recorder, tmp_path, max_epochs=1, **flags).trainer.save_checkpoint(tmp_path / "end.ckpt")
+    assert "averaged weights" in run(Recorder, tmp_path, resume=tmp_path / "end.ckpt", **flags).warnings[0]
+
+
+@pytest.mark.filterwarnings("ignore:train_dataloader yielded None")
+def test_a_batch_that_is_none_leaves_no_old_gradients(tmp_path):
+    def collate(rows):
+        return None if rows[0]["index"] == 8 else torch.utils.data.default_collate(rows)
+
+    module = partial(Recorder, lambda: torch.utils.data.DataLoader(loaders.Fixed(), 4, collate_fn=collate))
+    assert_resumes_from_everywhere(module, tmp_path, accumulate_grad_batches=2)

@@ -59,6 +59,7 @@ class Bookmark:
             stoppers = callbacks_of(loop.trainer, pl.callbacks.EarlyStopping)
             self.cut = {
                 **self._present(),
+                "stopped_by": _stopped_by(loop.trainer),
                 "schedule": module_state.capture_schedule(loop.trainer),
                 "early_stopping": {stopper.state_key: copy.deepcopy(stopper.state_dict()) for stopper in stoppers},
             }
@@ -66,7 +67,7 @@ class Bookmark:
                 self.cut.update(stage=Stage.BATCH.value, batch_is_open=True)
 
     def pin(self) -> None:
-        self.pinned = self._present()
+        self.pinned = {**self._present(), "after_training": True}
 
     def state_dict(self) -> dict[str, Any]:
         loop, trainer = self._loop, self._loop.trainer
@@ -78,12 +79,11 @@ class Bookmark:
                 point = {**self._before_validation, "averages_swapped_in": loop.validation.averages_swapped_in}
             else:
                 point = {**self._present(), "switches": self._before_validation["switches"], "validation": closing}
-        stoppers = callbacks_of(trainer, pl.callbacks.EarlyStopping) if trainer.should_stop else []
         return {
             "point": point or self._present(),
             "cut": self.cut,
             "gradients": module_state.capture_gradients(loop.facade),
-            "stopped_by": [stopper.state_key for stopper in stoppers if has_fired(stopper)],
+            "stopped_by": _stopped_by(trainer),
             "stop_is_pending": trainer.should_stop and (self.stop_was_put_off or not loop.facade.can_stop_early),
         }
 
@@ -117,6 +117,11 @@ class Bookmark:
             "history": loop.history.position(),
             "switches": {name: on for name, on in switches.items() if self._first_switches.get(name, on) != on},
         }
+
+
+def _stopped_by(trainer: pl.Trainer) -> list[str]:
+    stoppers = callbacks_of(trainer, pl.callbacks.EarlyStopping) if trainer.should_stop else []
+    return [stopper.state_key for stopper in stoppers if has_fired(stopper)]
 
 
 def _loaders_state(loaders: Loaders | None, held_back: int = 0) -> dict[str, Any] | None:

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 _CURE = "To keep the model, the optimizer and the step, and start the data afresh, pass Trainer(resume_data=False)."
 # Their start hooks change nothing that a checkpoint holds.
 _HARMLESS = (ModelCheckpoint, pl.callbacks.Timer, pl.callbacks.LearningRateMonitor)
+_AVERAGING = (pl.callbacks.StochasticWeightAveraging, *WEIGHT_AVERAGING)
 _ONCE_AN_EPOCH = (pl.callbacks.LearningRateMonitor, *FINDERS)  # they would log, or search, a second time
 
 
@@ -57,7 +58,8 @@ class Resumption:
             return loop.enter(Stage(loop.facade.settle_stock_counters()), [], None)
         trainer, saved = loop.trainer, self._saved
         stoppers = {stopper.state_key for stopper in callbacks_of(trainer, pl.callbacks.EarlyStopping)}
-        if stoppers.intersection(saved["stopped_by"]):
+        # A verdict on an epoch that a limit had cut short is none that the unbroken run would have reached.
+        if stoppers.intersection((saved["cut"] or {}).get("stopped_by", saved["stopped_by"])):
             rank_zero_info("EarlyStopping had ended the saved run. To train on, resume without that callback.")
             trainer.should_stop = True
         goes_further = not trainer.should_stop and not -1 < trainer.max_steps <= trainer.global_step
@@ -96,6 +98,11 @@ class Resumption:
             _warn(f"{self._path} was saved in the middle of a training step, so the run goes on, but not bit for bit.")
         if callbacks_of(trainer, pl.callbacks.ModelPruning):
             _warn("ModelPruning does not save its masks, so the run goes on, but not bit for bit.")
+        if self._saved["point"].get("after_training") and callbacks_of(trainer, _AVERAGING):
+            _warn(
+                f"{self._path} was saved after training had ended, when the averaged weights may have replaced the "
+                "trained ones. So the run goes on, but not bit for bit. Resume from a file saved during training."
+            )
         self._set_up_validation(loop)
         self._restore_running_values(loop)
         in_epoch = self._call_start_hooks(loop)

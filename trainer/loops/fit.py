@@ -235,6 +235,7 @@ class FitLoop:
         outputs, skip_rest_of_epoch = None, False
         if batch is None and not takes_iterator:
             self._warnings.warn("train_dataloader yielded None. If this was on purpose, ignore this warning...")
+            hooks.skip(batch_idx)
         elif skip_rest_of_epoch := hooks.batch_start(batch, batch_idx) == -1:
             facade.mark_last_batch(True)
         else:

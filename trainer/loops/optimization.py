@@ -57,6 +57,18 @@ class AutomaticOptimization:
             )
         return outputs[-1]
 
+    def skip(self, batch_idx: int) -> None:
+        """Lightning would add the batches after this one to the last update's gradients, which no checkpoint holds."""
+        accumulation = self._trainer.accumulate_grad_batches
+        if accumulation != 1 and batch_idx % accumulation == 0:
+            self._clear_gradients(self._trainer.optimizers[0], batch_idx)
+
+    def _clear_gradients(self, optimizer: Any, batch_idx: int) -> None:
+        if not self._facade.carries_gradients:
+            self._before_zero_grad(optimizer)
+            self._zero_grad(self._trainer.current_epoch, batch_idx, optimizer)
+            self._facade.count_zero_grad()
+
     def _forward_and_backward(self, arguments: tuple[Any, ...], batch_idx: int) -> dict[str, Any]:
         trainer, facade = self._trainer, self._facade
         optimizer, accumulation = trainer.optimizers[0], trainer.accumulate_grad_batches
@@ -67,10 +79,8 @@ class AutomaticOptimization:
         outputs = {} if loss is None else {"loss": loss.detach().clone(), **extra}
         if facade.skips_backward:
             return outputs
-        if batch_idx % accumulation == 0 and not facade.carries_gradients:
-            self._before_zero_grad(optimizer)
-            self._zero_grad(trainer.current_epoch, batch_idx, optimizer)
-            facade.count_zero_grad()
+        if batch_idx % accumulation == 0:
+            self._clear_gradients(optimizer, batch_idx)
         if loss is not None:
             self._backward(loss, optimizer)
         return outputs

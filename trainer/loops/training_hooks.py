@@ -40,6 +40,11 @@ class TrainingHooks:
         with self._profiled():
             return optimization(arguments, batch_idx)
 
+    def skip(self, batch_idx: int) -> None:
+        """In place of `optimize`, for a batch that is None."""
+        if self._by_plugin is None and self._module.automatic_optimization:
+            self._automatic.skip(batch_idx)
+
 
 def _minding_jumps(facade: FitFacade, listener: Listener) -> Listener:
     if not isinstance(listener.owner, ModelCheckpoint):
