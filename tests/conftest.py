@@ -3,7 +3,10 @@ import os
 
 import pytest
 
+from support.startup import sitecustomize  # which acts on this process too
+
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run side by side
+os.environ["PYTHONPATH"] = os.path.dirname(sitecustomize.__file__)
 
 
 @pytest.fixture(autouse=True)

@@ -22,8 +22,9 @@ def test_a_wheel_from_a_git_url_runs_the_demo(tmp_path):
     python("-m", "pip", "install", "--no-deps", "--target", "site", *map(str, tmp_path.glob("wheels/*.whl")))
     site = tmp_path / "site"
     assert sorted(path.name for path in site.iterdir() if path.suffix != ".dist-info") == ["bin", "restrike"]
-    where = python("-c", "import restrike.data; print(restrike.data.__file__)", PYTHONPATH=str(site))
+    path = os.pathsep.join([str(site), os.environ["PYTHONPATH"]])
+    where = python("-c", "import restrike.data; print(restrike.data.__file__)", PYTHONPATH=path)
     assert Path(where.strip()).is_relative_to(site)
-    report = python(str(site / "bin" / "restrike"), "demo", PYTHONPATH=str(site))
+    report = python(str(site / "bin" / "restrike"), "demo", PYTHONPATH=path)
     assert "Resumed at epoch 3, batch 15." in report and "identical to the unbroken run's: yes" in report
     assert float(report.split("Validation accuracy: ")[1].split("%")[0]) > 95

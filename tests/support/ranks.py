@@ -52,6 +52,7 @@ def on_ranks(count, work):
 def _rank(rank, count, port, work, sender):
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), NODE_RANK="0", GLOO_SOCKET_IFNAME="lo")
     os.environ.update(LOCAL_RANK=str(rank), WORLD_SIZE=str(count))
+    multiprocessing.set_start_method("fork", force=True)  # as in a script; a forkserver would import torch again
     warnings.simplefilter("ignore")
     try:
         outcome = cloudpickle.loads(work)(), None

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
-from support import loaders
+from support import loaders, ranks
 from support.runs import Recorder, assert_resumes_from_everywhere, run
 
 BUSY = {"accumulate_grad_batches": 2, "val_check_interval": 3}
@@ -17,6 +17,13 @@ LIMITED = {"limit_train_batches": 3, "limit_val_batches": 1, "accumulate_grad_ba
 @pytest.mark.parametrize("source", loaders.QUIET)
 def test_resumes_quietly(source, tmp_path):
     assert_resumes_from_everywhere(partial(Recorder, loaders.QUIET[source]), tmp_path, **BUSY)
+
+
+def test_workers_that_get_their_data_set_by_pickle(tmp_path):
+    def source():
+        return DataLoader(loaders.Noisy(), 4, shuffle=True, num_workers=1, multiprocessing_context=ranks.context)
+
+    assert_resumes_from_everywhere(partial(Recorder, source), tmp_path, max_epochs=1, **BUSY)
 
 
 @pytest.mark.parametrize("source", loaders.FAST_FORWARDED)
