@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn
 
 from restrike.data.sources.attributes import SCALARS
@@ -39,11 +40,13 @@ class TorchdataFreezer:
         self._shells = [iterator, fetcher]
         if hasattr(iterator._sampler_iter, "__dict__"):
             self._shells.append(iterator._sampler_iter)
+        self._members = [vars(shell) for shell in self._shells]
 
     def freeze(self) -> Frozen:
-        members = [vars(shell).copy() for shell in self._shells]
-        states = [freeze(part.state_dict()) for part in self._parts]
-        return lambda: self._state_dict(members, states)
+        members, states = list(map(dict.copy, self._members)), []
+        for part in self._parts:  # quicker than a comprehension, which is a call of its own
+            states.append(freeze(part.state_dict()))
+        return partial(self._state_dict, members, states)
 
     def _state_dict(self, members: list[dict[str, Any]], states: list[Frozen]) -> Any:
         stand_ins: dict[int, Any] = {id(shell): object.__new__(type(shell)) for shell in self._shells}
