@@ -127,6 +127,14 @@ class Rebinding(NothingOverridden):
     def on_predict_batch_end(self, outputs, batch, batch_idx):
         self.on_predict_batch_start = lambda *_: self.trace.append("assigned in prediction")
 
+    def on_validation_batch_start(self, batch, batch_idx):
+        if batch_idx == 0:
+            vars(self).pop("spare", None)  # so that the number of attributes stays
+            self.on_after_batch_transfer = lambda batch, _: self.trace.append("assigned transfer") or batch
+
+    def on_validation_start(self):
+        self.spare = None
+
 
 def stopping_in(*hooks):
     def stop(self, *arguments):
@@ -252,19 +260,28 @@ def test_data_that_runs_dry_does_not_spin_for_ever():
     assert trainer.global_step == 5
 
 
-def test_prediction_takes_a_loader_whose_arguments_were_given_by_position():
+@pytest.mark.parametrize(
+    "kind",
+    [
+        lambda: DataLoader,
+        lambda: type("Subclass", (DataLoader,), {}),
+        lambda: pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader,
+    ],
+    ids=["plain", "subclass", "torchdata"],
+)
+def test_prediction_takes_a_loader_whose_arguments_were_given_by_position(kind):
     class Indices(pl.callbacks.BasePredictionWriter):
         def write_on_batch_end(self, trainer, module, prediction, batch_indices, *rest):
             written.append(batch_indices)
 
     class Positional(Recorder):
         def predict_dataloader(self):
-            return DataLoader(loaders.Fixed(5), 2, False, drop_last=True)
+            return loader_class(loaders.Fixed(5), 2, False, drop_last=True)
 
         def predict_step(self, batch):
             return batch["index"].tolist()
 
-    written = []
+    written, loader_class = [], kind()
     assert Trainer(callbacks=[Indices()], **BARE).predict(Positional()) == written == [[0, 1], [2, 3], [4]]
 
 

@@ -397,11 +397,12 @@ def test_a_stop_that_is_called_off_leaves_no_cut(tmp_path):
     assert_resumes_from_everywhere(Recorder, tmp_path, callbacks=lambda: [Wavering(2)], hooks=["on_train_epoch_end"])
 
 
-def test_early_stoppings_verdict_on_a_cut_epoch_does_not_stand(tmp_path):
+@pytest.mark.parametrize("least", [{}, {"min_steps": 8}])
+def test_early_stoppings_verdict_on_a_cut_epoch_does_not_stand(least, tmp_path):
     def callbacks():
         return [stock.EarlyStopping("loss_epoch", patience=1, min_delta=10, check_on_train_epoch_end=True)]
 
-    flags = {"callbacks": callbacks, "max_epochs": 9}
+    flags = {"callbacks": callbacks, "max_epochs": 9, **least}
     cut = run(Recorder, tmp_path, hooks=["on_train_epoch_end"], max_steps=7, **flags)
     assert cut.trainer.should_stop
     resumed = run(Recorder, tmp_path, resume=cut.saves[-1][0], hooks=(), **flags)

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 from restrike import _lightning
 from restrike._lightning import CombinedLoader, pl
 from restrike._signals import Signals
+from restrike.data.sources.workers import is_torchdata
 
 HOOK_NAME_ATTRIBUTE = "_current_fx_name"  # on the module; `self.log` reads it
 
@@ -25,7 +26,8 @@ def rebuildable(loader: Any) -> Any:
 
     Without that record, it goes by the attributes.
     """
-    if type(loader) is not DataLoader or len(vars(loader).get("__pl_saved_args", ())) <= 1:
+    keeps_its_arguments = type(loader).__init__ is DataLoader.__init__ or is_torchdata(loader)
+    if not keeps_its_arguments or len(vars(loader).get("__pl_saved_args", ())) <= 1:
         return loader
     loader = copy.copy(loader)
     del vars(loader)["__pl_saved_args"], vars(loader)["__pl_saved_kwargs"]

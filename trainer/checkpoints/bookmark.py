@@ -59,7 +59,7 @@ class Bookmark:
             stoppers = callbacks_of(loop.trainer, pl.callbacks.EarlyStopping)
             self.cut = {
                 **self._present(),
-                "stopped_by": _stopped_by(loop.trainer),
+                **self._verdicts(),
                 "schedule": module_state.capture_schedule(loop.trainer),
                 "early_stopping": {stopper.state_key: copy.deepcopy(stopper.state_dict()) for stopper in stoppers},
             }
@@ -70,8 +70,7 @@ class Bookmark:
         self.pinned = {**self._present(), "after_training": True}
 
     def state_dict(self) -> dict[str, Any]:
-        loop, trainer = self._loop, self._loop.trainer
-        point = self.pinned
+        loop, point = self._loop, self.pinned
         if point is None and loop.stage is Stage.VALIDATION:
             assert self._before_validation is not None
             closing = loop.validation.closing_state()
@@ -83,8 +82,7 @@ class Bookmark:
             "point": point or self._present(),
             "cut": self.cut,
             "gradients": module_state.capture_gradients(loop.facade),
-            "stopped_by": _stopped_by(trainer),
-            "stop_is_pending": trainer.should_stop and (self.stop_was_put_off or not loop.facade.can_stop_early),
+            **self._verdicts(),
         }
 
     def progress(self) -> list[int]:
@@ -92,6 +90,14 @@ class Bookmark:
         loop = self._loop
         closing = loop.validation.event is not None
         return [loop.facade.total_batch_idx, loop.trainer.current_epoch, _STAGE_ORDER.index(loop.stage), int(closing)]
+
+    def _verdicts(self) -> dict[str, Any]:
+        trainer, facade = self._loop.trainer, self._loop.facade
+        stoppers = callbacks_of(trainer, pl.callbacks.EarlyStopping) if trainer.should_stop else []
+        return {
+            "stopped_by": [stopper.state_key for stopper in stoppers if has_fired(stopper)],
+            "stop_is_pending": trainer.should_stop and (self.stop_was_put_off or not facade.can_stop_early),
+        }
 
     def _present(self, *, read_clock: bool = True) -> Point:
         loop, facade, trainer = self._loop, self._loop.facade, self._loop.trainer
@@ -117,11 +123,6 @@ class Bookmark:
             "history": loop.history.position(),
             "switches": {name: on for name, on in switches.items() if self._first_switches.get(name, on) != on},
         }
-
-
-def _stopped_by(trainer: pl.Trainer) -> list[str]:
-    stoppers = callbacks_of(trainer, pl.callbacks.EarlyStopping) if trainer.should_stop else []
-    return [stopper.state_key for stopper in stoppers if has_fired(stopper)]
 
 
 def _loaders_state(loaders: Loaders | None, held_back: int = 0) -> dict[str, Any] | None:

@@ -17,6 +17,7 @@ from restrike.checkpoints import module_state
 from restrike.checkpoints.epoch_outputs import restore_epoch_outputs
 from restrike.checkpoints.metrics import restore_metrics, unknown_metrics
 from restrike.checkpoints.randomness import restore_randomness
+from restrike.checkpoints.revisions import was_read_otherwise
 from restrike.data.sources import ResumeError, ResumeWarning
 from restrike.loops.hooks import Event, is_override, only_displays
 from restrike.loops.stages import Stage
@@ -57,13 +58,14 @@ class Resumption:
         if self._saved is None:
             return loop.enter(Stage(loop.facade.settle_stock_counters()), [], None)
         trainer, saved = loop.trainer, self._saved
-        stoppers = {stopper.state_key for stopper in callbacks_of(trainer, pl.callbacks.EarlyStopping)}
         # A verdict on an epoch that a limit had cut short is none that the unbroken run would have reached.
-        if stoppers.intersection((saved["cut"] or {}).get("stopped_by", saved["stopped_by"])):
+        verdicts = {**saved, **(saved["cut"] or {})}
+        stoppers = {stopper.state_key for stopper in callbacks_of(trainer, pl.callbacks.EarlyStopping)}
+        if stoppers.intersection(verdicts["stopped_by"]):
             rank_zero_info("EarlyStopping had ended the saved run. To train on, resume without that callback.")
             trainer.should_stop = True
         goes_further = not trainer.should_stop and not -1 < trainer.max_steps <= trainer.global_step
-        if saved["stop_is_pending"] and (trainer.min_epochs or trainer.min_steps):
+        if verdicts["stop_is_pending"] and (trainer.min_epochs or trainer.min_steps):
             trainer.should_stop = loop.bookmark.stop_was_put_off = True
         if saved["cut"] and goes_further:
             self._point = saved["cut"]
@@ -235,6 +237,11 @@ class Resumption:
                     cure = "" if "resume_data" in str(error) else f" {_CURE}"
                     raise ResumeError(f"Cannot resume from {self._path}. {_capitalised(str(error))}{cure}") from None
                 loop.feed.done = True
+            if was_read_otherwise(point["train"]["feed"], has_length=loop.feed.length is not None):
+                _warn(
+                    f"{self._path} was saved by Restrike 0.1.0, which read these loaders in another way. If they draw "
+                    "random numbers, the run may not go on bit for bit. For that, finish it with 0.1.0."
+                )
             if not finished and loop.feed.fetched != fetched:
                 facade.renumber_batches(loop.feed.fetched - fetched)
                 facade.carries_gradients = bool(self._saved and self._saved["gradients"])

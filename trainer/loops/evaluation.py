@@ -19,7 +19,7 @@ from restrike.checkpoints.metrics import describe_collected, match_collected
 from restrike.loops.hooks import Event, only_displays
 from restrike.loops.loaders import Loaders, set_up_loaders
 from restrike.loops.preemption import agree_and_stop_if_signalled
-from restrike.loops.steps import BatchEvents, StepSignature, batch_transfer
+from restrike.loops.steps import BatchEvents, StepSignature
 
 Outputs = list[dict[str, Any]]
 
@@ -107,7 +107,7 @@ class EvaluationLoop:
         trainer, facade, logs, word, feed = self.trainer, self.facade, self.facade.logs, self._word, self.loaders.feed
         signature = StepSignature(trainer.lightning_module, f"{word}_step")
         events = BatchEvents(trainer, word)
-        step, transfer = Event(trainer, f"{word}_step", "strategy"), batch_transfer(trainer)
+        step = Event(trainer, f"{word}_step", "strategy")
         width = 3 if self._numbers_its_loaders() else 2  # whether hooks get `dataloader_idx`
         previous_loader = 0
         while not feed.done and (item := feed.latest if signature.takes_iterator else next(feed, None)):
@@ -117,7 +117,7 @@ class EvaluationLoop:
                 self._close_loaders(range(previous_loader, item[2]))
                 previous_loader = item[2]
             if not signature.takes_iterator:
-                item = (transfer(item[0], item[2]), *item[1:])
+                item = (events.transfer(item[0], item[2]), *item[1:])
             facade.mark_last_batch(feed.done)
             facade.batch_ready()
             logs.on_batch_start(item[0], item[2] if width == 3 else None)

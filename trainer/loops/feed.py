@@ -147,6 +147,7 @@ class Feed:
             about = {"kind": cursor.source.kind, "splits_anew": cursor.source.splits_anew}
             sources.append({**about, "taken": taken, "cycled": cursor.cycled, "state": state})
         return {
+            "revision": 1,  # of the order in which sources are read
             "epoch": self._epoch,
             "ranks": self._ranks,
             "fetched": self.fetched - held_back,

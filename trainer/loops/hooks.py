@@ -151,6 +151,7 @@ class ListenerWatch:
         attributes = self._attributes
         if (
             len(attributes) == self._count
+            and next(reversed(attributes)) is self._newest  # another may have been deleted
             and self._trainer.callbacks == self._callbacks
             and (not self._assigned or all(attributes.get(name) is hook for name, hook in self._assigned))
         ):
@@ -160,6 +161,7 @@ class ListenerWatch:
 
     def _note(self) -> None:
         self._callbacks, self._count = callbacks_of(self._trainer), len(self._attributes)
+        self._newest = next(reversed(self._attributes))
         self._assigned = [(name, hook) for name, hook in self._attributes.items() if name in _MODULE_METHODS]
 
 

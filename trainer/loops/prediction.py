@@ -12,7 +12,7 @@ from restrike.data import PipelineIterator
 from restrike.loops.hooks import Event
 from restrike.loops.loaders import Loaders, set_up_loaders
 from restrike.loops.preemption import agree_and_stop_if_signalled
-from restrike.loops.steps import BatchEvents, StepSignature, batch_transfer
+from restrike.loops.steps import BatchEvents, StepSignature
 
 
 class PredictionLoop:
@@ -72,7 +72,7 @@ class PredictionLoop:
         assert self.loaders is not None
         trainer, facade, feed = self.trainer, self.facade, self.loaders.feed
         events = BatchEvents(trainer, "predict")
-        step, transfer = Event(trainer, "predict_step", "strategy"), batch_transfer(trainer)
+        step = Event(trainer, "predict_step", "strategy")
         writers = [] if signature.takes_iterator else callbacks_of(trainer, pl.callbacks.BasePredictionWriter)
         written_at_end = any(writer.interval.on_epoch for writer in writers)
         while not feed.done and (item := feed.latest if signature.takes_iterator else next(feed, None)):
@@ -82,7 +82,7 @@ class PredictionLoop:
             if writers:
                 self._note_indices(*item, written_at_end)
             if not signature.takes_iterator:
-                item = (transfer(item[0], item[2]), *item[1:])
+                item = (events.transfer(item[0], item[2]), *item[1:])
             facade.batch_ready()
             try:
                 events.start(*item[:width])

@@ -40,7 +40,7 @@ class StepSignature:
 
 
 class BatchEvents:
-    """The two events of an evaluation or prediction batch, and the bar that hears the second."""
+    """An evaluation or prediction batch's transfer and two events, and the bar that hears the second."""
 
     def __init__(self, trainer: pl.Trainer, word: str) -> None:
         self._trainer, self._word = trainer, word
@@ -53,6 +53,7 @@ class BatchEvents:
             self._resolve()
 
     def _resolve(self) -> None:
+        self.transfer = batch_transfer(self._trainer)
         self.start = Event(self._trainer, f"on_{self._word}_batch_start")
         self.end = Event(self._trainer, f"on_{self._word}_batch_end")
         self.bar = PacedBar(self.end)
