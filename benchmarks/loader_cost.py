@@ -4,6 +4,7 @@ Most samples are rows of a tensor in memory, the cheapest that there are, so tha
 """
 
 import argparse
+import random
 import time
 
 import torch
@@ -93,14 +94,22 @@ def rate(batches):
     return TURN / (time.perf_counter() - began)
 
 
-def rates(loader):
-    """Ours, bare, and bare with no profiler label. They take short turns, so that a change in load falls on all."""
-    resumable = training_source(loader, "the loader", Shard())
-    resumable.start(0, None)
-    contenders = [resumable, iter(loader), unlabelled(iter(loader))]
-    turns = [[rate(batches) for batches in contenders] for _ in range(BATCHES // TURN)]
-    resumable.close()
-    return turns[1:]  # the first turn starts the pass
+def resumable(loader):
+    source = training_source(loader, "the loader", Shard())
+    source.start(0, None)
+    return source
+
+
+def rates(loader, order):
+    """Ours, bare, and bare with no profiler label. They take short turns, so that a change in load falls on all.
+
+    Who opens first and who follows whom is drawn by lot, so that no place favours one of them.
+    """
+    openers = [resumable, iter, lambda loader: unlabelled(iter(loader))]
+    contenders = {opener: opener(loader) for opener in order.sample(openers, 3)}
+    turns = [{one: rate(contenders[one]) for one in order.sample(openers, 3)} for _ in range(BATCHES // TURN)]
+    contenders[resumable].close()
+    return [[turn[opener] for opener in openers] for turn in turns[1:]]  # the first turn starts the pass
 
 
 def main():
@@ -108,10 +117,11 @@ def main():
     parser.add_argument("--rounds", type=int, default=10)
     options = parser.parse_args()
     torch.set_num_threads(1)
+    order = random.Random(0)
     for title, make in LOADERS.items():
         with quietly():
             loader = make()
-            turns = [turn for _ in range(options.rounds) for turn in rates(loader)]
+            turns = [turn for _ in range(options.rounds) for turn in rates(loader, order)]
         report_rounds(f"Resumable, {title}", "bare", [turn[:2] for turn in turns], "batches/s", at_least=0.95)
         if not loader.num_workers:
             report_rounds("    The same", "bare, with no label", [turn[::2] for turn in turns], "batches/s")

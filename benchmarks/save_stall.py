@@ -32,10 +32,15 @@ class Model(pl.LightningModule):
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=1e-4)
 
+    def steps(self):
+        return [later - earlier for earlier, later in zip(self.starts, self.starts[1:], strict=False)]
+
+    def usual_step(self):
+        return statistics.median(self.steps()[: self.steps_between - 1])
+
     def stalls(self):
         """For each save: the wait for the next step, and how much slower than usual the steps up to the next were."""
-        steps = [later - earlier for earlier, later in zip(self.starts, self.starts[1:], strict=False)]
-        usual, apart = statistics.median(steps[: self.steps_between - 1]), self.steps_between
+        steps, usual, apart = self.steps(), self.usual_step(), self.steps_between
         saves = range(apart - 1, SAVES * apart, apart)
         return [(steps[at] - usual, statistics.mean(steps[at + 1 : at + apart - 1]) / usual - 1) for at in saves]
 
@@ -47,22 +52,24 @@ def measure(trainer_class, options, apart, save_last, **flags):
         flags = {**BARE, "enable_checkpointing": True, "max_epochs": 1, "callbacks": [saver], **flags}
         trainer_class(**flags).fit(model, torch.utils.data.DataLoader([torch.randn(256, 1024)] * steps, None))
     waits, slowdowns = zip(*model.stalls(), strict=True)
-    return waits, statistics.median(slowdowns)
+    return waits, statistics.median(slowdowns), model.usual_step()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=int, default=1000)
-    parser.add_argument("--steps", type=int, default=300, help="between saves; they must outlast a write")
+    parser.add_argument("--steps", type=int, help="between saves; by default, twice as long as Lightning's save")
     parser.add_argument("--folder", help="where to write; by default the temporary folder")
     options = parser.parse_args()
     torch.set_num_threads(1)
     for title, save_last in (("one file", False), ("with save_last", True)):
-        stock, _ = measure(pl.Trainer, options, 20, save_last)
-        ours, slowdown = measure(restrike.Trainer, options, options.steps, save_last, async_checkpoints=True)
+        stock, _, step = measure(pl.Trainer, options, 20, save_last)
+        # Only one snapshot is held, so a save that comes before the last one is written would time the disk.
+        apart = options.steps or max(20, round(2 * max(stock) / step))
+        ours, slowdown, step = measure(restrike.Trainer, options, apart, save_last, async_checkpoints=True)
         best = min(stock)
         report(f"Longest stall, {title}", max(ours), "Lightning's shortest", best, "s", at_most=0.2)
-        print(f"  steps between the saves took {1 + slowdown:.2f} x their usual time")
+        print(f"  the saves were {apart * step:.0f} s apart; steps between took {1 + slowdown:.2f} x their usual time")
 
 
 if __name__ == "__main__":
