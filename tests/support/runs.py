@@ -1,5 +1,6 @@
 """A small module that records all that the resume contract covers, and the means to run and resume it."""
 
+import functools
 import os
 import random
 import warnings
@@ -9,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import torchmetrics
+from lightning_fabric.utilities import registry
 from pytorch_lightning.callbacks import Checkpoint
 from pytorch_lightning.loggers import Logger
 from torch import nn
@@ -16,6 +18,10 @@ from torch.utils.data import DataLoader
 
 from restrike import Callback, LightningModule, ResumeWarning, Trainer, seed_everything
 from support import loaders
+
+# Each new Trainer would read every installed package's metadata, and the tests make thousands.
+if hasattr(registry, "entry_points"):
+    registry.entry_points = functools.cache(registry.entry_points)
 
 QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
 BARE = {**QUIET, "logger": False, "enable_checkpointing": False}
@@ -166,7 +172,8 @@ def assert_resumes_from_everywhere(make_module, folder, *, warns=None, **options
     said = []
     for number, (path, done) in enumerate(unbroken.saves):
         unbroken.trainer.strategy.barrier()
-        assert "restrike" in torch.load(path, weights_only=True)
+        if number == 0:  # each resume below makes this same call
+            assert "restrike" in torch.load(path, weights_only=True)
         most = 2 if number in (1, 4) else 0
         resumed = run(make_module, folder / f"resumed{number}", resume=path, most=most, **options)
         assert resumed.module.trace == unbroken.module.trace[done:], f"from save {number}"
