@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from restrike._facade.fit import FitFacade
-from restrike._lightning import is_overridden, is_param_in_hook_signature, pl
+from restrike._lightning import is_overridden, pl
+from restrike.loops.steps import StepSignature
 
 _CLEARING_HOOKS = ("optimizer_step", "optimizer_zero_grad")
 
@@ -18,8 +19,7 @@ def capture_gradients(facade: FitFacade) -> dict[str, torch.Tensor]:
     open_batch = facade.batch_progress.current.ready > facade.batch_progress.current.processed
     half_accumulated = facade.accumulating or (open_batch and facade.batch_idx % trainer.accumulate_grad_batches)
     # Lightning gives a step that takes the iterator the previous batch's index, and so clears its gradients late.
-    takes_iterator = is_param_in_hook_signature(module.training_step, "dataloader_iter", explicit=True)
-    cleared_late = takes_iterator and trainer.accumulate_grad_batches != 1
+    cleared_late = trainer.accumulate_grad_batches != 1 and StepSignature(module, "training_step").takes_iterator
     if not (cleared_by_user or half_accumulated or cleared_late) or _shards_parameters(trainer):
         return {}
     return {name: parameter.grad for name, parameter in module.named_parameters() if parameter.grad is not None}
