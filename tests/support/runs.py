@@ -172,8 +172,7 @@ def assert_resumes_from_everywhere(make_module, folder, *, warns=None, **options
     said = []
     for number, (path, done) in enumerate(unbroken.saves):
         unbroken.trainer.strategy.barrier()
-        if number == 0:  # each resume below makes this same call
-            assert "restrike" in torch.load(path, weights_only=True)
+        assert "restrike" in torch.load(path, weights_only=True)
         most = 2 if number in (1, 4) else 0
         resumed = run(make_module, folder / f"resumed{number}", resume=path, most=most, **options)
         assert resumed.module.trace == unbroken.module.trace[done:], f"from save {number}"
