@@ -1,5 +1,5 @@
-from restrike._lightning import pl
 from restrike.accelerators.accelerator import Accelerator
+from restrike.compat.lightning import pl
 
 
 class CPUAccelerator(Accelerator, pl.accelerators.CPUAccelerator):

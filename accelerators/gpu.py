@@ -1,7 +1,7 @@
 import torch
 
-from restrike._lightning import pl
 from restrike.accelerators.accelerator import Accelerator
+from restrike.compat.lightning import pl
 
 
 class GPUAccelerator(Accelerator, pl.accelerators.CUDAAccelerator):

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from restrike._lightning import pl
+from restrike.compat.lightning import pl
 from restrike.data.dali import DALIPipeline
 from restrike.data.pipeline import Pipeline
 

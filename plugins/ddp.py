@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from restrike._lightning import pl, prepare_for_backward, rank_zero_warn
+from restrike.compat.lightning import pl, prepare_for_backward, rank_zero_warn
 from restrike.data.sources import random_state
 from restrike.plugins.training_type import TrainingTypePlugin
 
@@ -27,8 +27,8 @@ class DDPPlugin(TrainingTypePlugin, pl.strategies.DDPStrategy):
     steps_alone = False
 
     def setup_distributed(self) -> None:
-        # Lightning seeds again here. Undone, a script shuffles alike on any number of ranks.
-        with random_state.Undone():
+        # Lightning seeds again here. fork_rng, a script shuffles alike on any number of ranks.
+        with random_state.fork_rng():
             super().setup_distributed()
         self.host_group = dist.group.WORLD if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
 

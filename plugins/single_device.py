@@ -2,7 +2,7 @@ from typing import Any
 
 import torch
 
-from restrike._lightning import pl
+from restrike.compat.lightning import pl
 from restrike.plugins.training_type import TrainingTypePlugin
 
 

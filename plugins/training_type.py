@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from restrike._lightning import pl
+from restrike.compat.lightning import pl
 from restrike.plugins.pinning import pinned
 
 

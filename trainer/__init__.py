@@ -35,7 +35,7 @@ def __getattr__(name: str) -> Any:
     if name in _OWN_NAMES:
         return getattr(importlib.import_module(f"restrike.{_OWN_NAMES[name]}"), name)
     if name in __all__:
-        return getattr(importlib.import_module("restrike._lightning").pl, name)
+        return getattr(importlib.import_module("restrike.compat.lightning").pl, name)
     raise AttributeError(f"module 'restrike' has no attribute {name!r}")
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from restrike._facade.install import ddp_arguments, install_hardware
-from restrike._lightning import MisconfigurationException, pl
 from restrike.accelerators import Accelerator, CPUAccelerator, GPUAccelerator, IPUAccelerator
+from restrike.compat.install import ddp_arguments, install_hardware
+from restrike.compat.lightning import MisconfigurationException, pl
 from restrike.data import checks
 from restrike.plugins import DDPPlugin, GPUPlugin, IPUPlugin, SingleDevicePlugin
 

@@ -8,10 +8,10 @@ import jax
 import numpy as np
 import torch
 
-from restrike._facade.install import install_checkpoint_io, install_hardware
-from restrike._lightning import MisconfigurationException, pl
-from restrike._results import Results
 from restrike.accelerators import CPUAccelerator
+from restrike.compat.install import install_checkpoint_io, install_hardware
+from restrike.compat.lightning import MisconfigurationException, pl
+from restrike.compat.results import Results
 from restrike.plugins.jax import JaxPlugin, trees
 from restrike.plugins.jax.devices import devices_for
 from restrike.plugins.jax.steps import Report, rows_in

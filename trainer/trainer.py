@@ -7,13 +7,13 @@ from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
 
-from restrike._callbacks import expecting_files_beside
-from restrike._facade.install import install_checkpoint_io, install_facades
-from restrike._lightning import RunningStage, check_namespace, flags_from_environment, is_overridden, pl
-from restrike._signals import relaying_signals
 from restrike.checkpoints.background import check_can_save_in_background, wait_for_files
 from restrike.checkpoints.connector import CheckpointConnector
 from restrike.checkpoints.files import DurableCheckpointIO
+from restrike.compat.callbacks import expecting_files_beside
+from restrike.compat.install import install_checkpoint_io, install_facades
+from restrike.compat.lightning import RunningStage, check_namespace, flags_from_environment, is_overridden, pl
+from restrike.compat.signals import relaying_signals
 from restrike.data.datamodule import PipelineDataModule
 from restrike.hardware import adopt_hardware, resolve_flags
 from restrike.loops.evaluation import EvaluationLoop

@@ -72,7 +72,7 @@ class Stream:
         return Stream(self._idle)
 
     def next_of(self, iterator: Iterator[Any]) -> Any:
-        """Only inside `Undone`, which does the other half of the switch."""
+        """Only inside `fork_rng`, which does the other half of the switch."""
         _write(self._idle)
         try:
             return next(iterator)
@@ -86,8 +86,8 @@ class Stream:
     __enter__ = __exit__ = _trade
 
 
-class Undone:
-    """Whatever is drawn inside `with Undone():` is taken back afterwards."""
+class fork_rng:
+    """Whatever is drawn inside `with fork_rng():` is taken back afterwards."""
 
     def __enter__(self) -> None:
         self._before = _read()

@@ -98,7 +98,7 @@ def sharded(loader: Any, shard: Shard, *, training: bool) -> Any:
     slot = index_slot(loader)
     batches = getattr(loader, slot)
     order = Attributes(loader, order_only=True)
-    with random_state.Undone():
+    with random_state.fork_rng():
         seed, memory = shard.from_first_rank((random_state.draw_seed(None), order.capture()))
     order.restore(memory)
     return with_batches(loader, ShardedBatches(batches, shard, seed, training=training))

@@ -142,7 +142,7 @@ class StatefulSource(Source):
             self._reopen()
         assert self._iterator is not None and self._origin is not None
         if self._stream is None:
-            with random_state.Undone():
+            with random_state.fork_rng():
                 self._snapshot_if_needed()
             batch = next(self._iterator)
             self._stream = random_state.Stream.branched(self._origin, self._epoch)
@@ -150,7 +150,7 @@ class StatefulSource(Source):
         if self._is_torchdata_stream and self._loader.num_workers:  # none of the user's code runs here
             self._snapshot_if_needed()
             return next(self._iterator)
-        with random_state.Undone():
+        with random_state.fork_rng():
             self._snapshot_if_needed()
             return self._stream.next_of(self._iterator)
 
@@ -166,7 +166,7 @@ class StatefulSource(Source):
         with random_state.Stream(self._origin or random_state.capture()):
             self._iterator = self._open()
             if self._to_redo:
-                with self._stream or random_state.Undone():
+                with self._stream or random_state.fork_rng():
                     if next(self._iterator, _END) is _END and self._position == 1:  # that was the pass before
                         self._iterator = self._open()
                         next(self._iterator, None)
@@ -189,7 +189,7 @@ class StatefulSource(Source):
             self._snapshots.pop(position - 2, None)
 
     def _snapshot(self) -> _Snapshot:
-        with random_state.Undone():  # torchdata draws a seed if it has no iterator yet
+        with random_state.fork_rng():  # torchdata draws a seed if it has no iterator yet
             return freeze(self._holder.state_dict()), self._stream and self._stream.copy()
 
     def _is_inside_pass(self) -> bool:

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from restrike._lightning import MisconfigurationException
+from restrike.compat.lightning import MisconfigurationException
 
 
 class Changes:

@@ -11,7 +11,7 @@ import torch
 from lightning_utilities import apply_to_collection
 from torch.optim import Optimizer
 
-from restrike._lightning import pl, rank_zero_warn
+from restrike.compat.lightning import pl, rank_zero_warn
 from restrike.data.sources import ResumeWarning
 from restrike.plugins.ipu import options, refusals
 from restrike.plugins.ipu.changes import Changes

@@ -4,7 +4,7 @@ from typing import Any, Protocol
 
 from torch.optim import Optimizer
 
-from restrike._lightning import pl
+from restrike.compat.lightning import pl
 from restrike.plugins.ipu.steps import Step
 
 

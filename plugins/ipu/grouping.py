@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from typing import Any
 
-from restrike._lightning import MisconfigurationException, length_or_none, rank_zero_warn
+from restrike.compat.lightning import MisconfigurationException, length_or_none, rank_zero_warn
 from restrike.plugins.ipu.batches import joined_batches, row_counts
 
 

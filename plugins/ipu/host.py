@@ -10,7 +10,7 @@ import torch
 from lightning_utilities import apply_to_collection
 from torch.optim import Optimizer
 
-from restrike._lightning import pl
+from restrike.compat.lightning import pl
 from restrike.data.sources import ResumeWarning
 from restrike.plugins.ipu.layout import Layout
 from restrike.plugins.ipu.optimizers import NO_DEVICE_STATE

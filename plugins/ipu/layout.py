@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from restrike._lightning import MisconfigurationException
+from restrike.compat.lightning import MisconfigurationException
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader
 
-from restrike._lightning import MisconfigurationException, length_or_none, rank_zero_warn
+from restrike.compat.lightning import MisconfigurationException, length_or_none, rank_zero_warn
 from restrike.data import Pipeline, PipelineIterator
 from restrike.data.dali import DALIIterator, DALIPipeline
 from restrike.data.sources import has_state

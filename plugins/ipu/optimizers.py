@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from restrike._lightning import MisconfigurationException
+from restrike.compat.lightning import MisconfigurationException
 
 NO_DEVICE_STATE = {"ipu_state": None, "ipu_param": None}  # poptorch.optim loads no state without these keys
 

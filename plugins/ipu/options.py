@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from restrike._lightning import MisconfigurationException
+from restrike.compat.lightning import MisconfigurationException
 from restrike.plugins.ipu.layout import Layout
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from restrike._lightning import CombinedLoader, MisconfigurationException, pl, rank_zero_warn
+from restrike.compat.lightning import CombinedLoader, MisconfigurationException, pl, rank_zero_warn
 from restrike.data import checks
 from restrike.plugins.ipu import options, refusals
 from restrike.plugins.ipu.batches import cut, joined_outputs, row_counts

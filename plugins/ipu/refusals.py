@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from restrike._lightning import (
+from restrike.compat.lightning import (
     MisconfigurationException,
     is_overridden,
     is_param_in_hook_signature,

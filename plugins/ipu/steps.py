@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from restrike._lightning import MisconfigurationException, is_param_in_hook_signature, pl, results_of
+from restrike.compat.lightning import MisconfigurationException, is_param_in_hook_signature, pl, results_of
 
 
 @dataclass(frozen=True)

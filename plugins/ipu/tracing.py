@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torchmetrics import Metric, MetricCollection
 
-from restrike._lightning import pl, rank_zero_warn, results_of
+from restrike.compat.lightning import pl, rank_zero_warn, results_of
 from restrike.plugins.ipu.batches import is_plain, mapped
 from restrike.plugins.ipu.steps import Step
 

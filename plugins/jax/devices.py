@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 
-from restrike._lightning import MisconfigurationException, pl
+from restrike.compat.lightning import MisconfigurationException, pl
 
 
 def devices_for(accelerator: Any, devices: Any) -> list[Any]:

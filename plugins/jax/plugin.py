@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import optax
 
-from restrike._lightning import MisconfigurationException, pl
+from restrike.compat.lightning import MisconfigurationException, pl
 from restrike.data import PipelineIterator
 from restrike.data.dali import DALIIterator
 from restrike.data.jax import DataIterator

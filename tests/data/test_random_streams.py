@@ -70,9 +70,9 @@ def test_each_side_draws_what_it_would_alone(numpy_generator, turns):
         with stream:
             together[1].append(DRAWS[inside]())
         earlier = stream.copy()
-        with random_state.Undone():
+        with random_state.fork_rng():
             DRAWS[inside]()
-        with stream if is_saved else random_state.Undone():
+        with stream if is_saved else random_state.fork_rng():
             DRAWS[outside]()
         if is_saved:
             stream = random_state.Stream(earlier.state)

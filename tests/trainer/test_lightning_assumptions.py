@@ -9,8 +9,9 @@ import pytorch_lightning as pl
 from pytorch_lightning.demos.boring_classes import BoringModel
 from pytorch_lightning.loggers import CSVLogger
 
-from restrike import Trainer, _lightning
-from restrike._results import Results
+from restrike import Trainer
+from restrike.compat import lightning
+from restrike.compat.results import Results
 from support.runs import BARE, QUIET
 
 ROOT = Path(__file__).parents[2]
@@ -44,7 +45,7 @@ ROOT = Path(__file__).parents[2]
     ],
 )
 def test_signatures(name, parameters):
-    assert list(inspect.signature(getattr(_lightning, name)).parameters) == parameters
+    assert list(inspect.signature(getattr(lightning, name)).parameters) == parameters
 
 
 def test_attributes_that_the_facades_write_exist_in_lightning(tmp_path):
@@ -72,11 +73,11 @@ def test_attributes_that_the_facades_write_exist_in_lightning(tmp_path):
 def test_methods_that_we_override_exist_in_lightning():
     overridden = {
         pl.Trainer: ["_run", "_results", "_run_sanity_check"],
-        _lightning.StockEpochLoop: ["_should_accumulate"],
-        _lightning.StockLoggerConnector: ["should_update_logs"],
-        _lightning.StockCheckpointConnector: ["dump_checkpoint", "restore", "resume_start"],
-        _lightning.StockSignalConnector: ["register_signal_handlers"],
-        _lightning.CSVWriter: ["_check_log_dir_exists"],
+        lightning.StockEpochLoop: ["_should_accumulate"],
+        lightning.StockLoggerConnector: ["should_update_logs"],
+        lightning.StockCheckpointConnector: ["dump_checkpoint", "restore", "resume_start"],
+        lightning.StockSignalConnector: ["register_signal_handlers"],
+        lightning.CSVWriter: ["_check_log_dir_exists"],
         pl.strategies.DDPStrategy: ["_setup_model", "setup_distributed"],
     }
     assert [name for owner, names in overridden.items() for name in names if not hasattr(owner, name)] == []
@@ -104,7 +105,7 @@ def imports_of(path):
     [("plugins", ["plugins", "accelerators", "data"]), ("accelerators", ["accelerators"]), ("data", ["data"])],
 )
 def test_each_folder_imports_only_those_below_it(folder, allowed):
-    prefixes = tuple(f"restrike.{name}" for name in [*allowed, "_lightning"])
+    prefixes = tuple(f"restrike.{name}" for name in [*allowed, "compat"])
     names = {name for path in (ROOT / folder).rglob("*.py") for name in imports_of(path)}
     assert [name for name in names if name.startswith("restrike") and not name.startswith(prefixes)] == []
 
@@ -116,4 +117,4 @@ def test_only_the_leaf_imports_lightning():
     roots = ("pytorch_lightning", "lightning", "lightning_fabric")
     importers = {path for path in sources for name in imports_of(path) if name.split(".")[0] in roots}
     # The package's own __init__ does so only for type checkers.
-    assert importers == {ROOT / "trainer/_lightning.py", ROOT / "trainer/__init__.py"}
+    assert importers == {ROOT / "trainer/compat/lightning.py", ROOT / "trainer/__init__.py"}

@@ -10,10 +10,10 @@ from typing import Any
 import fsspec
 import torch
 
-from restrike._callbacks import foreseeing_files, saver_needs_file_at_once
-from restrike._lightning import is_overridden, pl
-from restrike._loggers import uploads_checkpoints
 from restrike.checkpoints.snapshot import Snapshot, Snapshots, is_plain
+from restrike.compat.callbacks import foreseeing_files, saver_needs_file_at_once
+from restrike.compat.lightning import is_overridden, pl
+from restrike.compat.loggers import uploads_checkpoints
 
 
 class BackgroundCheckpointIO(pl.plugins.CheckpointIO):

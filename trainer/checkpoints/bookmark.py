@@ -3,14 +3,14 @@
 import copy
 from typing import TYPE_CHECKING, Any
 
-from restrike._callbacks import callbacks_of, has_fired
-from restrike._lightning import pl
 from restrike.checkpoints import module_state
 from restrike.checkpoints.epoch_outputs import capture_epoch_outputs
 from restrike.checkpoints.metrics import capture_metrics
-from restrike.checkpoints.randomness import capture_randomness
+from restrike.compat.callbacks import callbacks_of, has_fired
+from restrike.compat.lightning import pl
 from restrike.loops.loaders import Loaders
 from restrike.loops.stages import Stage
+from restrike.state.randomness import capture_randomness
 
 if TYPE_CHECKING:
     from restrike.loops.fit import FitLoop
@@ -126,4 +126,4 @@ class Bookmark:
 
 
 def _loaders_state(loaders: Loaders | None, held_back: int = 0) -> dict[str, Any] | None:
-    return None if loaders is None else {"request": loaders.request, "feed": loaders.feed.state_dict(held_back)}
+    return None if loaders is None else {"request": loaders.request, "feed": loaders.fetcher.state_dict(held_back)}

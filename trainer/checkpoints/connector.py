@@ -9,19 +9,20 @@ import warnings
 from functools import partial
 from typing import Any
 
-from restrike import ranks
-from restrike._callbacks import found_batch_sizes, model_checkpoint_memory, monitor_states, set_finders_aside
-from restrike._facade.access import signals_of
-from restrike._lightning import StockCheckpointConnector, TrainerFn, WarningCache, pl, rank_zero_info
-from restrike.checkpoints import discovery, plain
+from restrike.checkpoints import discovery
 from restrike.checkpoints.background import wait_for_files
 from restrike.checkpoints.discovery import KEY
 from restrike.checkpoints.redistribution import redistributed
 from restrike.checkpoints.resumption import Resumption
 from restrike.checkpoints.safety import unsafe_objects
+from restrike.compat import ranks
+from restrike.compat.access import signals_of
+from restrike.compat.callbacks import found_batch_sizes, model_checkpoint_memory, monitor_states, set_finders_aside
+from restrike.compat.lightning import StockCheckpointConnector, TrainerFn, WarningCache, pl, rank_zero_info
 from restrike.data.sources import ResumeError, ResumeWarning
 from restrike.loops.fit import FitLoop
 from restrike.plugins import TrainingTypePlugin
+from restrike.state import encoding
 
 FORMAT = 1
 AUTO = "auto"
@@ -168,7 +169,7 @@ class CheckpointConnector(StockCheckpointConnector):
             "run": self._run,
             "progress": loop.bookmark.progress(),
             "logs": [{key: one[key] for key in ("kind", "version")} for one in state["point"]["history"]],
-            "ranks": ranks.gather(trainer, plain.encode(state)),
+            "ranks": ranks.gather(trainer, encoding.encode(state)),
         }
 
     def _for_this_rank(self, ours: dict[str, Any], path: str) -> dict[str, Any] | None:
@@ -179,8 +180,8 @@ class CheckpointConnector(StockCheckpointConnector):
             )
         self._run, saved = ours["run"], ours["ranks"]
         if len(saved) == self.trainer.world_size:
-            return plain.decode(saved[self.trainer.global_rank])
-        return redistributed(plain.decode(saved), self.trainer) if saved else None
+            return encoding.decode(saved[self.trainer.global_rank])
+        return redistributed(encoding.decode(saved), self.trainer) if saved else None
 
 
 def _compiler_gave_up() -> bool:

@@ -12,11 +12,12 @@ from typing import Any
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from restrike._callbacks import ModelCheckpoint, callbacks_of
-from restrike._lightning import pl
-from restrike._loggers import may_have_earlier_versions
-from restrike.checkpoints.files import UNFINISHED, DamagedCheckpointError, check_intact, read_outline
+from restrike.checkpoints.files import DamagedCheckpointError, check_intact, read_outline
+from restrike.compat.callbacks import ModelCheckpoint, callbacks_of
+from restrike.compat.lightning import pl
+from restrike.compat.loggers import may_have_earlier_versions
 from restrike.data.sources import ResumeWarning
+from restrike.durable import UNFINISHED
 
 KEY = "restrike"
 

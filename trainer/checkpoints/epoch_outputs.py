@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from lightning_utilities import apply_to_collection
 
-from restrike._lightning import move_data_to_device, pl
-from restrike.checkpoints.plain import is_plain
+from restrike.compat.lightning import move_data_to_device, pl
+from restrike.state.encoding import is_plain
 
 _HOOKS = ("on_train_epoch_start", "on_train_epoch_end", "on_validation_epoch_end")
 

@@ -1,22 +1,19 @@
 """Checkpoint files that are whole or absent, and that are checked before they are trusted."""
 
 import contextlib
-import os
 import pickle
-import uuid
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import IO, Any
 
 import fsspec
 import torch
-from fsspec.implementations.local import LocalFileSystem
 
-from restrike._lightning import pl
 from restrike.checkpoints.safety import load_without_code
+from restrike.compat.lightning import pl
 from restrike.data.sources import ResumeError
+from restrike.durable import write_durably
 
-UNFINISHED = ".restrike-unfinished"  # the ending of a file that is being written
 _NO_ARCHIVE = "it is not the zip archive that torch writes"
 _FOLDER_FLAG = 0x10  # among a zip entry's MS-DOS attributes
 
@@ -55,34 +52,6 @@ class DurableCheckpointIO(pl.plugins.TorchCheckpointIO):
                 if is_archive:
                     raise
                 raise _damaged(path, error) from error
-
-
-def write_durably(path: str, write: Callable[[IO[bytes]], Any]) -> None:
-    """Write beside `path`, flush to the disk, and rename. Whatever fails, what was at `path` stays whole."""
-    filesystem, target = fsspec.core.url_to_fs(path)
-    folder, name = target.rsplit("/", 1)
-    local = isinstance(filesystem, LocalFileSystem)
-    unfinished = f"{folder}/.{name[:100]}.{uuid.uuid4().hex[:8]}{UNFINISHED}"
-    try:
-        filesystem.makedirs(folder or "/", exist_ok=True)
-        with open(unfinished, "wb") if local else filesystem.open(unfinished, "wb") as file:
-            write(file)
-            if local:
-                file.flush()
-                os.fsync(file.fileno())
-        if local:
-            os.replace(unfinished, target)
-            _flush_folder(folder or "/")
-        else:
-            filesystem.mv(unfinished, target)
-    except BaseException as error:
-        with contextlib.suppress(OSError):
-            filesystem.rm_file(unfinished)
-        cause = error if isinstance(error, OSError) else error.__context__  # torch hides it behind a RuntimeError
-        if not isinstance(error, Exception) or not isinstance(cause, OSError):
-            raise
-        advice = "Any earlier file there is unchanged. Free some space, or choose a folder that can be written."
-        raise OSError(cause.errno, f"Could not write {path}: {cause.strerror or cause}. {advice}") from error
 
 
 def check_intact(path: str) -> None:
@@ -154,13 +123,3 @@ def _damaged(path: Any, reason: object) -> DamagedCheckpointError:
     return DamagedCheckpointError(
         f'{path} is damaged, or is no checkpoint ({detail}). Use another file; ckpt_path="auto" finds an intact one.'
     )
-
-
-def _flush_folder(folder: str) -> None:
-    """Make the rename durable, before any older checkpoint is deleted. Not every system can."""
-    with contextlib.suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

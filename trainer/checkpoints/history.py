@@ -6,10 +6,10 @@ from typing import Any
 
 import fsspec
 
-from restrike import _loggers
-from restrike._lightning import pl
-from restrike._loggers import CSVLogger, TensorBoardLogger
-from restrike.checkpoints.files import write_durably
+from restrike.compat import loggers
+from restrike.compat.lightning import pl
+from restrike.compat.loggers import CSVLogger, TensorBoardLogger
+from restrike.durable import write_durably
 
 _CSV = "metrics.csv"
 _EVENTS = "tfevents"  # TensorBoard reads every file with this in its name
@@ -26,7 +26,7 @@ class History:
     def position(self) -> list[dict[str, Any]]:
         positions = []
         for logger in self._loggers():
-            _loggers.flush(logger)
+            loggers.flush(logger)
             folder = _folder(logger)
             sizes = self._csv_lines(folder) if isinstance(logger, CSVLogger) else _event_sizes(folder)
             positions.append({"kind": _kind(logger), "version": logger.version, "folder": folder, "sizes": sizes})
@@ -37,12 +37,12 @@ class History:
         for logger, position in self._pairs(saved):
             filesystem, root = fsspec.core.url_to_fs(logger.root_dir)
             if position is not None and filesystem.isdir(f"{root}/version_{position['version']}"):
-                _loggers.continue_version(logger, position["version"])
+                loggers.continue_version(logger, position["version"])
 
     def protect(self) -> None:
         """Before the loggers open their files."""
         for logger in self._loggers():
-            _loggers.keep_history(logger)
+            loggers.keep_history(logger)
             self._earlier_events[_folder(logger)] = list(_event_sizes(_folder(logger)))
 
     def rewind(self, saved: list[dict[str, Any]]) -> None:
@@ -51,7 +51,7 @@ class History:
         for logger, position in self._pairs(saved):
             if position is None:
                 continue
-            _loggers.flush(logger)
+            loggers.flush(logger)
             folder, sizes = _folder(logger), position["sizes"]
             present = [_CSV] if isinstance(logger, CSVLogger) else self._earlier_events.get(folder, [])
             for name in dict.fromkeys([*present, *sizes]):
@@ -60,11 +60,11 @@ class History:
                 source = mine if folder == position["folder"] else _read(f"{position['folder']}/{name}") or mine
                 _replace(folder, name, mine, _head(source, name, sizes.get(name, 0)))
             if isinstance(logger, CSVLogger):
-                _loggers.read_columns(logger.experiment)
+                loggers.read_columns(logger.experiment)
 
     def _loggers(self) -> list[Any]:
-        loggers = self._trainer.loggers if self._trainer.is_global_zero else []
-        return [logger for logger in loggers if isinstance(logger, CSVLogger | TensorBoardLogger)]
+        present = self._trainer.loggers if self._trainer.is_global_zero else []
+        return [logger for logger in present if isinstance(logger, CSVLogger | TensorBoardLogger)]
 
     def _pairs(self, saved: list[dict[str, Any]]) -> list[tuple[Any, dict[str, Any] | None]]:
         by_kind = {kind: iter([one for one in saved if one["kind"] == kind]) for kind in ("csv", "tensorboard")}

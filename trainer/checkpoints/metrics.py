@@ -10,8 +10,8 @@ from lightning_utilities import apply_to_collection
 from torchmetrics import Metric, MetricCollection
 from torchmetrics.utilities.data import dim_zero_cat
 
-from restrike._callbacks import callbacks_of
-from restrike._lightning import move_data_to_device, pl
+from restrike.compat.callbacks import callbacks_of
+from restrike.compat.lightning import move_data_to_device, pl
 from restrike.data.sources import ResumeWarning
 
 _COUNTERS = ("_update_count", "_num_vals_seen")  # the second is the Running wrapper's

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from restrike._facade.fit import FitFacade
-from restrike._lightning import is_overridden, pl
+from restrike.compat.fit_loop import FitFacade
+from restrike.compat.lightning import is_overridden, pl
 from restrike.loops.steps import StepSignature
 
 _CLEARING_HOOKS = ("optimizer_step", "optimizer_zero_grad")

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from restrike._lightning import pl
 from restrike.checkpoints.metrics import merge_metrics
+from restrike.compat.lightning import pl
 from restrike.data.sources import random_state
 
 

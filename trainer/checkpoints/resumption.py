@@ -4,7 +4,11 @@ import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from restrike._callbacks import (
+from restrike.checkpoints import module_state
+from restrike.checkpoints.epoch_outputs import restore_epoch_outputs
+from restrike.checkpoints.metrics import restore_metrics, unknown_metrics
+from restrike.checkpoints.revisions import was_read_otherwise
+from restrike.compat.callbacks import (
     FINDERS,
     ModelCheckpoint,
     callbacks_of,
@@ -12,16 +16,12 @@ from restrike._callbacks import (
     position_bar,
     recall_model_checkpoint_memory,
 )
-from restrike._lightning import WEIGHT_AVERAGING, pl, rank_zero_info
-from restrike.checkpoints import module_state
-from restrike.checkpoints.epoch_outputs import restore_epoch_outputs
-from restrike.checkpoints.metrics import restore_metrics, unknown_metrics
-from restrike.checkpoints.randomness import restore_randomness
-from restrike.checkpoints.revisions import was_read_otherwise
+from restrike.compat.lightning import WEIGHT_AVERAGING, pl, rank_zero_info
 from restrike.data.sources import ResumeError, ResumeWarning
 from restrike.loops.hooks import Event, is_override, only_displays
 from restrike.loops.stages import Stage
 from restrike.plugins import DDPPlugin, TrainingTypePlugin
+from restrike.state.randomness import restore_randomness
 
 if TYPE_CHECKING:
     from restrike.loops.fit import FitLoop
@@ -146,8 +146,8 @@ class Resumption:
         )
         loop.set_up_validation_for_the_bar()
         if self._call_start_hooks(loop):
-            loop.feed.start(loop.trainer.current_epoch)
-            loop.feed.count_from(loop.facade.batch_idx + 1)
+            loop.fetcher.start(loop.trainer.current_epoch)
+            loop.fetcher.count_from(loop.facade.batch_idx + 1)
             loop.facade.logs.return_to_training()
             position_bar(loop.trainer, loop.facade.batch_idx + 1)
 
@@ -224,30 +224,30 @@ class Resumption:
     def _restore_data(self, loop: "FitLoop") -> None:
         point, facade = self._point, loop.facade
         if not self._resume_data:
-            loop.feed.done = True
+            loop.fetcher.done = True
             return
         if point["train"] is not None:
             finished, fetched = not self._has_data_left(), point["train"]["feed"]["fetched"]
             finished |= loop.stage is Stage.EPOCH_START
             try:
-                loop.feed.load_state_dict(point["train"]["feed"], finished=finished)
+                loop.fetcher.load_state_dict(point["train"]["feed"], finished=finished)
             except ResumeError as error:
                 # Loaders that are about to be replaced may well have been replaced already.
                 if not (finished and loop.trainer.reload_dataloaders_every_n_epochs):  # type: ignore[attr-defined]
                     cure = "" if "resume_data" in str(error) else f" {_CURE}"
                     raise ResumeError(f"Cannot resume from {self._path}. {_capitalised(str(error))}{cure}") from None
-                loop.feed.done = True
-            if was_read_otherwise(point["train"]["feed"], has_length=loop.feed.length is not None):
+                loop.fetcher.done = True
+            if was_read_otherwise(point["train"]["feed"], has_length=loop.fetcher.length is not None):
                 _warn(
                     f"{self._path} was saved by Restrike 0.1.0, which read these loaders in another way. If they draw "
                     "random numbers, the run may not go on bit for bit. For that, finish it with 0.1.0."
                 )
-            if not finished and loop.feed.fetched != fetched:
-                facade.renumber_batches(loop.feed.fetched - fetched)
+            if not finished and loop.fetcher.fetched != fetched:
+                facade.renumber_batches(loop.fetcher.fetched - fetched)
                 facade.carries_gradients = bool(self._saved and self._saved["gradients"])
         if point["val"] is not None and loop.validation.loaders is not None:
             try:
-                loop.validation.loaders.feed.load_state_dict(point["val"]["feed"], finished=True)
+                loop.validation.loaders.fetcher.load_state_dict(point["val"]["feed"], finished=True)
             except ResumeError as error:
                 _warn(f"Validation will differ from the saved run's. {error}")
 

@@ -27,7 +27,7 @@ def folder_pipeline(root: str, annotations: str | None, *, masks: bool) -> Pipel
 
 def from_config(flags: Sequence[str], split: str, epoch: int, number: int) -> ImageBatch:
     with importable_user_code(flags):
-        from restrike._lightning import is_overridden
+        from restrike.compat.lightning import is_overridden
 
         data = _data_module(flags)
         data.prepare_data()
@@ -81,8 +81,8 @@ def _data_module(flags: Sequence[str]) -> Any:
     """Builds the config's `data` and nothing else, so that no model is made and no hardware is asked for."""
     import jsonargparse
 
-    from restrike._lightning import pl
     from restrike.cli import parsing
+    from restrike.compat.lightning import pl
     from restrike.data import PipelineDataModule  # noqa: F401 (a config may name an imported class without its module)
 
     with parsing.reading_config():

@@ -8,11 +8,11 @@ from typing import Any
 import fsspec
 import torch
 
-from restrike._lightning import LightningCLI, pl, rank_zero_info, rank_zero_warn
-from restrike.checkpoints.files import write_durably
 from restrike.cli import parsing
 from restrike.cli.errors import InputError
+from restrike.compat.lightning import LightningCLI, pl, rank_zero_info, rank_zero_warn
 from restrike.data import PipelineDataModule  # noqa: F401 (a config may name an imported class without its module)
+from restrike.durable import write_durably
 from restrike.trainer import Trainer
 
 _Plugin = (

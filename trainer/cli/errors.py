@@ -19,7 +19,7 @@ class InputError(ValueError):
 def is_refusal(error: BaseException) -> bool:
     if isinstance(error, InputError):
         return True
-    lightning = sys.modules.get("restrike._lightning")
+    lightning = sys.modules.get("restrike.compat.lightning")
     kinds = (*_REFUSALS, lightning.MisconfigurationException) if lightning else _REFUSALS
     return isinstance(error, kinds) and not _passed_through_users_code(error)
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import jsonargparse
 
-from restrike._lightning import NAMESPACE, OTHER_NAMESPACE
 from restrike.cli.errors import InputError, is_refusal
+from restrike.compat.lightning import NAMESPACE, OTHER_NAMESPACE
 
 _KEY = re.compile(r'Parser key "(.+?)":\s*')
 _CLASS = re.compile(r"Problem with given class_path '.+':$")

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from restrike import Callback, LightningModule, Trainer, seed_everything
-from restrike._lightning import NAMESPACE, pl
+from restrike.compat.lightning import NAMESPACE, pl
 from restrike.data import Pipeline, PipelineDataModule, ops, readers
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
-from restrike._lightning import RICH_BAR_GOES_BY_TIME, pl
+from restrike.compat.lightning import RICH_BAR_GOES_BY_TIME, pl
 from restrike.loops.hooks import Event, Listener
 
 SECONDS_BETWEEN_REDRAWS = 0.1

@@ -2,8 +2,8 @@
 
 from time import perf_counter
 
-from restrike._lightning import PossibleUserWarning, rank_zero_warn
-from restrike.loops.feed import Feed
+from restrike.compat.lightning import PossibleUserWarning, rank_zero_warn
+from restrike.loops.fetcher import BatchFetcher
 
 _HIGH_SHARE = 0.3
 _LEAST_SECONDS = 1.0  # of waiting; less is not worth anybody's time, and may be no more than the workers' start
@@ -12,9 +12,9 @@ _LEAST_SECONDS = 1.0  # of waiting; less is not worth anybody's time, and may be
 class DataWait:
     """Counts from the start of an epoch's batches, or from the resume, and leaves validation out."""
 
-    def __init__(self, feed: Feed) -> None:
-        self._feed = feed
-        self._waited_before = feed.seconds_fetching
+    def __init__(self, fetcher: BatchFetcher) -> None:
+        self._fetcher = fetcher
+        self._waited_before = fetcher.seconds_fetching
         self._seconds = 0.0
         self._since: float | None = perf_counter()
 
@@ -37,7 +37,7 @@ class DataWait:
             )
 
     def _waited(self) -> float:
-        return self._feed.seconds_fetching - self._waited_before
+        return self._fetcher.seconds_fetching - self._waited_before
 
     def _elapsed(self) -> float:
         return self._seconds if self._since is None else self._seconds + perf_counter() - self._since

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from restrike._lightning import pl
+from restrike.compat.lightning import pl
 from restrike.loops.hooks import Event, Listener, is_profiled
 
 _LAYERS: dict[type, tuple[str, ...]] = {

@@ -4,18 +4,18 @@ from collections import ChainMap
 from functools import partial
 from typing import Any
 
-from restrike import ranks
-from restrike._callbacks import callbacks_of
-from restrike._facade.access import mode_of
-from restrike._facade.evaluation import EvaluationFacade
-from restrike._lightning import (
+from restrike.checkpoints.metrics import describe_collected, match_collected
+from restrike.compat import ranks
+from restrike.compat.access import mode_of
+from restrike.compat.callbacks import callbacks_of
+from restrike.compat.evaluation_loop import EvaluationFacade
+from restrike.compat.lightning import (
     WEIGHT_AVERAGING,
     ModuleModes,
     TrainerFn,
     is_overridden,
     verify_dataloader_idx,
 )
-from restrike.checkpoints.metrics import describe_collected, match_collected
 from restrike.loops.hooks import Event, only_displays
 from restrike.loops.loaders import Loaders, set_up_loaders
 from restrike.loops.preemption import agree_and_stop_if_signalled
@@ -61,8 +61,8 @@ class EvaluationLoop:
         self._outputs = []
         if self.facade.trainer_fn == TrainerFn.FITTING:
             self.facade.announce_epoch_to_samplers()
-        self.loaders.feed.limit_to(self.facade.max_batches)
-        self.loaders.feed.start(self.trainer.current_epoch)
+        self.loaders.fetcher.limit_to(self.facade.max_batches)
+        self.loaders.fetcher.start(self.trainer.current_epoch)
 
     def closing_state(self) -> dict[str, Any] | None:
         """What is left of this pass once its batches are done. Before that None: a partial pass is run again."""
@@ -72,7 +72,7 @@ class EvaluationLoop:
 
     def close(self) -> None:
         if self.loaders is not None:
-            self.loaders.feed.close()
+            self.loaders.fetcher.close()
 
     def _run(self, closing: dict[str, Any] | None) -> Outputs:
         trainer, word = self.trainer, self._word
@@ -104,13 +104,19 @@ class EvaluationLoop:
 
     def _run_batches(self) -> None:
         assert self.loaders is not None
-        trainer, facade, logs, word, feed = self.trainer, self.facade, self.facade.logs, self._word, self.loaders.feed
+        trainer, facade, logs, word, fetcher = (
+            self.trainer,
+            self.facade,
+            self.facade.logs,
+            self._word,
+            self.loaders.fetcher,
+        )
         signature = StepSignature(trainer.lightning_module, f"{word}_step")
         events = BatchEvents(trainer, word)
         step = Event(trainer, f"{word}_step", "strategy")
         width = 3 if self._numbers_its_loaders() else 2  # whether hooks get `dataloader_idx`
         previous_loader = 0
-        while not feed.done and (item := feed.latest if signature.takes_iterator else next(feed, None)):
+        while not fetcher.done and (item := fetcher.latest if signature.takes_iterator else next(fetcher, None)):
             events.refresh()
             if item[2] != previous_loader:
                 events.bar.catch_up()
@@ -118,20 +124,20 @@ class EvaluationLoop:
                 previous_loader = item[2]
             if not signature.takes_iterator:
                 item = (events.transfer(item[0], item[2]), *item[1:])
-            facade.mark_last_batch(feed.done)
+            facade.mark_last_batch(fetcher.done)
             facade.batch_ready()
             logs.on_batch_start(item[0], item[2] if width == 3 else None)
             in_step = self.loaders.all_ranks_have(*item[1:])
             if trainer.world_size > 1:
-                logs.weigh_step(feed.share(), alone=not in_step)
-                trainer.strategy.steps_alone = not in_step and feed.length is not None  # type: ignore[attr-defined]
+                logs.weigh_step(fetcher.share(), alone=not in_step)
+                trainer.strategy.steps_alone = not in_step and fetcher.length is not None  # type: ignore[attr-defined]
             try:
                 events.start(*item[:width])
                 facade.batch_started()
-                output = step(*signature.arguments(feed, item[:width]))
+                output = step(*signature.arguments(fetcher, item[:width]))
                 facade.batch_processed()
                 if signature.takes_iterator:
-                    item = feed.latest
+                    item = fetcher.latest
                 events.end(output, *item[:width])
             except StopIteration:  # from `next(dataloader_iter)`, or a step's or a hook's way to end the pass
                 break
@@ -143,7 +149,7 @@ class EvaluationLoop:
                 agree_and_stop_if_signalled(trainer)
         events.bar.catch_up()
         self._close_loaders(range(previous_loader, len(self.loaders.limits) if width == 3 else 1))
-        feed.end_pass()
+        fetcher.end_pass()
         logs.leave_last_loader()
 
     def _close_loaders(self, loaders: range) -> None:

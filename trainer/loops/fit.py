@@ -6,24 +6,24 @@ from typing import Any
 
 import torch
 
-from restrike._callbacks import ModelCheckpoint, position_bar
-from restrike._facade.access import mode_of, signals_of
-from restrike._facade.fit import FitFacade
-from restrike._lightning import (
+from restrike.checkpoints.background import BackgroundCheckpointIO, saving_in_background
+from restrike.checkpoints.bookmark import Bookmark
+from restrike.checkpoints.history import History
+from restrike.checkpoints.metrics import capture_metrics, restore_metrics
+from restrike.checkpoints.resumption import Resumption
+from restrike.compat.access import mode_of, signals_of
+from restrike.compat.callbacks import ModelCheckpoint, position_bar
+from restrike.compat.fit_loop import FitFacade
+from restrike.compat.lightning import (
     PossibleUserWarning,
     WarningCache,
     is_overridden,
     rank_zero_info,
     rank_zero_warn,
 )
-from restrike.checkpoints.background import BackgroundCheckpointIO, saving_in_background
-from restrike.checkpoints.bookmark import Bookmark
-from restrike.checkpoints.history import History
-from restrike.checkpoints.metrics import capture_metrics, restore_metrics
-from restrike.checkpoints.resumption import Resumption
 from restrike.loops.data_wait import DataWait
 from restrike.loops.evaluation import EvaluationLoop
-from restrike.loops.feed import Feed
+from restrike.loops.fetcher import BatchFetcher
 from restrike.loops.hooks import Event, ListenerWatch, profile
 from restrike.loops.loaders import Loaders, set_up_loaders
 from restrike.loops.optimization import taken_over_by
@@ -60,9 +60,9 @@ class FitLoop:
         return {**vars(self), **idle, "_batch_end_arguments": (None, None, 0)}
 
     @property
-    def feed(self) -> Feed:
+    def fetcher(self) -> BatchFetcher:
         assert self.loaders is not None
-        return self.loaders.feed
+        return self.loaders.fetcher
 
     def run(self) -> None:
         # The Tuner may call this from a hook of a run that is under way.
@@ -84,7 +84,7 @@ class FitLoop:
         self.close()
         saved = self.resumption.saved_loaders("train") if self.resumption else None
         self.loaders = set_up_loaders(facade, facade.stage, facade.trainer_fn, saved)
-        facade.max_batches = self.feed.total
+        facade.max_batches = self.fetcher.total
         if facade.max_batches == 0:
             return
         facade.note_reload(self.loaders.request["epoch"])
@@ -119,7 +119,7 @@ class FitLoop:
     def close(self) -> None:
         self._batch_end_arguments, self.facade.logs.data_wait = (None, None, 0), None
         if self.loaders is not None:
-            self.feed.close()
+            self.fetcher.close()
 
     def _run(self) -> None:
         trainer, resumption = self.trainer, self.resumption
@@ -180,12 +180,12 @@ class FitLoop:
             if taken_over_by(self.trainer):
                 position_bar(self.trainer, 0)  # the bar would take each step that is left for a batch
             self.facade.epoch_started()
-            self.feed.start(self.trainer.current_epoch)
+            self.fetcher.start(self.trainer.current_epoch)
             self.stage = Stage.BATCH
         hooks, watch = TrainingHooks(self.facade, self._warnings), ListenerWatch(self.trainer)
         hooks.signature.warn_if_experimental()
-        self.feed.looks_ahead = not hooks.signature.takes_iterator
-        wait = DataWait(self.feed)
+        self.fetcher.looks_ahead = not hooks.signature.takes_iterator
+        wait = DataWait(self.fetcher)
         self.facade.logs.data_wait = wait.share
         with profile(self.trainer, "run_training_epoch"):
             while self.stage is not Stage.EPOCH_END:
@@ -211,27 +211,32 @@ class FitLoop:
         self._end_epoch(hooks)
 
     def _train_batch(self, hooks: TrainingHooks) -> None:
-        trainer, facade, feed, takes_iterator = self.trainer, self.facade, self.feed, hooks.signature.takes_iterator
-        if facade.data_is_used_up or feed.done:
+        trainer, facade, fetcher, takes_iterator = (
+            self.trainer,
+            self.facade,
+            self.fetcher,
+            hooks.signature.takes_iterator,
+        )
+        if facade.data_is_used_up or fetcher.done:
             return self._leave_batches(hooks)
         if self._out_of_steps() or self._told_to_stop():
             self.bookmark.note_cut()
             return self._leave_batches(hooks)
-        item = feed.latest if takes_iterator else next(feed, None)
+        item = fetcher.latest if takes_iterator else next(fetcher, None)
         if item is None:
-            if feed.fetched == 0 and facade.max_epochs == -1:
+            if fetcher.fetched == 0 and facade.max_epochs == -1:
                 rank_zero_warn(
                     "The training data gave no batch in this epoch. With no `max_epochs`, training stops here."
                 )
                 trainer.should_stop = True
             return self._leave_batches(hooks)
         self.step_before_batch, self.bookmark.cut = trainer.global_step, None
-        facade.mark_last_batch(feed.done)
+        facade.mark_last_batch(fetcher.done)
         batch, batch_idx = item[:2] if takes_iterator else (hooks.transfer(item[0], 0), facade.batch_idx + 1)
         facade.batch_ready()
         facade.logs.start_training_batch(batch)
         if hooks.has_other_ranks:
-            self._weigh_step(feed.share())
+            self._weigh_step(fetcher.share())
         outputs, skip_rest_of_epoch = None, False
         if batch is None and not takes_iterator:
             self._warnings.warn("train_dataloader yielded None. If this was on purpose, ignore this warning...")
@@ -240,7 +245,7 @@ class FitLoop:
             facade.mark_last_batch(True)
         else:
             facade.batch_started()
-            outputs = hooks.optimize(hooks.signature.arguments(feed, (batch, batch_idx)), batch_idx)
+            outputs = hooks.optimize(hooks.signature.arguments(fetcher, (batch, batch_idx)), batch_idx)
         facade.carries_gradients = False
         facade.batch_processed()
         hooks.schedulers.after_batch(plateau=False)
@@ -249,8 +254,8 @@ class FitLoop:
         if skip_rest_of_epoch:
             return self._leave_batches(hooks)
         if takes_iterator:
-            batch, batch_idx, _ = feed.latest
-            facade.mark_last_batch(feed.done)
+            batch, batch_idx, _ = fetcher.latest
+            facade.mark_last_batch(fetcher.done)
         self._batch_end_arguments = (outputs, batch, batch_idx)
         self.stage, self.step_before_batch = Stage.BATCH_END, None
 
@@ -317,7 +322,7 @@ class FitLoop:
 
     def _leave_batches(self, hooks: TrainingHooks) -> None:
         hooks.bar.catch_up()
-        self.feed.end_pass()
+        self.fetcher.end_pass()
         self._weigh_step(1.0)
         self.facade.logs.epoch_end_reached()
         self.facade.epoch_processed()

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
-from restrike._callbacks import STOCK_BARS, callbacks_of
-from restrike._facade.access import HOOK_NAME_ATTRIBUTE
-from restrike._lightning import pl
+from restrike.compat.access import HOOK_NAME_ATTRIBUTE
+from restrike.compat.callbacks import STOCK_BARS, callbacks_of
+from restrike.compat.lightning import pl
 
 Audience = Literal["callbacks", "plain callbacks", "monitors", "all but savers", "savers", "module", "strategy"]
 

@@ -8,18 +8,18 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from restrike import _lightning, ranks
-from restrike._facade.access import assembler_of, awaited_signals, give_length, mode_of
-from restrike._facade.loop import LoopFacade
-from restrike._lightning import CombinedLoader, RunningStage, TrainerFn, pl
-from restrike.checkpoints.randomness import as_random_as, capture_randomness
+from restrike.compat import lightning, ranks
+from restrike.compat.access import assembler_of, awaited_signals, give_length, mode_of
+from restrike.compat.lightning import CombinedLoader, RunningStage, TrainerFn, pl
+from restrike.compat.loop import LoopFacade
 from restrike.data import Pipeline, PipelineIterator
 from restrike.data.dali import DALIIterator
 from restrike.data.sources import EvaluationSource, Source, training_source
 from restrike.data.sources.shield import Shield
-from restrike.loops.feed import Feed
+from restrike.loops.fetcher import BatchFetcher
 from restrike.loops.hooks import is_profiled, profile
 from restrike.loops.reshaping import is_absent, reshaped
+from restrike.state.randomness import as_random_as, capture_randomness
 
 # As Lightning's profilers name them.
 _FETCH_ACTIONS = {
@@ -32,7 +32,7 @@ _FETCH_ACTIONS = {
 
 @dataclass(frozen=True, kw_only=True)
 class Loaders:
-    feed: Feed
+    fetcher: BatchFetcher
     limits: list[int | float]  # the same on every rank
     common: list[int | float]  # how many batches of each loader every rank is sure to have
     request: dict[str, Any]  # the epoch and random state in which the user's `*_dataloader()` ran
@@ -57,14 +57,14 @@ def _set_up(
     facade: LoopFacade, stage: RunningStage, trainer_fn: TrainerFn, request: dict[str, Any], saved_kinds: list[str]
 ) -> Loaders:
     trainer, prefix, training = facade.trainer, str(stage.dataloader_prefix), stage == RunningStage.TRAINING
-    given = _lightning.request_loaders(facade.loader_origin)
+    given = lightning.request_loaders(facade.loader_origin)
     combined = facade.loaders = _combined(facade, given, stage, trainer_fn)
     loaders = combined.flattened = [reshaped(trainer, loader, stage, trainer_fn) for loader in combined.flattened]
     names = [_name(loader, prefix, number if len(loaders) > 1 else None) for number, loader in enumerate(loaders)]
     lengths = [_lengths(trainer, loader, name, training) for loader, name in zip(loaders, names, strict=True)]
     # Training ends where the shortest rank's data does. Evaluation goes on until the longest has been seen.
     limit = getattr(trainer, f"limit_{prefix}_batches")
-    limits = [_lightning.limited_batches(stage, (min if training else max)(each), limit) for each in lengths]
+    limits = [lightning.limited_batches(stage, (min if training else max)(each), limit) for each in lengths]
     combined.limits = limits
     facade.load_stock_loader_states()
 
@@ -75,7 +75,7 @@ def _set_up(
         else EvaluationSource(loader, name, shard, resumable=trainer_fn == TrainerFn.FITTING)
         for number, (loader, name) in enumerate(zip(loaders, names, strict=True))
     ]
-    feed = Feed(
+    fetcher = BatchFetcher(
         sources,
         limits,
         mode_of(combined),
@@ -86,15 +86,15 @@ def _set_up(
         ranks=shard.count,
     )
     if isinstance(given, CombinedLoader):
-        give_length(given, feed.length)
+        give_length(given, fetcher.length)
     if training and trainer.world_size > 1 and any(math.isinf(max(each)) for each in lengths):
-        feed.any_rank = partial(ranks.any_rank, trainer)
+        fetcher.any_rank = partial(ranks.any_rank, trainer)
     common = [0 if math.isinf(max(each)) else min(each) for each in lengths]
     if trainer.world_size == 1:
         common = [math.inf] * len(loaders)
     elif mode_of(combined) != "sequential":
         common = [min(common)]
-    return Loaders(feed=feed, limits=limits, common=common, request=request)
+    return Loaders(fetcher=fetcher, limits=limits, common=common, request=request)
 
 
 def _combined(facade: LoopFacade, given: Any, stage: RunningStage, trainer_fn: TrainerFn) -> CombinedLoader:
@@ -106,11 +106,11 @@ def _combined(facade: LoopFacade, given: Any, stage: RunningStage, trainer_fn: T
     else:
         combined = CombinedLoader(given, "max_size_cycle" if stage == RunningStage.TRAINING else "sequential")
     if trainer_fn == TrainerFn.FITTING and trainer.overfit_batches > 0:  # type: ignore[attr-defined]
-        _lightning.turn_off_shuffling(combined, stage)
+        lightning.turn_off_shuffling(combined, stage)
     for loader in combined.flattened:
         # Lightning's check calls `iter()`, which would move a loader that has a position.
         if not isinstance(loader, Pipeline) and not hasattr(type(loader), "__iter__"):
-            _lightning.check_iterable(loader, facade.loader_origin, trainer_fn)
+            lightning.check_iterable(loader, facade.loader_origin, trainer_fn)
     return combined
 
 
@@ -121,11 +121,11 @@ def _lengths(trainer: pl.Trainer, loader: Sized, name: str, training: bool) -> l
     if training or trainer.world_size == 1:
         owners = [trainer.lightning_module, getattr(trainer, "datamodule", None)]
         may_be_empty = any(getattr(o, "allow_zero_length_dataloader_with_multiple_devices", False) for o in owners)
-        _lightning.has_len_all_ranks(loader, trainer.strategy, may_be_empty)  # for its warnings and its error
-    length = _lightning.length_or_none(loader)
+        lightning.has_len_all_ranks(loader, trainer.strategy, may_be_empty)  # for its warnings and its error
+    length = lightning.length_or_none(loader)
     lengths = ranks.gather(trainer, math.inf if length is None else length)
     if training and min(lengths) != max(lengths):
-        _lightning.rank_zero_warn(
+        lightning.rank_zero_warn(
             f"The ranks have {lengths} batches in {name}. Each epoch ends for all of them after {min(lengths)}."
         )
     return lengths

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from restrike._facade.access import as_hook, lightning_optimizers
-from restrike._facade.fit import FitFacade
-from restrike._lightning import MisconfigurationException, WarningCache, pl, without_gradient_sync
+from restrike.compat.access import as_hook, lightning_optimizers
+from restrike.compat.fit_loop import FitFacade
+from restrike.compat.lightning import MisconfigurationException, WarningCache, pl, without_gradient_sync
 from restrike.loops.direct import DirectStep, can_go_direct
 from restrike.loops.hooks import Event
 from restrike.plugins import StepResult, TrainingTypePlugin

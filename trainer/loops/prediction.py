@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
-from restrike._callbacks import callbacks_of
-from restrike._facade.access import mode_of
-from restrike._facade.evaluation import PredictionFacade
-from restrike._lightning import ModuleModes, WarningCache, move_data_to_device, pl, verify_dataloader_idx
+from restrike.compat.access import mode_of
+from restrike.compat.callbacks import callbacks_of
+from restrike.compat.evaluation_loop import PredictionFacade
+from restrike.compat.lightning import ModuleModes, WarningCache, move_data_to_device, pl, verify_dataloader_idx
 from restrike.data import PipelineIterator
 from restrike.loops.hooks import Event
 from restrike.loops.loaders import Loaders, set_up_loaders
@@ -39,11 +39,11 @@ class PredictionLoop:
         if mode_of(self.facade.loaders) != "sequential":
             raise ValueError('`trainer.predict()` only supports the `CombinedLoader(mode="sequential")` mode.')
         self.facade.begin_pass()
-        self.loaders.feed.start(self.trainer.current_epoch)
+        self.loaders.fetcher.start(self.trainer.current_epoch)
 
     def close(self) -> None:
         if self.loaders is not None:
-            self.loaders.feed.close()
+            self.loaders.fetcher.close()
 
     def _run(self) -> Any:
         trainer, facade, module = self.trainer, self.facade, self.trainer.lightning_module
@@ -70,12 +70,12 @@ class PredictionLoop:
 
     def _run_batches(self, signature: StepSignature, width: int) -> None:
         assert self.loaders is not None
-        trainer, facade, feed = self.trainer, self.facade, self.loaders.feed
+        trainer, facade, fetcher = self.trainer, self.facade, self.loaders.fetcher
         events = BatchEvents(trainer, "predict")
         step = Event(trainer, "predict_step", "strategy")
         writers = [] if signature.takes_iterator else callbacks_of(trainer, pl.callbacks.BasePredictionWriter)
         written_at_end = any(writer.interval.on_epoch for writer in writers)
-        while not feed.done and (item := feed.latest if signature.takes_iterator else next(feed, None)):
+        while not fetcher.done and (item := fetcher.latest if signature.takes_iterator else next(fetcher, None)):
             events.refresh()
             if item[1] == 0:  # of the next loader
                 events.bar.catch_up()
@@ -87,12 +87,12 @@ class PredictionLoop:
             try:
                 events.start(*item[:width])
                 facade.batch_started()
-                prediction = step(*signature.arguments(feed, item[:width]))
+                prediction = step(*signature.arguments(fetcher, item[:width]))
                 if prediction is None:
                     self._warnings.warn("predict returned None if it was on purpose, ignore this warning...")
                 facade.batch_processed()
                 if signature.takes_iterator:
-                    item = feed.latest
+                    item = fetcher.latest
                 events.end(prediction, *item[:width])
             except StopIteration:  # from `next(dataloader_iter)`, or a step's or a hook's way to end the pass
                 break

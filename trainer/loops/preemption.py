@@ -1,7 +1,7 @@
 """What the loops do about a signal once all ranks have agreed on it."""
 
-from restrike._facade.access import save_on_signal, signals_of
-from restrike._lightning import TrainerFn, pl
+from restrike.compat.access import save_on_signal, signals_of
+from restrike.compat.lightning import TrainerFn, pl
 
 
 def stop_if_signalled(trainer: pl.Trainer) -> None:

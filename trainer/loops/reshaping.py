@@ -4,9 +4,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from restrike import _lightning, ranks
-from restrike._facade.access import rebuildable, shards_loaders
-from restrike._lightning import RunningStage, TrainerFn, pl
+from restrike.compat import lightning, ranks
+from restrike.compat.access import rebuildable, shards_loaders
+from restrike.compat.lightning import RunningStage, TrainerFn, pl
 from restrike.data import Pipeline, PipelineIterator
 from restrike.data.dali import DALIIterator, DALIPipeline
 from restrike.data.dali.ready_built import ReadyBuiltDALI, is_ready_built
@@ -30,7 +30,7 @@ def reshaped(trainer: pl.Trainer, loader: Any, stage: RunningStage, trainer_fn: 
     if overfits and isinstance(loader, Pipeline | PipelineIterator):
         loader = _recipe(loader).replace(shuffle=False)
     elif overfits and isinstance(loader, DALIPipeline | DALIIterator):
-        _lightning.rank_zero_warn("overfit_batches cannot stop a DALI graph's shuffling. Turn it off in the reader.")
+        lightning.rank_zero_warn("overfit_batches cannot stop a DALI graph's shuffling. Turn it off in the reader.")
     loader = _sharded(trainer, loader, stage)
     hook_name = f"on_reset_{stage.dataloader_prefix}_dataloader"
     if hook := getattr(trainer.accelerator, hook_name, None) or getattr(trainer.strategy, hook_name, None):
@@ -42,18 +42,18 @@ def reshaped(trainer: pl.Trainer, loader: Any, stage: RunningStage, trainer_fn: 
     # Last, because for prediction Lightning rebuilds a DataLoader into one that no longer shows its batch size.
     if not isinstance(loader, DataLoader) or sharding.sharding_of(loader) is None:
         loader = rebuildable(loader) if stage == RunningStage.PREDICTING else loader
-        return _lightning.process_loader(trainer, trainer_fn, stage, loader)
+        return lightning.process_loader(trainer, trainer_fn, stage, loader)
     if stage == RunningStage.PREDICTING and loader.batch_sampler is not None:
         loader = sharding.with_batches(loader, _recording(loader.batch_sampler))
     loader = trainer.strategy.process_dataloader(loader)
-    _lightning.advise_on_workers(trainer, loader, f"{stage.dataloader_prefix}_dataloader")
-    _lightning.add_worker_seeding(loader, trainer.global_rank)
+    lightning.advise_on_workers(trainer, loader, f"{stage.dataloader_prefix}_dataloader")
+    lightning.add_worker_seeding(loader, trainer.global_rank)
     return loader
 
 
 def _recording(batches: Any) -> Any:
     """Lightning's recorder copies a batch sampler's own attributes, and our sharding only forwards these."""
-    recorder, names = _lightning.IndexRecorder(batches), ("sampler", "batch_size", "drop_last")
+    recorder, names = lightning.IndexRecorder(batches), ("sampler", "batch_size", "drop_last")
     vars(recorder).update({name: getattr(batches, name) for name in names if hasattr(batches, name)})
     return recorder
 

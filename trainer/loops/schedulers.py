@@ -2,8 +2,8 @@
 
 from typing import Any, Literal
 
-from restrike._facade.fit import FitFacade
-from restrike._lightning import MisconfigurationException, rank_zero_warn
+from restrike.compat.fit_loop import FitFacade
+from restrike.compat.lightning import MisconfigurationException, rank_zero_warn
 from restrike.loops.hooks import Event
 
 

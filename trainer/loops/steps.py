@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from restrike._facade.access import transfer_as_lightning_does
-from restrike._lightning import is_param_in_hook_signature, move_data_to_device, pl, rank_zero_warn
+from restrike.compat.access import transfer_as_lightning_does
+from restrike.compat.lightning import is_param_in_hook_signature, move_data_to_device, pl, rank_zero_warn
 from restrike.loops.bars import PacedBar
-from restrike.loops.feed import Feed
+from restrike.loops.fetcher import BatchFetcher
 from restrike.loops.hooks import Event, ListenerWatch, is_profiled
 from restrike.plugins import TrainingTypePlugin
 
@@ -32,10 +32,10 @@ class StepSignature:
                 "experimental and the behavior is subject to change."
             )
 
-    def arguments(self, feed: Feed, hook_arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    def arguments(self, fetcher: BatchFetcher, hook_arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         """The step's arguments, from the batch hooks': `(batch, batch_idx)`, and perhaps `dataloader_idx`."""
         if self.takes_iterator:
-            return (feed,)
+            return (fetcher,)
         return hook_arguments if self._takes_batch_idx else (hook_arguments[0], *hook_arguments[2:])
 
 

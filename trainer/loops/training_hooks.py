@@ -4,9 +4,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from restrike._callbacks import ModelCheckpoint, save_if_stepped_over
-from restrike._facade.fit import FitFacade
-from restrike._lightning import WarningCache
+from restrike.compat.callbacks import ModelCheckpoint, save_if_stepped_over
+from restrike.compat.fit_loop import FitFacade
+from restrike.compat.lightning import WarningCache
 from restrike.loops.bars import PacedBar
 from restrike.loops.hooks import Event, Listener, is_profiled, profile
 from restrike.loops.optimization import AutomaticOptimization, ManualOptimization, PluginOptimization, taken_over_by

@@ -2,8 +2,8 @@
 
 import math
 
-from restrike._facade.fit import FitFacade
-from restrike._lightning import MisconfigurationException
+from restrike.compat.fit_loop import FitFacade
+from restrike.compat.lightning import MisconfigurationException
 
 
 def set_validation_interval(facade: FitFacade) -> None:

@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from restrike._callbacks import callbacks_of
-from restrike._lightning import pl
+from restrike.compat.callbacks import callbacks_of
+from restrike.compat.lightning import pl
 from restrike.data import Pipeline, PipelineIterator
 from restrike.data.dali import DALIIterator
 from restrike.testing.records import Attribute, Home, Snapshot

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from restrike._lightning import pl
+from restrike.compat.lightning import pl
 from restrike.loops.steps import StepSignature
 from restrike.testing.attributes import snapshot
 from restrike.testing.records import Job, Moment, Record, Stop

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from restrike._callbacks import FINDERS, callbacks_of
-from restrike._lightning import SpawnLauncher, pl
+from restrike.compat.callbacks import FINDERS, callbacks_of
+from restrike.compat.lightning import SpawnLauncher, pl
 from restrike.data.sources import ResumeWarning, random_state
 from restrike.loops.hooks import only_displays
 from restrike.testing.recorder import Closing, Enough, Opening, Recorder

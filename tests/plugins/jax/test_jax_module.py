@@ -20,7 +20,7 @@ optax = pytest.importorskip("optax")
 from jax import numpy as jnp  # noqa: E402
 
 from restrike import Callback, JaxModule, Trainer  # noqa: E402
-from restrike._results import Results  # noqa: E402
+from restrike.compat.results import Results  # noqa: E402
 from restrike.data import Pipeline, readers  # noqa: E402
 from restrike.data.jax import data_iterator  # noqa: E402
 from restrike.plugins.jax import JaxPlugin  # noqa: E402

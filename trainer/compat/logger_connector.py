@@ -6,8 +6,8 @@ from typing import Any, Protocol
 
 import torch
 
-from restrike import _lightning, ranks
-from restrike._results import Results
+from restrike.compat import lightning, ranks
+from restrike.compat.results import Results
 
 _VIEWS = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
 _MOST_AWAITED = 100
@@ -21,7 +21,7 @@ class Awaited(Protocol):
     def log_to(self, results: Results) -> None: ...
 
 
-class Logs(_lightning.StockLoggerConnector):
+class Logs(lightning.StockLoggerConnector):
     def __init__(self, trainer: Any) -> None:
         super().__init__(trainer)
         self._awaited: deque[tuple[Results, Awaited]] = deque()
@@ -98,7 +98,7 @@ class Logs(_lightning.StockLoggerConnector):
         trainer: Any = self.trainer
         steps, interval = trainer.fit_loop.epoch_loop, trainer.log_every_n_steps
         updates = steps.plugin_updates or 1
-        if interval and trainer.state.stage is _lightning.RunningStage.TRAINING:
+        if interval and trainer.state.stage is lightning.RunningStage.TRAINING:
             # Several updates in one batch can jump across a multiple.
             return bool((steps._batches_that_stepped + 1) % interval < updates or trainer.should_stop)
         return super().should_update_logs
@@ -137,7 +137,7 @@ class Logs(_lightning.StockLoggerConnector):
         for stage, results in self._fit_results().items():
             results.load_state_dict(state["results"][stage])
         for name, view in state["views"].items():
-            setattr(self, name, _lightning.move_data_to_device(dict(view), self.trainer.strategy.root_device))
+            setattr(self, name, lightning.move_data_to_device(dict(view), self.trainer.strategy.root_device))
         self._first_loop_iter, self._current_fx = state["first_batch"], state["hook"]
 
     def _catch_up(self, *, wait: bool = True) -> None:
@@ -160,7 +160,7 @@ class Logs(_lightning.StockLoggerConnector):
 
     @property
     def _present_results(self) -> Results:
-        return _lightning.results_of(self.trainer)
+        return lightning.results_of(self.trainer)
 
     def _fit_results(self) -> dict[str, Any]:
         epochs = self.trainer.fit_loop.epoch_loop

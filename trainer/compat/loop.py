@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from restrike import _lightning
-from restrike._lightning import CombinedLoader, pl
-from restrike._logs import Logs
+from restrike.compat import lightning
+from restrike.compat.lightning import CombinedLoader, pl
+from restrike.compat.logger_connector import Logs
 
 
 @contextmanager
@@ -69,7 +69,7 @@ class LoopFacade:
     def announce_epoch_to_samplers(self) -> None:
         assert self.loaders is not None
         for loader in self.loaders.flattened:
-            _lightning.set_sampler_epoch(loader, self.trainer.current_epoch)
+            lightning.set_sampler_epoch(loader, self.trainer.current_epoch)
 
 
 class BatchCounting:

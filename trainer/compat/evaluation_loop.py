@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
-from restrike import _lightning
-from restrike._facade.loop import BatchCounting, LoopFacade
-from restrike._lightning import RunningStage, TrainerFn
-from restrike._results import Results
+from restrike.compat import lightning
+from restrike.compat.lightning import RunningStage, TrainerFn
+from restrike.compat.loop import BatchCounting, LoopFacade
+from restrike.compat.results import Results
 
 
-class EvaluationFacade(LoopFacade, BatchCounting, _lightning.StockEvaluationLoop):
-    def __init__(self, stock: _lightning.StockEvaluationLoop) -> None:
+class EvaluationFacade(LoopFacade, BatchCounting, lightning.StockEvaluationLoop):
+    def __init__(self, stock: lightning.StockEvaluationLoop) -> None:
         super().__init__(stock.trainer, stock._trainer_fn, stock._stage, stock.verbose, stock.inference_mode)
         self._results = Results(stock.trainer, training=False)  # type: ignore[assignment]
         self.stage, self.trainer_fn = stock._stage, stock._trainer_fn
@@ -22,7 +22,7 @@ class EvaluationFacade(LoopFacade, BatchCounting, _lightning.StockEvaluationLoop
         self.loop.close()
         self._results.cpu()
 
-    @_lightning.no_grad_as_lightning_does
+    @lightning.no_grad_as_lightning_does
     def without_gradients(self, work: Callable[[], Any]) -> Any:
         return work()
 
@@ -61,7 +61,7 @@ class EvaluationFacade(LoopFacade, BatchCounting, _lightning.StockEvaluationLoop
         self._seen_batches_per_dataloader.update(memory["logged_batches"])
 
 
-class PredictionFacade(LoopFacade, BatchCounting, _lightning.StockPredictionLoop):
+class PredictionFacade(LoopFacade, BatchCounting, lightning.StockPredictionLoop):
     stage, trainer_fn = RunningStage.PREDICTING, TrainerFn.PREDICTING
 
     def reset(self) -> None:
@@ -70,7 +70,7 @@ class PredictionFacade(LoopFacade, BatchCounting, _lightning.StockPredictionLoop
     def teardown(self) -> None:
         self.loop.close()
 
-    @_lightning.no_grad_as_lightning_does
+    @lightning.no_grad_as_lightning_does
     def without_gradients(self, work: Callable[[], Any]) -> Any:
         return work()
 

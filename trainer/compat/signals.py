@@ -9,18 +9,18 @@ from typing import Any
 
 import torch.multiprocessing
 
-from restrike import _lightning, ranks
-from restrike._lightning import TrainerFn, pl
+from restrike.compat import lightning, ranks
+from restrike.compat.lightning import TrainerFn, pl
 
 
-class Preempted(_lightning.SIGTERMException):
+class Preempted(lightning.SIGTERMException):
     """Ends the process with the status that the signal would have given it."""
 
     def __init__(self, number: int) -> None:
         super().__init__(128 + number)
 
 
-class Signals(_lightning.StockSignalConnector):
+class Signals(lightning.StockSignalConnector):
     def __init__(self, trainer: pl.Trainer) -> None:
         super().__init__(trainer)
         self.agreed: int | None = None  # the signal that all ranks know of
@@ -29,7 +29,7 @@ class Signals(_lightning.StockSignalConnector):
     @property
     def requeue_signal(self) -> int | None:
         cluster: Any = self.trainer._accelerator_connector.cluster_environment
-        requeues = isinstance(cluster, _lightning.SLURMEnvironment) and cluster.auto_requeue
+        requeues = isinstance(cluster, lightning.SLURMEnvironment) and cluster.auto_requeue
         return cluster.requeue_signal if requeues else None
 
     @property
@@ -71,7 +71,7 @@ class Signals(_lightning.StockSignalConnector):
         trainer, launcher = self.trainer, self.trainer.strategy.launcher
         if self.agreed == self.requeue_signal and trainer.is_global_zero:
             _requeue()
-        if isinstance(launcher, _lightning.ScriptLauncher):
+        if isinstance(launcher, lightning.ScriptLauncher):
             launcher.procs.clear()  # or its watcher would take their exit for a crash, and kill this process
         trainer.strategy.barrier("preempted")
         # The first rank to exit makes the launcher send SIGTERM to those that are still closing their files.
@@ -113,7 +113,7 @@ class _Relay:
 def relaying_signals(trainer: pl.Trainer) -> Iterator[None]:
     """For the parent of spawned ranks, which trains nothing: pass signals on, and exit as the ranks do."""
     launcher, signals = trainer.strategy.launcher, trainer._signal_connector
-    if not isinstance(launcher, _lightning.SpawnLauncher):
+    if not isinstance(launcher, lightning.SpawnLauncher):
         yield
         return
     assert isinstance(signals, Signals)
@@ -139,4 +139,4 @@ def _requeue() -> None:
     try:
         subprocess.run(["scontrol", "requeue", job], check=True)
     except (OSError, subprocess.CalledProcessError) as error:
-        _lightning.rank_zero_warn(f"The checkpoint is saved, but job {job} was not requeued: {error} Submit it again.")
+        lightning.rank_zero_warn(f"The checkpoint is saved, but job {job} was not requeued: {error} Submit it again.")

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from restrike._lightning import pl
+from restrike.compat.lightning import pl
 from restrike.data.sources import generators, random_state
 from restrike.data.sources.parts import parts_of
 from restrike.hardware import random_state_keeper

@@ -58,7 +58,7 @@ class _Cursor:
         self.source.close()
 
 
-class Feed:
+class BatchFetcher:
     """Yields `(batch, batch_idx, dataloader_idx)`. It is also the `dataloader_iter` of steps that ask for one."""
 
     def __init__(
@@ -105,7 +105,7 @@ class Feed:
             cursor.cycled = False
             cursor.start(epoch, self.length)
 
-    def __iter__(self) -> "Feed":
+    def __iter__(self) -> "BatchFetcher":
         return self
 
     def __next__(self) -> tuple[Any, int, int]:

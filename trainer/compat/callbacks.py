@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from restrike._lightning import pl
+from restrike.compat.lightning import pl
 
 ModelCheckpoint = pl.callbacks.ModelCheckpoint
 STOCK_BARS = (pl.callbacks.TQDMProgressBar, pl.callbacks.RichProgressBar)

@@ -6,8 +6,8 @@ from typing import Any
 
 import fsspec
 
-from restrike import _lightning
-from restrike._lightning import pl
+from restrike.compat import lightning
+from restrike.compat.lightning import pl
 
 CSVLogger, TensorBoardLogger = pl.loggers.CSVLogger, pl.loggers.TensorBoardLogger
 
@@ -16,7 +16,7 @@ def may_have_earlier_versions(logger: Any, existing: list[int]) -> tuple[bool, b
     """Whether the logger numbered its version by itself, as far as can be told, and whether it has done so yet."""
     version = logger._version if isinstance(logger, CSVLogger | TensorBoardLogger) else logger.version
     following = 1 + max((number for number in existing if number != version), default=-1)
-    return version in (None, following, _lightning.SLURMEnvironment.job_id()), version is not None
+    return version in (None, following, lightning.SLURMEnvironment.job_id()), version is not None
 
 
 def continue_version(logger: Any, version: int | str) -> None:
@@ -25,7 +25,7 @@ def continue_version(logger: Any, version: int | str) -> None:
         logger._version = version
 
 
-class _KeepingWriter(_lightning.CSVWriter):
+class _KeepingWriter(lightning.CSVWriter):
     def _check_log_dir_exists(self) -> None:
         """Lightning's deletes `metrics.csv` here."""
         read_columns(self)

@@ -7,7 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torchmetrics import Metric
 
-from restrike._lightning import MisconfigurationException, PossibleUserWarning, WarningCache, extract_batch_size, pl
+from restrike.compat.lightning import (
+    MisconfigurationException,
+    PossibleUserWarning,
+    WarningCache,
+    extract_batch_size,
+    pl,
+)
 
 NEUTRAL = {"mean": 0.0, "sum": 0.0, "max": -math.inf, "min": math.inf}
 _REDUCTIONS: dict[Any, str] = {

@@ -9,9 +9,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from restrike import _lightning
-from restrike._lightning import CombinedLoader, pl
-from restrike._signals import Signals
+from restrike.compat import lightning
+from restrike.compat.lightning import CombinedLoader, pl
+from restrike.compat.signals import Signals
 from restrike.data.sources.workers import is_torchdata
 
 HOOK_NAME_ATTRIBUTE = "_current_fx_name"  # on the module; `self.log` reads it
@@ -75,7 +75,7 @@ def assembler_of(loaders: CombinedLoader) -> Callable[[list[Any]], Any]:
 
 
 def _unflatten(spec: Any, batches: list[Any]) -> Any:
-    return _lightning.unflatten(batches, spec)
+    return lightning.unflatten(batches, spec)
 
 
 def transfer_as_lightning_does(trainer: pl.Trainer, to_device: Callable[..., Any], batch: Any, index: int) -> Any:

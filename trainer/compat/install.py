@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from restrike._facade.evaluation import EvaluationFacade, PredictionFacade
-from restrike._facade.fit import FitFacade
-from restrike._lightning import pl
-from restrike._logs import Logs
-from restrike._signals import Signals
+from restrike.compat.evaluation_loop import EvaluationFacade, PredictionFacade
+from restrike.compat.fit_loop import FitFacade
+from restrike.compat.lightning import pl
+from restrike.compat.logger_connector import Logs
+from restrike.compat.signals import Signals
 
 
 def install_facades(trainer: pl.Trainer) -> tuple[FitFacade, EvaluationFacade, EvaluationFacade, PredictionFacade]:

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from restrike import _lightning
-from restrike._facade.evaluation import EvaluationFacade
-from restrike._facade.loop import BatchCounting, LoopFacade
-from restrike._lightning import RunningStage, TrainerFn, pl
-from restrike._results import Results
+from restrike.compat import lightning
+from restrike.compat.evaluation_loop import EvaluationFacade
+from restrike.compat.lightning import RunningStage, TrainerFn, pl
+from restrike.compat.loop import BatchCounting, LoopFacade
+from restrike.compat.results import Results
 
 
-class _EpochFacade(_lightning.StockEpochLoop):
+class _EpochFacade(lightning.StockEpochLoop):
     plugin_updates: int | None = None  # for the latest batch, if a plugin does the optimization
 
     def _should_accumulate(self) -> bool:
@@ -21,12 +21,12 @@ class _EpochFacade(_lightning.StockEpochLoop):
         return self.trainer.accumulate_grad_batches != 1 and super()._should_accumulate()
 
 
-class FitFacade(LoopFacade, BatchCounting, _lightning.StockFitLoop):
+class FitFacade(LoopFacade, BatchCounting, lightning.StockFitLoop):
     stage, trainer_fn = RunningStage.TRAINING, TrainerFn.FITTING
     epoch_loop: _EpochFacade
     carries_gradients = False  # restored ones, which the next batch must add to whatever its number
 
-    def __init__(self, stock: _lightning.StockFitLoop) -> None:
+    def __init__(self, stock: lightning.StockFitLoop) -> None:
         super().__init__(stock.trainer, stock.min_epochs, stock.max_epochs)
         self.epoch_loop = _EpochFacade(stock.trainer, stock.min_steps, stock.max_steps)
         self.epoch_loop._results = Results(stock.trainer, training=True)  # type: ignore[assignment]

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from restrike.checkpoints import plain
+from restrike.state import encoding
 
 KEYS = st.text() | st.integers() | st.tuples(st.integers()) | st.just("restrike.type")
 LEAVES = st.one_of(
@@ -43,6 +43,6 @@ VALUES = st.recursive(
 @given(VALUES)
 def test_state_comes_back_whole_under_weights_only(value):
     file = io.BytesIO()
-    torch.save(plain.encode(value), file)
+    torch.save(encoding.encode(value), file)
     file.seek(0)
-    assert repr(plain.decode(torch.load(file, weights_only=True))) == repr(value)
+    assert repr(encoding.decode(torch.load(file, weights_only=True))) == repr(value)

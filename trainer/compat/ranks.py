@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from restrike._lightning import pl
+from restrike.compat.lightning import pl
 from restrike.data.sources import Shard
 
 
