@@ -2,24 +2,14 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from restrike.data import checks
 from restrike.data.iterator import PipelineIterator
-
-Op = Callable[[dict[str, Any], np.random.Generator], dict[str, Any]]
-
-
-class Reader(Protocol):
-    """Random access to samples, each a dict. `fingerprint()` and `sample_name(index)` are optional extras."""
-
-    # With any narrower type here, the config parser would refuse each reader that is not annotated in the same words.
-    def __len__(self) -> Any: ...
-
-    def __getitem__(self, index: Any, /) -> Any: ...
+from restrike.data.types import Op, Reader
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

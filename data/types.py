@@ -1,0 +1,22 @@
+"""The types that readers, ops and iterators share."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+
+#: One row of a data set, as a dict from a field's name to its value.
+Sample = dict[str, Any]
+#: Samples stacked field by field: an array or tensor for a numeric field, and a list for any other.
+Batch = dict[str, Any]
+#: One step of a pipeline. It must take all its randomness from the generator.
+Op = Callable[[Sample, np.random.Generator], Sample]
+
+
+class Reader(Protocol):
+    """Random access to samples, each a dict. `fingerprint()` and `sample_name(index)` are optional extras."""
+
+    # With any narrower type here, the config parser would refuse each reader that is not annotated in the same words.
+    def __len__(self) -> Any: ...
+
+    def __getitem__(self, index: Any, /) -> Any: ...
