@@ -6,13 +6,17 @@ SOURCES := trainer plugins accelerators data
 # pip compiles nothing, which saves a minute. So Python must keep the bytecode of what is really imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-oldest lint bench clean
+.PHONY: demo test test-all test-oldest lint bench clean
 
 demo: $(VENV)/.demo
 	$(BIN)/restrike demo
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -n auto --dist worksteal $(ARGS)
+
+# Adds the slow tests, and resumes from every save where `test` takes a sample.
+test-all: $(VENV)/.dev
+	$(BIN)/pytest -n auto --dist worksteal --all $(ARGS)
 
 # The oldest supported versions, which are the ones that poptorch needs. torch 2.0.1 runs on Python 3.10 and 3.11.
 test-oldest: $(VENV)-oldest/.installed

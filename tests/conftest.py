@@ -3,10 +3,26 @@ import os
 
 import pytest
 
+from support import sweeps
 from support.startup import sitecustomize  # which acts on this process too
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run side by side
 os.environ["PYTHONPATH"] = os.path.dirname(sitecustomize.__file__)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="run the slow tests too, and every case of each sweep")
+
+
+def pytest_configure(config):
+    os.environ[sweeps.ALL] = str(int(config.getoption("--all")))
+
+
+def pytest_collection_modifyitems(config, items):
+    """Leave out the slow tests, unless --all or -m says what to run."""
+    if not config.getoption("--all") and not config.getoption("-m"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
 
 
 @pytest.fixture(autouse=True)

@@ -29,8 +29,9 @@ def on_ranks(count, work):
     """What `work()` returns on each rank."""
     cloudpickle.register_pickle_by_value(sys.modules[work.__module__])
     port, pipes = free_port(), [context.Pipe(duplex=False) for _ in range(count)]
+    test = os.environ.get("PYTEST_CURRENT_TEST", "")
     ranks = [
-        context.Process(target=_rank, args=(rank, count, port, cloudpickle.dumps(work), pipes[rank][1]))
+        context.Process(target=_rank, args=(rank, count, port, test, cloudpickle.dumps(work), pipes[rank][1]))
         for rank in range(count)
     ]
     try:
@@ -49,9 +50,9 @@ def on_ranks(count, work):
     return [result for result, _ in outcomes]
 
 
-def _rank(rank, count, port, work, sender):
+def _rank(rank, count, port, test, work, sender):
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), NODE_RANK="0", GLOO_SOCKET_IFNAME="lo")
-    os.environ.update(LOCAL_RANK=str(rank), WORLD_SIZE=str(count))
+    os.environ.update(LOCAL_RANK=str(rank), WORLD_SIZE=str(count), PYTEST_CURRENT_TEST=test)
     multiprocessing.set_start_method("fork", force=True)  # as in a script; a forkserver would import torch again
     warnings.simplefilter("ignore")
     try:

@@ -17,7 +17,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from restrike import Callback, LightningModule, ResumeWarning, Trainer, seed_everything
-from support import loaders
+from support import loaders, sweeps
 
 # Each new Trainer would read every installed package's metadata, and the tests make thousands.
 if hasattr(registry, "entry_points"):
@@ -166,14 +166,23 @@ def run(
 
 
 def assert_resumes_from_everywhere(make_module, folder, *, warns=None, **options):
-    """Resumes from each save of an unbroken run, and from a save of one resumed run. Returns the unbroken run."""
+    """Resumes from the saves of an unbroken run, and from saves of resumed runs. Returns the unbroken run.
+
+    It takes every save under --all, else a sample.
+    """
     unbroken = run(make_module, folder / "unbroken", **options)
     assert unbroken.saves and not unbroken.warnings
-    said = []
-    for number, (path, done) in enumerate(unbroken.saves):
+    numbers, said = range(len(unbroken.saves)), []
+    chosen = sweeps.sample(numbers)
+    second_saves = {1: 2, 4: 2} if sweeps.exhaustive() else {chosen[0]: 1}
+    for number in [*chosen, *(number for number in numbers if number not in chosen)]:
+        # Only some saves lead to the expected warning, so go on past the sample until one has.
+        if number not in chosen and (not warns or any(warns in message for message in said)):
+            break
+        path, done = unbroken.saves[number]
         unbroken.trainer.strategy.barrier()
         assert "restrike" in torch.load(path, weights_only=True)
-        most = 2 if number in (1, 4) else 0
+        most = second_saves.get(number, 0)
         resumed = run(make_module, folder / f"resumed{number}", resume=path, most=most, **options)
         assert resumed.module.trace == unbroken.module.trace[done:], f"from save {number}"
         assert resumed.ending == unbroken.ending, f"from save {number}"
