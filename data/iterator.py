@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from restrike.data import checks
+from restrike.data.errors import ResumeError
 from restrike.data.fingerprint import Fingerprint, describe_change, fingerprint
 from restrike.data.loading import Loader
 from restrike.data.outputs import CONVERTERS, Layout, check_output, stage_for
@@ -131,9 +132,10 @@ class PipelineIterator:
         if data_change := describe_change(state["fingerprint"], self._fingerprint):
             changes.append(f"the data changed: {data_change}")
         if changes:
-            raise ValueError(
+            raise ResumeError(
                 f"The saved position belongs to another pipeline: {'; '.join(changes)}. Undo the change, or start "
-                "the data afresh by not loading this state; with a Trainer, pass resume_data=False."
+                "the data afresh by not loading this state; with a Trainer, pass resume_data=False.",
+                has_cure=True,
             )
         self.seek(state["epoch"], state["consumed"])
 

@@ -11,6 +11,7 @@ import numpy as np
 from restrike.data import checks
 from restrike.data.dali.batches import as_batch
 from restrike.data.dali.building import Facts, build, build_and_survey
+from restrike.data.errors import ResumeError
 from restrike.data.fingerprint import describe_change
 from restrike.data.outputs import check_output
 
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
 
 _STATE_FORMAT = 1
 _STATE_KEYS = ("format", "first_epoch", "epoch", "batches", "dali", "layout", "fingerprint")
-_AFRESH = "start the data afresh by not loading this state; with a Trainer, pass resume_data=False."
 
 
 @dataclass(frozen=True)
@@ -109,22 +109,19 @@ class DALIIterator:
         if data_change := describe_change(state["fingerprint"], facts.data):
             changes.append(f"the data changed: {data_change}")
         if changes:
-            raise ValueError(
-                f"DALI resumes only into the layout that it saved, but {'; '.join(changes)}. Undo the change, or "
-                f"{_AFRESH}"
+            raise _refusal(
+                f"DALI resumes only into the layout that it saved, but {'; '.join(changes)}. Undo the change"
             )
         if facts.unrestorable and state["dali"]:
-            raise ValueError(
+            raise _refusal(
                 f"DALI cannot restore {', '.join(facts.unrestorable)}. Make the source a function of the SampleInfo "
-                f"or BatchInfo that DALI passes it, or {_AFRESH}"
+                "or BatchInfo that DALI passes it"
             )
         checkpoint = base64.b64decode(state["dali"]) if state["dali"] else None
         try:
             pipe = build(self, state["first_epoch"], checkpoint)
         except RuntimeError as error:
-            raise ValueError(
-                f"DALI refused its checkpoint: {error}\nUse the DALI that saved it, or {_AFRESH}"
-            ) from error
+            raise _refusal(f"DALI refused its checkpoint: {error}\nUse the DALI that saved it") from error
         self._pipe, self._position = pipe, _Position(state["first_epoch"], state["epoch"], state["batches"], checkpoint)
 
     def close(self) -> None:
@@ -199,6 +196,11 @@ class DALIIterator:
         named = dict(zip(self.pipeline.output_map, outputs, strict=True))
         reused = not self._pipe.exec_dynamic
         return as_batch(named, index, self._facts.ragged, output=self.output, device=self.device, reused=reused)
+
+
+def _refusal(reason: str) -> ResumeError:
+    cure = "start the data afresh by not loading this state; with a Trainer, pass resume_data=False."
+    return ResumeError(f"{reason}, or {cure}", has_cure=True)
 
 
 def _check_format(state: Any) -> None:

@@ -8,6 +8,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from restrike.data.errors import ResumeError, ResumeWarning
+
 # Kept with the user's iterator, since a hook may return the same one each time that loaders are set up.
 _TALLIES: "weakref.WeakKeyDictionary[Any, Counter[str]]" = weakref.WeakKeyDictionary()
 
@@ -60,8 +62,6 @@ class ReadyBuiltDALI:
         return {"drawn": self._held.tally["drawn"], "in_pass": self._held.in_pass, "layout": self._layout()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        from restrike.data.sources.protocol import ResumeError, ResumeWarning
-
         held, name = self._held, type(self._held.iterator).__name__
         if state["layout"] != self._layout():
             raise ResumeError(f"The {name} had {state['layout']} and now has {self._layout()}.")

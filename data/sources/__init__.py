@@ -5,13 +5,14 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from restrike.data.dali import DALIIterator
+from restrike.data.errors import ResumeError, ResumeWarning
 from restrike.data.iterator import PipelineIterator
 from restrike.data.sources.dali import DALISource
 from restrike.data.sources.evaluation import EvaluationSource
 from restrike.data.sources.map_loader import MapLoaderSource
 from restrike.data.sources.parts import has_state, is_map_style
 from restrike.data.sources.pipeline import PipelineSource
-from restrike.data.sources.protocol import ResumeError, ResumeWarning, Shard, Source
+from restrike.data.sources.protocol import Shard, Source
 from restrike.data.sources.stateful import StatefulSource
 from restrike.data.sources.stream import StreamSource
 from restrike.data.sources.workers import is_torchdata, iterates_as_torch_does

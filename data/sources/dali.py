@@ -4,7 +4,8 @@ import warnings
 from typing import Any
 
 from restrike.data.dali import DALIIterator
-from restrike.data.sources.protocol import ResumeError, ResumeWarning, Source
+from restrike.data.errors import ResumeError, ResumeWarning
+from restrike.data.sources.protocol import Source
 
 _MOST_UNCONSUMED = 2  # one batch read ahead, and one held back by a save inside a step
 
@@ -51,7 +52,7 @@ class DALISource(Source):
         try:
             self._iterator.load_state_dict(state["iterator"])
         except ValueError as error:
-            raise ResumeError(f"{self.name}: {error}") from error
+            raise ResumeError(f"{self.name}: {error}", has_cure=getattr(error, "has_cure", False)) from error
         self._epoch, self._recent = state["epoch"], [self._iterator._position]
         return self._recent[0].batches
 

@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from restrike.data.dali import DALIIterator
+from restrike.data.errors import ResumeWarning
 from restrike.data.fingerprint import describe_change, fingerprint
 from restrike.data.iterator import PipelineIterator
 from restrike.data.sources.attributes import Attributes
 from restrike.data.sources.dali import dali_share
 from restrike.data.sources.parts import is_map_style
 from restrike.data.sources.pipeline import pipeline_share, step_rows
-from restrike.data.sources.protocol import ResumeWarning, Shard, Source
+from restrike.data.sources.protocol import Shard, Source
 from restrike.data.sources.sharding import sharding_of
 from restrike.data.sources.shield import start_workers
 from restrike.data.sources.workers import Workers, iterates_as_torch_does, stop_iterator

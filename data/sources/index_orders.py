@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SequentialSampler
 
+from restrike.data.errors import ResumeError, ResumeWarning
 from restrike.data.order import sample_indices, shard_rows
 from restrike.data.sources import random_state
 from restrike.data.sources.attributes import Attributes
-from restrike.data.sources.protocol import ResumeError, ResumeWarning, Shard
+from restrike.data.sources.protocol import Shard
 from restrike.data.sources.replay import Pass, Replay
 from restrike.data.sources.sharding import sharding_of
 from restrike.data.sources.workers import NumberedIndices, draws_only_at_first, index_slot, is_stock

@@ -7,10 +7,11 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from restrike.data.errors import ResumeError, ResumeWarning
 from restrike.data.fingerprint import describe_change, fingerprint
 from restrike.data.sources.attributes import Attributes
 from restrike.data.sources.index_orders import PlainOrder, SamplerOrder
-from restrike.data.sources.protocol import ResumeError, ResumeWarning, Shard, Source
+from restrike.data.sources.protocol import Shard, Source
 from restrike.data.sources.sharding import sharding_of
 from restrike.data.sources.workers import NumberedIndices, Workers
 

@@ -3,9 +3,10 @@
 import copy
 from typing import Any
 
+from restrike.data.errors import ResumeError
 from restrike.data.iterator import PipelineIterator
 from restrike.data.order import shard_rows
-from restrike.data.sources.protocol import ResumeError, Shard, Source
+from restrike.data.sources.protocol import Shard, Source
 
 
 class PipelineSource(Source):
@@ -43,7 +44,7 @@ class PipelineSource(Source):
         try:
             self._iterator.load_state_dict(state["iterator"])
         except ValueError as error:
-            raise ResumeError(f"{self.name}: {error}") from error
+            raise ResumeError(f"{self.name}: {error}", has_cure=getattr(error, "has_cure", False)) from error
         self._epoch = state["epoch"]
         if not finished:
             self._enter(state["samples"])

@@ -5,14 +5,6 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 
-class ResumeError(ValueError):
-    """The run in a checkpoint cannot be continued as things now stand."""
-
-
-class ResumeWarning(UserWarning):
-    """A resume is slower or less exact than the contract promises."""
-
-
 def _unchanged(value: Any) -> Any:
     return value
 

@@ -9,11 +9,12 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from restrike.data.errors import ResumeError, ResumeWarning
 from restrike.data.sources import random_state
 from restrike.data.sources.attributes import Attributes
 from restrike.data.sources.frozen import Frozen, TorchdataFreezer, freeze
 from restrike.data.sources.parts import has_state, is_map_style
-from restrike.data.sources.protocol import ResumeError, ResumeWarning, Shard, Source
+from restrike.data.sources.protocol import Shard, Source
 from restrike.data.sources.sharding import sharding_of
 from restrike.data.sources.shield import start_workers
 from restrike.data.sources.unlabelled import is_torchdata_without_workers, unlabelled

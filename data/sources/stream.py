@@ -6,10 +6,11 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from restrike.data.errors import ResumeError, ResumeWarning
 from restrike.data.iterator import PipelineIterator
 from restrike.data.sources.attributes import Attributes
 from restrike.data.sources.parts import is_map_style, parts_of
-from restrike.data.sources.protocol import ResumeError, ResumeWarning, Shard, Source
+from restrike.data.sources.protocol import Shard, Source
 from restrike.data.sources.replay import Pass, Replay
 from restrike.data.sources.sharding import sharding_of
 from restrike.data.sources.workers import Workers, iterates_as_torch_does
