@@ -16,11 +16,11 @@ from restrike.compat.lightning import RunningStage, check_namespace, flags_from_
 from restrike.compat.signals import relaying_signals
 from restrike.data.datamodule import PipelineDataModule
 from restrike.hardware import adopt_hardware, resolve_flags
+from restrike.interceptor import current_interceptor
 from restrike.loops.evaluation import EvaluationLoop
 from restrike.loops.fit import FitLoop
 from restrike.loops.optimization import taken_over_by
 from restrike.loops.prediction import PredictionLoop
-from restrike.testing.rehearsal import Rehearsal, rehearsal_for_fit
 
 
 class Trainer(pl.Trainer):
@@ -52,9 +52,7 @@ class Trainer(pl.Trainer):
             for thing in argument if isinstance(argument, list | tuple) else [argument]:
                 check_namespace(thing)
         flags = resolve_flags({**vars(flags_from_environment(pl.Trainer)), **kwargs}, gpus, ipus)
-        self._rehearsal = Rehearsal.if_under_check()  # None, but for `restrike.testing.check_resume`
-        if self._rehearsal:
-            flags = self._rehearsal.flags(flags)
+        flags = current_interceptor().flags(self, flags)
         super().__init__(**flags)
         adopt_hardware(self, flags)
         # As they were given: Lightning resolves "auto" by what torch can see, which is not what JAX can.
@@ -73,8 +71,7 @@ class Trainer(pl.Trainer):
         if async_checkpoints:
             check_can_save_in_background(self.strategy)
         self._training.saves_in_background = async_checkpoints
-        if self._rehearsal:
-            self._rehearsal.adopt(self)
+        current_interceptor().after_init(self)
 
     @property
     def training_type_plugin(self) -> pl.strategies.Strategy:
@@ -119,10 +116,7 @@ class Trainer(pl.Trainer):
         fit_from = partial(
             self._enter, super().fit, model, train_dataloaders, val_dataloaders, datamodule, weights_only=weights_only
         )
-        if rehearsal := rehearsal_for_fit(self._rehearsal):
-            rehearsal.fit(self, model, fit_from)
-        else:
-            fit_from(ckpt_path)
+        current_interceptor().fit(self, model, fit_from, ckpt_path)
         if self.interrupted:  # Lightning 2.3 returns after Ctrl-C, and the script would go on as if it had trained
             raise SystemExit(1)
 
@@ -140,7 +134,7 @@ class Trainer(pl.Trainer):
 
     @wraps(pl.Trainer.save_checkpoint)
     def save_checkpoint(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
-        super().save_checkpoint(self._rehearsal.confined(filepath) if self._rehearsal else filepath, *args, **kwargs)
+        super().save_checkpoint(current_interceptor().save_path(filepath), *args, **kwargs)
 
     def wait_for_checkpoints(self) -> None:
         """Return once this rank's background saves are on the disk. Call it before a hook reads one of the files."""

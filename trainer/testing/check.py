@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from restrike.testing import report
+from restrike.testing import report, runner
 from restrike.testing.comparison import (
     Difference,
     Mismatch,
@@ -87,7 +87,7 @@ def _performer(train: Any, arguments: list[str]) -> tuple[str, Perform]:
         raise TypeError(f"arguments={arguments!r} are for a script. Bind a function's own with functools.partial.")
     modules: list[Any] = []
     label = f"{train.__name__}()" if hasattr(train, "__name__") else "the function"
-    return label, lambda job: [Run(job=job, earlier_modules=modules).perform(train)]
+    return label, lambda job: [runner.perform(Run(job=job, earlier_modules=modules), train)]
 
 
 class _Check:

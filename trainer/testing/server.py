@@ -15,6 +15,7 @@ from typing import NoReturn
 from restrike.testing.processes import Request
 from restrike.testing.records import Record
 from restrike.testing.run import Run
+from restrike.testing.runner import perform
 
 # Most of a start's time. Not Lightning, since the script's own imports choose its namespace.
 _PRELOADED = ("torch", "torch._dynamo", "torchmetrics", "restrike.data.sources")
@@ -69,7 +70,7 @@ def _be_rank(request: Request, rank: int, pipes: list[int]) -> NoReturn:
         os.environ.update(request.environments[rank])
         run = Run(job=request.job, ranks=len(request.environments), leave=partial(_leave, request, rank))
         sys.addaudithook(run.guard.audit)  # it cannot be removed again, so a function in the user's process gets none
-        run.perform(partial(_start, *request.command))
+        perform(run, partial(_start, *request.command))
     except BaseException:
         traceback.print_exc()
     os._exit(1)

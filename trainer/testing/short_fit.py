@@ -5,34 +5,38 @@ import re
 import warnings
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from restrike.compat.callbacks import FINDERS, callbacks_of
 from restrike.compat.lightning import SpawnLauncher, pl
 from restrike.data.sources import ResumeWarning, random_state
+from restrike.interceptor import FilePath, Interceptor
 from restrike.loops.hooks import only_displays
 from restrike.testing.recorder import Closing, Enough, Opening, Recorder
-from restrike.testing.run import Run, explain, run_under_way
+from restrike.testing.run import Run, explain
 from restrike.testing.values import describe
 
 _VALIDATION_BATCHES = 2
 
 
-class Rehearsal:
+@dataclass
+class _AsBuilt:
+    """What the user built a Trainer with."""
+
+    validates_inside_epochs: bool
+    finders: list[pl.Callback] = field(default_factory=list)
+
+
+class ShortFit(Interceptor):
     def __init__(self, run: Run) -> None:
         self._run, self._outputs = run, run.job.outputs
-        self._validates_inside_epochs = False
-        self._own_finders: list[Any] = []
+        self._trainers: weakref.WeakKeyDictionary[pl.Trainer, _AsBuilt] = weakref.WeakKeyDictionary()
 
-    @classmethod
-    def if_under_check(cls) -> "Rehearsal | None":
-        run = run_under_way()
-        return None if run is None else cls(run)
-
-    def flags(self, flags: dict[str, Any]) -> dict[str, Any]:
+    def flags(self, trainer: pl.Trainer, flags: dict[str, Any]) -> dict[str, Any]:
         interval, strategy = flags.get("val_check_interval"), flags["strategy"]
-        self._validates_inside_epochs = interval is not None and not (isinstance(interval, float) and interval == 1)
+        self._trainers[trainer] = _AsBuilt(interval is not None and not (isinstance(interval, float) and interval == 1))
         if isinstance(strategy, str):  # the check starts the ranks itself
             strategy = re.sub("^ddp_(spawn|fork|notebook)", "ddp", strategy)
         plugins = flags.get("plugins") or []
@@ -50,27 +54,34 @@ class Rehearsal:
             "profiler": None,
         }
 
-    def adopt(self, trainer: Any) -> None:
-        """Once the Trainer is built."""
+    def after_init(self, trainer: Any) -> None:
         trainer.loggers = [_SilentLogger(self._outputs) for _ in trainer.loggers]
         measuring = (pl.callbacks.DeviceStatsMonitor, pl.callbacks.Timer)
         trainer.callbacks = [one for one in trainer.callbacks if not (only_displays(one) or isinstance(one, measuring))]
-        self._own_finders = callbacks_of(trainer, FINDERS)
+        self._trainers[trainer].finders = callbacks_of(trainer, FINDERS)
         self._move_checkpoints(trainer)
 
-    def confined(self, path: Any) -> Any:
+    def save_path(self, path: FilePath) -> FilePath:
         """Where a file or folder that is meant for `path` goes instead."""
         if Path(os.path.abspath(path)).is_relative_to(self._run.job.folder):
             return path
         return str(self._outputs / f"{random_state.mix(str(path)):x}" / Path(path).name)
 
-    def fit(self, trainer: Any, model: pl.LightningModule, fit: Callable[[Any], None]) -> None:
-        """Calls `fit(ckpt_path)`. Returns only from a `fit` that the Tuner makes."""
-        if callbacks_of(trainer, FINDERS) != self._own_finders:
-            return fit(None)
+    def fit(
+        self,
+        trainer: Any,
+        model: pl.LightningModule,
+        fit: Callable[[FilePath | None], None],
+        ckpt_path: FilePath | None,
+    ) -> None:
+        """Ends the run. It returns only from a `fit` that the Tuner makes."""
         run, job = self._run, self._run.job
+        if trainer not in self._trainers:  # it would train in full, over the user's real files
+            run.end("It fits with a Trainer that was built earlier. Build the Trainer inside the function.")
+        if callbacks_of(trainer, FINDERS) != self._trainers[trainer].finders:
+            return fit(None)
         self._refuse_what_cannot_be_checked(trainer, model)
-        self.adopt(trainer)  # again, for the loggers and callbacks that were put in since
+        self.after_init(trainer)  # again, for the loggers and callbacks that were put in since
         self._shorten(trainer)
         run.record.random_state_at_fit = describe(random_state.capture()["torch"])
         recorder = Recorder(job, run.record)
@@ -79,7 +90,7 @@ class Rehearsal:
             warnings.simplefilter("ignore")
             warnings.simplefilter("always", ResumeWarning)
             try:
-                fit(job.resumes and job.resumes.checkpoint)
+                fit(job.resumes.checkpoint if job.resumes else None)
             except Enough:
                 pass
             except Exception as error:
@@ -105,20 +116,12 @@ class Rehearsal:
         batches = self._run.job.batches or 2 * trainer.accumulate_grad_batches + 2
         trainer.limit_train_batches = _at_most(batches, trainer.limit_train_batches)
         trainer.limit_val_batches = _at_most(_VALIDATION_BATCHES, trainer.limit_val_batches)
-        trainer.val_check_interval = 0.5 if self._validates_inside_epochs else 1.0
+        trainer.val_check_interval = 0.5 if self._trainers[trainer].validates_inside_epochs else 1.0
 
     def _move_checkpoints(self, trainer: pl.Trainer) -> None:
         for saver in callbacks_of(trainer, pl.callbacks.Checkpoint):
             if getattr(saver, "dirpath", None):
-                saver.dirpath = self.confined(saver.dirpath)
-
-
-def rehearsal_for_fit(own: Rehearsal | None) -> Rehearsal | None:
-    """Refuses a Trainer from before the check, which would train in full, over the user's real files."""
-    run = run_under_way()
-    if run is not None and (own is None or own._run is not run):
-        run.end("It fits with a Trainer that was built earlier. Build the Trainer inside the function.")
-    return own
+                saver.dirpath = self.save_path(saver.dirpath)
 
 
 class _SilentLogger(pl.loggers.logger.DummyLogger):

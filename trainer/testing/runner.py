@@ -1,0 +1,64 @@
+"""Calls the user's code for one run. It loads no Lightning, because that code's imports choose the namespace."""
+
+import os
+import sys
+from collections.abc import Callable
+from functools import cache, partial
+from types import FrameType
+
+from restrike.interceptor import Interceptor, intercepting
+from restrike.testing.records import Record
+from restrike.testing.run import Run, RunIsOver, explain
+
+# Turns experiment trackers off, for code that starts one without going through the Trainer's loggers.
+_OFFLINE = {"WANDB_MODE": "disabled", "NEPTUNE_MODE": "debug", "COMET_START_ONLINE": "0", "CLEARML_OFFLINE_MODE": "1"}
+_NO_SLURM = {"SLURM_JOB_NAME": "bash"}  # Lightning takes this for an interactive job, and neither joins nor requeues it
+_STOCK_TRAINERS = ("pytorch_lightning.trainer.trainer", "lightning.pytorch.trainer.trainer")
+
+
+def perform(run: Run, train: Callable[[], object]) -> Record:
+    """Call `train` up to the end of its first `fit`. Leaves the environment and the generators as they were."""
+    from restrike.data.sources import random_state
+
+    job, record = run.job, run.record
+    environment, tracer = dict(os.environ), sys.gettrace()
+    os.environ.update(_OFFLINE, **_NO_SLURM, MLFLOW_TRACKING_URI=(job.outputs / "mlruns").as_uri())
+    try:
+        seed = job.seed + int(os.environ.get("LOCAL_RANK", 0))
+        with intercepting(cache(partial(_interceptor, run))), random_state.Stream.seeded(seed):
+            if job.saves:  # only the first run is traced, since the later ones make the same calls
+                sys.settrace(partial(_trace, run))
+            train()
+        record.error = "It ended without calling `fit` on a restrike.Trainer. The check needs that call."
+    except RunIsOver:
+        pass
+    except SystemExit as stop:
+        if record.random_state_at_fit:  # a signal has stopped `fit`, and so it stops the check
+            raise
+        record.error, record.exited = f"It called exit({stop.code!r}) before `fit`.", True
+    except Exception as error:
+        record.error = explain(error)
+    finally:
+        sys.settrace(tracer)
+        os.environ.clear()
+        os.environ.update(environment)
+    run.leave(record)
+    return record
+
+
+def _interceptor(run: Run) -> Interceptor:
+    from restrike.testing.short_fit import ShortFit
+
+    return ShortFit(run)
+
+
+def _trace(run: Run, frame: FrameType, event: str, argument: object) -> None:
+    """Stops Lightning's own `Trainer.fit` and `torch.save` before they overwrite the user's real files."""
+    name = frame.f_code.co_name
+    if name == "fit" and frame.f_globals.get("__name__") in _STOCK_TRAINERS:
+        if not run.record.random_state_at_fit and not hasattr(frame.f_locals["self"], "is_resuming"):
+            run.end("It calls `fit` on Lightning's own Trainer. Use `from restrike import Trainer`.")
+    elif name == "save" and frame.f_globals.get("__name__") == "torch.serialization":
+        file = frame.f_locals["f"]
+        if isinstance(file, str | os.PathLike):
+            run.guard.before_change(file)
