@@ -3,7 +3,7 @@
 from time import perf_counter
 
 from restrike.compat.lightning import PossibleUserWarning, rank_zero_warn
-from restrike.loops.fetcher import BatchFetcher
+from restrike.data.sources.fetcher import BatchFetcher
 
 _HIGH_SHARE = 0.3
 _LEAST_SECONDS = 1.0  # of waiting; less is not worth anybody's time, and may be no more than the workers' start

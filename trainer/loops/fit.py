@@ -21,9 +21,9 @@ from restrike.compat.lightning import (
     rank_zero_info,
     rank_zero_warn,
 )
+from restrike.data.sources.fetcher import BatchFetcher
 from restrike.loops.data_wait import DataWait
 from restrike.loops.evaluation import EvaluationLoop
-from restrike.loops.fetcher import BatchFetcher
 from restrike.loops.hooks import Event, ListenerWatch, profile
 from restrike.loops.loaders import Loaders, set_up_loaders
 from restrike.loops.optimization import taken_over_by

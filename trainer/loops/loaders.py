@@ -15,8 +15,8 @@ from restrike.compat.loop import LoopFacade
 from restrike.data import Pipeline, PipelineIterator
 from restrike.data.dali import DALIIterator
 from restrike.data.sources import EvaluationSource, Source, training_source
+from restrike.data.sources.fetcher import BatchFetcher
 from restrike.data.sources.shield import Shield
-from restrike.loops.fetcher import BatchFetcher
 from restrike.loops.hooks import is_profiled, profile
 from restrike.loops.reshaping import is_absent, reshaped
 from restrike.state.randomness import as_random_as, capture_randomness

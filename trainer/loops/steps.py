@@ -9,8 +9,8 @@ import torch
 
 from restrike.compat.access import transfer_as_lightning_does
 from restrike.compat.lightning import is_param_in_hook_signature, move_data_to_device, pl, rank_zero_warn
+from restrike.data.sources.fetcher import BatchFetcher
 from restrike.loops.bars import PacedBar
-from restrike.loops.fetcher import BatchFetcher
 from restrike.loops.hooks import Event, ListenerWatch, is_profiled
 from restrike.plugins import TrainingTypePlugin
 

@@ -6,7 +6,8 @@ from contextlib import AbstractContextManager
 from time import perf_counter
 from typing import Any
 
-from restrike.data.sources import ResumeError, Source, random_state
+from restrike.data.sources import random_state
+from restrike.data.sources.protocol import ResumeError, Source
 from restrike.data.sources.shield import Shield
 
 
