@@ -29,7 +29,7 @@ class DataIterator:
     """Yields dicts of JAX arrays. Each `for` runs one epoch, or what is left of it. Made by `data_iterator`."""
 
     def __init__(self, source: PipelineIterator, output_map: Sequence[str] | None, checkpoints: Any) -> None:
-        self._source, self._output_map = source, output_map
+        self.source, self._output_map = source, output_map
         self._index: jax.Array | None = None
         if checkpoints is not None:
             source.load_state_dict(_only_state(checkpoints))
@@ -37,7 +37,7 @@ class DataIterator:
 
     @property
     def epoch(self) -> int:
-        return self._source.epoch
+        return self.source.epoch
 
     @property
     def is_nonpadding(self) -> jax.Array:
@@ -48,10 +48,10 @@ class DataIterator:
 
     def __len__(self) -> int:
         """Batches in a whole epoch."""
-        return len(self._source)
+        return len(self.source)
 
     def __iter__(self: Self) -> Self:
-        iter(self._source)
+        iter(self.source)
         return self
 
     def __next__(self) -> Batch:
@@ -61,11 +61,11 @@ class DataIterator:
 
     def checkpoints(self) -> list[dict[str, Any]]:
         """The position, as plain values that JSON can hold. It is the same in every process."""
-        return [self._source.state_dict()]
+        return [self.source.state_dict()]
 
     def close(self) -> None:
         """Stops the threads. The position is kept, and the next batch starts them again."""
-        self._source.close()
+        self.source.close()
 
     def __enter__(self: Self) -> Self:
         return self
@@ -74,7 +74,7 @@ class DataIterator:
         self.close()
 
     def _take(self) -> Batch:
-        return next(self._source)
+        return next(self.source)
 
     def _picked(self, batch: Batch) -> Batch:
         return {field: batch[field] for field in self._output_map or batch}
@@ -115,7 +115,7 @@ class PeekableDataIterator(DataIterator):
                 return self._ahead
             ahead: Future[Batch] = Future()
             ahead.set_running_or_notify_cancel()  # a cancelled peek would lose its batch
-            if not self._source.remaining:
+            if not self.source.remaining:
                 ahead.set_exception(StopIteration())
                 return ahead
             self._before_peek, self._ahead = super().checkpoints(), ahead
@@ -130,7 +130,7 @@ class PeekableDataIterator(DataIterator):
     def __next__(self) -> Batch:
         with self._lock:
             batch = super().__next__()
-            if not self._source.remaining:
+            if not self.source.remaining:
                 self._latest_spec = _spec(batch)
             return batch
 
@@ -155,7 +155,7 @@ class PeekableDataIterator(DataIterator):
         join = threading.current_thread().join
         atexit.register(join, GRACE_SECONDS)
         try:
-            batch = next(self._source)
+            batch = next(self.source)
             self._index_ahead = batch["index"]
             ahead.set_result(self._picked(batch))
         except BaseException as error:

@@ -170,12 +170,12 @@ class JaxPlugin(TrainingTypePlugin, pl.strategies.SingleDeviceStrategy):
 
     def _without_torch(self, dataloader: Any) -> Any:
         if isinstance(dataloader, DataIterator):
-            if isinstance(dataloader._source.device, PmapLayout):
+            if isinstance(dataloader.source.device, PmapLayout):
                 raise ValueError(
                     "An iterator with devices= gives pmap's layout, in which the Trainer would count devices as rows "
                     "and filled rows as real. Leave devices= out: JaxPlugin splits each batch itself."
                 )
-            return dataloader._source
+            return dataloader.source
         if isinstance(dataloader, PipelineIterator | DALIIterator):
             return dataloader.pipeline.iterator("numpy", dataloader.shard_id, dataloader.num_shards)
         return dataloader
