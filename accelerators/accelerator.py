@@ -1,5 +1,3 @@
-from typing import Any
-
 import torch
 
 from restrike.compat.lightning import pl
@@ -8,7 +6,7 @@ from restrike.compat.lightning import pl
 class Accelerator(pl.accelerators.Accelerator):
     """Lightning's accelerator, plus the device's random state and the four reset hooks."""
 
-    training_type_plugin: Any = None  # set by the Trainer
+    training_type_plugin: pl.strategies.Strategy | None = None  # set by the Trainer
 
     def get_random_state(self, device: torch.device) -> torch.Tensor | None:
         """The state of the device's own generator, if it has one."""
@@ -17,18 +15,18 @@ class Accelerator(pl.accelerators.Accelerator):
     def set_random_state(self, state: torch.Tensor, device: torch.device) -> None:
         """Restore what `get_random_state` gave."""
 
-    def on_reset_train_dataloader(self, dataloader: Any) -> Any:
+    def on_reset_train_dataloader(self, dataloader: object) -> object:
         return self._forward("on_reset_train_dataloader", dataloader)
 
-    def on_reset_val_dataloader(self, dataloader: Any) -> Any:
+    def on_reset_val_dataloader(self, dataloader: object) -> object:
         return self._forward("on_reset_val_dataloader", dataloader)
 
-    def on_reset_test_dataloader(self, dataloader: Any) -> Any:
+    def on_reset_test_dataloader(self, dataloader: object) -> object:
         return self._forward("on_reset_test_dataloader", dataloader)
 
-    def on_reset_predict_dataloader(self, dataloader: Any) -> Any:
+    def on_reset_predict_dataloader(self, dataloader: object) -> object:
         return self._forward("on_reset_predict_dataloader", dataloader)
 
-    def _forward(self, hook: str, dataloader: Any) -> Any:
+    def _forward(self, hook: str, dataloader: object) -> object:
         reset = getattr(self.training_type_plugin, hook, None)  # a stock Strategy has none
         return dataloader if reset is None else reset(dataloader)

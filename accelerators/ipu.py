@@ -1,13 +1,12 @@
 import os
 from importlib.util import find_spec
-from typing import Any
 
 import torch
 
 from restrike.accelerators.accelerator import Accelerator
 from restrike.accelerators.cpu import CPUAccelerator
 
-_SIMULATOR_SWITCHES = ("POPTORCH_IPU_MODEL", "POPTORCH_SMALL_IPU_MODEL")
+_SIMULATOR_VARIABLES = ("POPTORCH_IPU_MODEL", "POPTORCH_SMALL_IPU_MODEL")
 
 
 class IPUAccelerator(Accelerator):
@@ -20,7 +19,7 @@ class IPUAccelerator(Accelerator):
             return False
         import poptorch
 
-        simulated = any(os.environ.get(switch, "0") not in ("", "0") for switch in _SIMULATOR_SWITCHES)
+        simulated = any(os.environ.get(name, "0") not in ("", "0") for name in _SIMULATOR_VARIABLES)
         return simulated or bool(poptorch.ipuHardwareIsAvailable(count))
 
     @staticmethod
@@ -39,12 +38,12 @@ class IPUAccelerator(Accelerator):
     def get_parallel_devices(devices: int) -> list[torch.device]:
         return [torch.device("cpu")]  # one process feeds all replicas
 
-    def get_device_stats(self, device: torch.device | str | int) -> dict[str, Any]:
-        """The host's: poptorch gives none for the IPUs."""
+    def get_device_stats(self, device: torch.device | str | int) -> dict[str, object]:
+        """The host's statistics, since poptorch gives none for the IPUs."""
         return CPUAccelerator().get_device_stats(device)
 
     def setup_device(self, device: torch.device) -> None:
-        """Each compiled model attaches to the IPUs when it is its turn."""
+        """Nothing to do: the plugin attaches each compiled model to the IPUs before it runs."""
 
     def teardown(self) -> None:
-        """The plugin releases the IPUs with its compiled models."""
+        """Nothing to do: the plugin releases the IPUs when it destroys its compiled models."""

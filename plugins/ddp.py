@@ -7,43 +7,42 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from restrike.compat.lightning import pl, prepare_for_backward, rank_zero_warn
+from restrike.compat.lightning import prepare_for_backward, rank_zero_warn
+from restrike.compat.plugins import DDPBase
 from restrike.data.sources import random_state
-from restrike.plugins.training_type import TrainingTypePlugin
+from restrike.plugins.training_type import StateDict, TrainingTypePlugin
 
 _LOST_PEER = re.compile("Connection (closed|reset) by peer|Broken pipe|remote process exited", re.IGNORECASE)
 
 
-class DDPPlugin(TrainingTypePlugin, pl.strategies.DDPStrategy):
+class DDPPlugin(TrainingTypePlugin, DDPBase):
     """Data parallelism on torch.distributed, one process for each device. Takes `DDPStrategy`'s arguments.
 
     Trainer(accelerator="cpu", devices=2, strategy=DDPPlugin(find_unused_parameters=True))
     """
 
-    #: A gloo group of all ranks, for flags and objects: agreeing over it never waits for a GPU.
-    host_group: Any = None
+    #: A gloo group of all ranks, for flags and objects: a collective on it never waits for a GPU.
+    host_group: "dist.ProcessGroup | None" = None
 
-    #: Set by the loop: whether this evaluation step is one that some rank has no batch for.
+    #: Set by the loop: True in an evaluation step that some rank has no batch for.
     steps_alone = False
 
     def setup_distributed(self) -> None:
-        # Lightning seeds again here. fork_rng, a script shuffles alike on any number of ranks.
+        # Lightning seeds again here. Undoing that makes a script shuffle alike on any number of ranks.
         with random_state.fork_rng():
             super().setup_distributed()
         self.host_group = dist.group.WORLD if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
 
-    def _setup_model(self, model: nn.Module) -> DistributedDataParallel:
-        wrapper = super()._setup_model(model)
+    def on_model_wrapped(self, wrapper: DistributedDataParallel) -> None:
         if self.world_size > 2 and not (wrapper.find_unused_parameters or wrapper.static_graph):
-            _fix_buckets(wrapper)
-        return wrapper
+            _settle_buckets(wrapper)
 
     def backward(self, closure_loss: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         # DDP takes the plain mean over ranks; in a short step they hold different numbers of rows.
         return super().backward(closure_loss if self.share == 1 else closure_loss * self.share, *args, **kwargs)
 
-    def all_gather(self, tensor: torch.Tensor, group: Any = None, sync_grads: bool = False) -> torch.Tensor:
-        """Since nothing is padded, ranks may hold different numbers of rows, which would abort torch's gather."""
+    def all_gather(self, tensor: torch.Tensor, group: object = None, sync_grads: bool = False) -> torch.Tensor:
+        """Also works when ranks hold different numbers of rows, on which torch's gather would abort."""
         if self.host_group is None or group not in (None, dist.group.WORLD) or tensor.ndim == 0:
             return super().all_gather(tensor, group, sync_grads)
         if self.steps_alone:
@@ -66,28 +65,28 @@ class DDPPlugin(TrainingTypePlugin, pl.strategies.DDPStrategy):
 
     def on_validation_start(self) -> None:
         if isinstance(self.model, DistributedDataParallel) and self.model.broadcast_buffers:
-            for buffer in self._shared_buffers().values():
-                buffer.copy_(_first_ranks(buffer))
+            for buffer in self.synced_buffers().values():
+                buffer.copy_(_from_rank_zero(buffer))
 
-    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+    def validation_step(self, *args: object, **kwargs: object) -> Any:
         # Not through the wrapper, whose forward would wait for ranks that have no batch.
         assert self.lightning_module is not None
         with self.precision_plugin.val_step_context():
             return self.lightning_module.validation_step(*args, **kwargs)
 
-    def state_dict(self) -> dict[str, Any]:
-        """The checkpoint's weights are rank 0's. Between broadcasts, the other ranks' buffers drift from them."""
-        buffers = self._shared_buffers() if dist.is_initialized() else {}
+    def state_dict(self) -> StateDict:
+        """The buffers that have drifted from rank 0's since the last broadcast. The checkpoint has only rank 0's."""
+        buffers = self.synced_buffers() if dist.is_initialized() else {}
         return {
             "ranks": self.world_size,
-            "buffers": {name: own for name, own in buffers.items() if not torch.equal(own, _first_ranks(own))},
+            "buffers": {name: own for name, own in buffers.items() if not torch.equal(own, _from_rank_zero(own))},
             "broadcast_is_due": getattr(self.model, "require_forward_param_sync", True),
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         if state["ranks"] == self.world_size and isinstance(self.model, DistributedDataParallel):
             self.model.require_forward_param_sync = state["broadcast_is_due"]
-            buffers = self._shared_buffers()
+            buffers = self.synced_buffers()
             for name, saved in state["buffers"].items():
                 buffers[name].copy_(saved)
 
@@ -105,27 +104,22 @@ class DDPPlugin(TrainingTypePlugin, pl.strategies.DDPStrategy):
                 self.global_rank,
             )
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**super().__getstate__(), "host_group": None}
 
-    def _shared_buffers(self) -> dict[str, torch.Tensor]:
-        assert self.lightning_module is not None
-        ignored = getattr(self.lightning_module, "_ddp_params_and_buffers_to_ignore", ())
-        return {name: buffer for name, buffer in self.lightning_module.named_buffers() if name not in ignored}
 
-
-def _first_ranks(tensor: torch.Tensor) -> torch.Tensor:
+def _from_rank_zero(tensor: torch.Tensor) -> torch.Tensor:
     copy = tensor.detach().clone(memory_format=torch.contiguous_format)
     dist.broadcast(copy, src=0)
     return copy
 
 
-def _fix_buckets(wrapper: DistributedDataParallel) -> None:
+def _settle_buckets(wrapper: DistributedDataParallel) -> None:
     """Make DDP settle its gradient buckets before the first step.
 
-    It regroups them once, after its first backward pass. From three ranks up that changes the order of sums, so a
-    resumed run's first step would round otherwise than the unbroken run's. A dummy pass gets that over with, and
-    meets the parameters last to first, as a real one roughly does.
+    DDP regroups them once, after its first backward pass. From three ranks up that changes the order of sums, so a
+    resumed run's first step would round differently from the unbroken run's. A dummy pass triggers the regrouping.
+    Like a real one, it reaches the parameters from last to first.
     """
     sparse = {id(module.weight) for module in wrapper.modules() if getattr(module, "sparse", False) is True}
     parameters = [parameter for parameter in wrapper.parameters() if parameter.requires_grad]

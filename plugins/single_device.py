@@ -3,6 +3,7 @@ from typing import Any
 import torch
 
 from restrike.compat.lightning import pl
+from restrike.compat.plugins import set_root_device
 from restrike.plugins.training_type import TrainingTypePlugin
 
 
@@ -16,4 +17,4 @@ class SingleDevicePlugin(TrainingTypePlugin, pl.strategies.SingleDeviceStrategy)
         self.requested_device = None if device is None else self.root_device
 
     def place_on(self, device: torch.device) -> None:
-        self._root_device = device
+        set_root_device(self, device)

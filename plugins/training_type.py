@@ -3,9 +3,12 @@ from fractions import Fraction
 from typing import Any
 
 import torch
+from lightning_utilities import apply_to_collection
 
 from restrike.compat.lightning import pl
-from restrike.plugins.pinning import pinned
+
+#: Tensors, arrays and plain Python values, by name.
+StateDict = dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,24 +31,25 @@ class TrainingTypePlugin(pl.strategies.Strategy):
 
     #: How many updates `optimize` makes for one batch, for `estimated_stepping_batches`; 1/n if it accumulates n.
     updates_per_batch: int | Fraction = 1
-    #: Set by the loop for each step: this rank's rows over the mean of all ranks' rows. 0 marks a filler.
+    #: Set by the loop for each step: this rank's rows over the mean of all ranks' rows. 0 if it has only padding.
     share: float = 1.0
 
-    def on_reset_train_dataloader(self, dataloader: Any) -> Any:
+    def on_reset_train_dataloader(self, dataloader: Any) -> object:
         return dataloader
 
-    def on_reset_val_dataloader(self, dataloader: Any) -> Any:
+    def on_reset_val_dataloader(self, dataloader: Any) -> object:
         return dataloader
 
-    def on_reset_test_dataloader(self, dataloader: Any) -> Any:
+    def on_reset_test_dataloader(self, dataloader: Any) -> object:
         return dataloader
 
-    def on_reset_predict_dataloader(self, dataloader: Any) -> Any:
+    def on_reset_predict_dataloader(self, dataloader: Any) -> object:
         return dataloader
 
-    def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
+    def batch_to_device(self, batch: object, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
         if (device or self.root_device).type == "cuda":
-            batch = pinned(batch)  # Lightning copies with non_blocking=True, which takes effect only from pinned memory
+            # Lightning copies with non_blocking=True, which takes effect only from pinned memory.
+            batch = apply_to_collection(batch, torch.Tensor, _pinned, allow_frozen=True)
         return super().batch_to_device(batch, device, dataloader_idx)
 
     def optimize(self, batch: Any, batch_idx: int) -> StepResult:
@@ -59,9 +63,16 @@ class TrainingTypePlugin(pl.strategies.Strategy):
     def takes_over_optimization(self) -> bool:
         return type(self).optimize is not TrainingTypePlugin.optimize
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         """Whatever this plugin needs, on this rank, to go on exactly: tensors, arrays and plain Python values."""
         return {}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         """Restore what `state_dict` gave. Called on resume, once the model and the optimizers are restored."""
+
+
+def _pinned(tensor: torch.Tensor) -> torch.Tensor:
+    dense = type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_nested
+    if not dense or tensor.device.type != "cpu" or tensor.is_pinned():
+        return tensor
+    return torch.empty_like(tensor, pin_memory=True).copy_(tensor)  # `pin_memory()` refuses expanded tensors

@@ -2,22 +2,32 @@
 
 from collections.abc import Iterable
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 
 from restrike.accelerators import Accelerator, CPUAccelerator, GPUAccelerator, IPUAccelerator
-from restrike.compat.install import ddp_arguments, install_hardware
+from restrike.compat.install import ddp_arguments, install_checkpoint_io, install_hardware
 from restrike.compat.lightning import MisconfigurationException, pl
 from restrike.data import checks
 from restrike.plugins import DDPPlugin, GPUPlugin, IPUPlugin, SingleDevicePlugin
 
 _GPU_NAMES = ("gpu", "cuda")
-_ON_THE_HOST = 'To run the same batching without IPUs, pass plugins=[IPUPlugin(executor="host")].'
+_HOST_HINT = 'To run the same batching without IPUs, pass plugins=[IPUPlugin(executor="host")].'
+
+#: The Trainer's keyword arguments.
+Flags = dict[str, Any]
 
 
-def resolve_flags(flags: dict[str, Any], gpus: int | str | list[int] | None, ipus: int | None) -> dict[str, Any]:
-    """The Trainer's arguments as Lightning knows them: `gpus=` and `ipus=` translated, a plugin in `strategy=`."""
+@runtime_checkable
+class ChoosesPlugin(Protocol):
+    """A module that only its own plugin can run, such as a `JaxModule`."""
+
+    def restrike_plugin(self, plugin: pl.strategies.Strategy, flags: Flags) -> pl.strategies.Strategy: ...
+
+
+def resolve_flags(flags: Flags, gpus: int | str | list[int] | None, ipus: int | None) -> Flags:
+    """Translate `gpus=`, `ipus=` and a training-type plugin in `plugins=` into arguments that Lightning takes."""
     flags = {"accelerator": "auto", "devices": "auto", "strategy": "auto", **flags}
     _move_plugin_to_strategy(flags)
     if isinstance(flags["accelerator"], str) and flags["accelerator"].startswith("ddp"):
@@ -26,13 +36,13 @@ def resolve_flags(flags: dict[str, Any], gpus: int | str | list[int] | None, ipu
     if gpus is not None:
         _translate_gpus(flags, gpus)
     if isinstance(flags["strategy"], SingleDevicePlugin):
-        _follow_plugin(flags, flags["strategy"])
+        _take_device_from_plugin(flags, flags["strategy"])
     if isinstance(flags["accelerator"], str) and flags["accelerator"] in _GPU_NAMES:
         _require_gpu(flags["accelerator"])
     return flags
 
 
-def adopt_hardware(trainer: pl.Trainer, flags: dict[str, Any]) -> None:
+def adopt_hardware(trainer: pl.Trainer, flags: Flags) -> None:
     """Put our accelerator and plugin in place of those that Lightning chose. The user's own objects stay."""
     strategy, accelerator = trainer.strategy, trainer.accelerator
     ours = {pl.accelerators.CPUAccelerator: CPUAccelerator, pl.accelerators.CUDAAccelerator: GPUAccelerator}
@@ -47,17 +57,19 @@ def adopt_hardware(trainer: pl.Trainer, flags: dict[str, Any]) -> None:
     if isinstance(accelerator, Accelerator):
         accelerator.training_type_plugin = strategy
     if isinstance(strategy, SingleDevicePlugin):
-        _place(strategy, devices, flags.get("num_nodes", 1))
+        _assign_device(strategy, devices, flags.get("num_nodes", 1))
 
 
-def random_state_keeper(trainer: pl.Trainer) -> Accelerator:
-    """The accelerator to ask for the device's random state, also when the user passed one of Lightning's."""
-    if isinstance(trainer.accelerator, Accelerator):
-        return trainer.accelerator
-    return GPUAccelerator() if trainer.strategy.root_device.type == "cuda" else CPUAccelerator()
+def use_module_plugin(trainer: pl.Trainer, module: object, flags: Flags, files: pl.plugins.CheckpointIO) -> None:
+    """If `module` chooses its own plugin, put that in. Such a plugin has the devices, so torch stays on the CPU."""
+    if isinstance(module, pl.LightningModule) and isinstance(module, ChoosesPlugin):
+        accelerator = CPUAccelerator()
+        plugin = accelerator.training_type_plugin = module.restrike_plugin(trainer.strategy, flags)
+        install_hardware(trainer, accelerator, plugin)
+        install_checkpoint_io(trainer, files)
 
 
-def _move_plugin_to_strategy(flags: dict[str, Any]) -> None:
+def _move_plugin_to_strategy(flags: Flags) -> None:
     plugins = flags.get("plugins")
     plugins = list(plugins) if isinstance(plugins, Iterable) and not isinstance(plugins, str) else [plugins]
     strategies = [plugin for plugin in plugins if isinstance(plugin, pl.strategies.Strategy)]
@@ -72,8 +84,8 @@ def _move_plugin_to_strategy(flags: dict[str, Any]) -> None:
     flags["plugins"] = [plugin for plugin in plugins if plugin is not strategies[0]]
 
 
-def _move_distribution_to_strategy(flags: dict[str, Any]) -> None:
-    """Before `strategy=` existed, `accelerator="ddp"` named the way to distribute."""
+def _move_distribution_to_strategy(flags: Flags) -> None:
+    """Accept `accelerator="ddp"`, which is how Lightning 1.4 spelled `strategy="ddp"`."""
     mode, strategy = flags["accelerator"], flags["strategy"]
     if strategy not in ("auto", mode) and not isinstance(strategy, pl.strategies.DDPStrategy):
         raise _error(f"accelerator={mode!r} conflicts with strategy={strategy!r}. Drop one of them.")
@@ -82,7 +94,7 @@ def _move_distribution_to_strategy(flags: dict[str, Any]) -> None:
         flags["strategy"] = "ddp_spawn" if mode == "ddp_cpu" else mode
 
 
-def _translate_gpus(flags: dict[str, Any], gpus: int | str | list[int]) -> None:
+def _translate_gpus(flags: Flags, gpus: int | str | list[int]) -> None:
     accelerator, devices = flags["accelerator"], flags["devices"]
     on_gpu = accelerator in _GPU_NAMES or isinstance(accelerator, pl.accelerators.CUDAAccelerator)
     if gpus in (0, "0", "", []):
@@ -97,8 +109,8 @@ def _translate_gpus(flags: dict[str, Any], gpus: int | str | list[int]) -> None:
     flags.update(accelerator=accelerator if on_gpu else "gpu", devices=gpus)
 
 
-def _translate_ipus(flags: dict[str, Any], gpus: int | str | list[int] | None, ipus: int | None) -> None:
-    """Replicas are not ranks: to Lightning this is one process on one device, and only the plugin knows of them."""
+def _translate_ipus(flags: Flags, gpus: int | str | list[int] | None, ipus: int | None) -> None:
+    """Only the plugin is given the number of replicas. Lightning sees one process on one device."""
     accelerator, plugin = flags["accelerator"], flags["strategy"]
     named = accelerator == "ipu" or isinstance(accelerator, IPUAccelerator)
     chosen = named or isinstance(plugin, IPUPlugin)
@@ -117,28 +129,28 @@ def _translate_ipus(flags: dict[str, Any], gpus: int | str | list[int] | None, i
             raise _error(f"ipus={ipus} conflicts with devices={devices}. Drop one of them.")
         ipus = devices
     accumulation = checks.whole_number("accumulate_grad_batches", flags.get("accumulate_grad_batches", 1), least=1)
-    replicas = plugin._lay_out(ipus and int(ipus), accumulation)
-    if plugin._on_the_host:
+    replicas = plugin.configure_batching(ipus and int(ipus), accumulation)
+    if plugin.runs_on_host:
         flags["accelerator"] = "auto" if named else accelerator
         return
     if gpus not in (None, 0) or not (named or accelerator == "auto"):
         other = f"gpus={gpus!r}" if gpus else f"accelerator={accelerator!r}"
-        raise _error(f"{other} conflicts with running on IPUs. Drop it. {_ON_THE_HOST}")
+        raise _error(f"{other} conflicts with running on IPUs. Drop it. {_HOST_HINT}")
     _require_ipus(replicas)
     flags["accelerator"] = accelerator if isinstance(accelerator, IPUAccelerator) else IPUAccelerator()
 
 
 def _require_ipus(count: int) -> None:
     if find_spec("poptorch") is None:
-        raise _error(f"IPUs were asked for, but poptorch, from Graphcore's SDK, is not installed. {_ON_THE_HOST}")
+        raise _error(f"IPUs were asked for, but poptorch, from Graphcore's SDK, is not installed. {_HOST_HINT}")
     if not IPUAccelerator.is_available(count):
         raise _error(
             f"{count} IPU(s) were asked for, but poptorch does not find as many. For Graphcore's simulator, set "
-            f"POPTORCH_IPU_MODEL=1. {_ON_THE_HOST}"
+            f"POPTORCH_IPU_MODEL=1. {_HOST_HINT}"
         )
 
 
-def _follow_plugin(flags: dict[str, Any], plugin: SingleDevicePlugin) -> None:
+def _take_device_from_plugin(flags: Flags, plugin: SingleDevicePlugin) -> None:
     device = plugin.requested_device
     wanted = "cuda" if isinstance(plugin, GPUPlugin) else device and device.type
     if wanted == "cuda":
@@ -151,7 +163,7 @@ def _follow_plugin(flags: dict[str, Any], plugin: SingleDevicePlugin) -> None:
         flags["devices"] = [device.index] if device and device.type == "cuda" and device.index is not None else 1
 
 
-def _place(plugin: SingleDevicePlugin, devices: list[Any], nodes: int) -> None:
+def _assign_device(plugin: SingleDevicePlugin, devices: list[object], nodes: int) -> None:
     name, requested = type(plugin).__name__, plugin.requested_device
     if len(devices) * nodes > 1:
         raise _error(f"{name} runs on one device, but the flags choose {len(devices) * nodes}. Pass devices=1.")

@@ -15,7 +15,7 @@ from restrike.compat.install import install_checkpoint_io, install_facades
 from restrike.compat.lightning import RunningStage, check_namespace, flags_from_environment, is_overridden, pl
 from restrike.compat.signals import relaying_signals
 from restrike.data.datamodule import PipelineDataModule
-from restrike.hardware import adopt_hardware, resolve_flags
+from restrike.hardware import adopt_hardware, resolve_flags, use_module_plugin
 from restrike.interceptor import current_interceptor
 from restrike.loops.evaluation import EvaluationLoop
 from restrike.loops.fit import FitLoop
@@ -143,8 +143,7 @@ class Trainer(pl.Trainer):
     def _enter(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         for thing in (*args, *kwargs.values()):
             check_namespace(getattr(thing, "_orig_mod", thing))  # looks inside a `torch.compile` wrapper
-            if isinstance(thing, pl.LightningModule) and hasattr(type(thing), "_choose_plugin"):
-                thing._choose_plugin(self)  # type: ignore[operator]  # a JaxModule brings the plugin that can run it
+            use_module_plugin(self, thing, self._hardware_flags, self._files)
         self._files.weights_only = kwargs.get("weights_only")
         if "weights_only" not in inspect.signature(stock).parameters:  # before Lightning 2.6
             kwargs.pop("weights_only", None)

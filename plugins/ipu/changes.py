@@ -1,38 +1,40 @@
 """Notices what hooks do to the module between host batches, which a compiled model knows nothing of."""
 
-from typing import Any
-
 import torch
 
 from restrike.compat.lightning import MisconfigurationException
+from restrike.compat.plugins import disable_tensor_subclasses, tensor_version
 
 
-class Changes:
+class ChangeDetector:
+    """Reads tensors' attributes past poptorch's subclasses, which would copy all weights from the IPUs first."""
+
     def __init__(self, module: torch.nn.Module) -> None:
         self._modules, self._parameters = dict(module.named_modules()), dict(module.named_parameters())
         self._tensors = [*self._parameters.values(), *module.buffers()]
-        self._switches, self._versions = self._present_switches(), _peek(self._tensors, "_version")
+        self._flags, self._versions = self._read_flags(), self._read_versions()
 
     def weights_were_edited(self) -> bool:
-        """In place, and since this was last asked."""
-        before, self._versions = self._versions, _peek(self._tensors, "_version")
+        """Whether a parameter or buffer was changed in place since the last call."""
+        before, self._versions = self._versions, self._read_versions()
         return before != self._versions
 
-    def refuse_switches(self) -> None:
-        for name, value in self._present_switches().items():
-            if value != self._switches[name]:
+    def check_flags_unchanged(self) -> None:
+        for name, value in self._read_flags().items():
+            if value != self._flags[name]:
                 raise MisconfigurationException(
                     f"`{name}` became {value} during training, but an IPU compiles `training_step` once. Freeze and "
                     'unfreeze between calls to `fit`, or use IPUPlugin(executor="host").'
                 )
 
-    def _present_switches(self) -> dict[str, bool]:
-        names = [f"{name}.requires_grad" for name in self._parameters]
-        modes = {f"{name or 'self'}.training": module.training for name, module in self._modules.items()}
-        return {**dict(zip(names, _peek(list(self._parameters.values()), "requires_grad"), strict=True)), **modes}
+    def _read_versions(self) -> list[int]:
+        with disable_tensor_subclasses():
+            return [tensor_version(tensor) for tensor in self._tensors]
 
-
-def _peek(tensors: list[torch.Tensor], name: str) -> list[Any]:
-    """Reading an attribute in the ordinary way makes poptorch copy all weights from the IPUs."""
-    with torch._C.DisableTorchFunctionSubclass():
-        return [object.__getattribute__(tensor, name) for tensor in tensors]
+    def _read_flags(self) -> dict[str, bool]:
+        with disable_tensor_subclasses():
+            flags = {
+                f"{name}.requires_grad": object.__getattribute__(parameter, "requires_grad")
+                for name, parameter in self._parameters.items()
+            }
+        return flags | {f"{name or 'self'}.training": module.training for name, module in self._modules.items()}

@@ -6,7 +6,7 @@ from itertools import chain, islice
 from typing import Any
 
 from restrike.compat.lightning import MisconfigurationException, length_or_none, rank_zero_warn
-from restrike.plugins.ipu.batches import joined_batches, row_counts
+from restrike.plugins.ipu.batches import concat_batches, row_counts
 
 
 class _Groups:
@@ -38,7 +38,7 @@ class _Groups:
                     f"The training loader's {type(self.batches).__name__} gave batches of {rows} rows, but the "
                     "micro-batches of a host batch all have one size. Make it give equal batches, and drop a short one."
                 )
-            elif length is None:  # otherwise this was said at the start
+            elif length is None:  # with a known length, the warning came when the loader was set up
                 rank_zero_warn(f"Training drops the last {sum(rows)} samples, which do not fill a host batch.")
 
 
@@ -46,43 +46,43 @@ class GroupedIndices(_Groups):
     """A batch sampler."""
 
     @property
-    def sampler(self) -> Any:
+    def sampler(self) -> object:
         """Where Lightning looks for a `set_epoch` to call."""
         return getattr(self.batches, "sampler", None)
 
-    def __iter__(self) -> Iterator[list[Any]]:
+    def __iter__(self) -> Iterator[list[object]]:
         return (list(chain.from_iterable(group)) for group in self._groups(len))
 
 
 class GroupedBatches(_Groups):
     """A loader, over batches that are collated already."""
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name not in ("sampler", "batch_sampler"):  # where Lightning looks for a `set_epoch` to call
             raise AttributeError(name)
         return getattr(self.batches, name)
 
-    def __iter__(self) -> Iterator[Any]:
-        return map(joined_batches, self._groups(lambda batch: row_counts(batch)[0]))
+    def __iter__(self) -> Iterator[object]:
+        return map(concat_batches, self._groups(lambda batch: row_counts(batch)[0]))
 
 
 class StatefulGroupedBatches(GroupedBatches):
-    def state_dict(self) -> Any:
+    def state_dict(self) -> object:
         return self.batches.state_dict()
 
-    def load_state_dict(self, state: Any) -> None:
+    def load_state_dict(self, state: object) -> None:
         self.batches.load_state_dict(state)
 
 
-def batch_size_of(batches: Any) -> int | None:
+def batch_size_of(batches: object) -> int | None:
     """The rows in a batch, if this loader or batch sampler declares them."""
     owners = (batches, getattr(batches, "batch_sampler", None), getattr(batches, "pipeline", None))
     sizes = (getattr(owner, "batch_size", None) for owner in owners)
     return next((size for size in sizes if isinstance(size, int)), None)
 
 
-def samples_in(batches: Any) -> int | None:
-    """The length of its sampler, if its own length shows that it deals that out in batches of the declared size."""
+def samples_in(batches: object) -> int | None:
+    """The length of the sampler, if the number of batches agrees with it and with the declared batch size."""
     samples, size = length_or_none(getattr(batches, "sampler", None)), batch_size_of(batches)
     if samples is None or not size:
         return None

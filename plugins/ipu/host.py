@@ -11,52 +11,56 @@ from lightning_utilities import apply_to_collection
 from torch.optim import Optimizer
 
 from restrike.compat.lightning import pl
-from restrike.data.sources import ResumeWarning
+from restrike.data.errors import ResumeWarning
 from restrike.plugins.ipu.layout import Layout
 from restrike.plugins.ipu.optimizers import NO_DEVICE_STATE
 from restrike.plugins.ipu.steps import Step
+from restrike.plugins.training_type import StateDict
+
+_Output = dict[str, torch.Tensor]  # of a training step
 
 
 class HostExecutor:
+    """Has the same methods as `PoptorchExecutor`."""
+
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
 
-    def set_up(self, trainer: pl.Trainer) -> None:
-        # Cleared now and after each update, so gradients that another plugin's checkpoint holds join the first one.
+    def setup(self, trainer: pl.Trainer) -> None:
+        # Not cleared before an update, so that gradients restored from another plugin's checkpoint count in the first.
         for optimizer in trainer.optimizers:
             optimizer.zero_grad()
 
-    def train(self, step: Step, batch: Any, micro_batches: list[Any], batch_idx: int) -> list[Any]:
+    def run(self, step: Step, batch: object, micro_batches: list[object], batch_idx: int) -> list[object]:
+        if not step.is_training:
+            return self.run_on_host(step, micro_batches, batch_idx)
         strategy, per_update = step.module.trainer.strategy, self._layout.accumulation * self._layout.replicas
         optimizer = strategy.optimizers[0]
-        outputs: list[Any] = []
+        outputs: list[object] = []
         for begin in range(0, len(micro_batches), per_update):
             group = micro_batches[begin : begin + per_update]
-            latest: list[Any] = []
+            latest: list[_Output] = []
             strategy.optimizer_step(optimizer, partial(self._accumulate, step, group, batch_idx, latest))
             optimizer.zero_grad()
             outputs += latest
         return outputs
 
-    def evaluate(self, step: Step, batch: Any, micro_batches: list[Any], batch_idx: int) -> list[Any]:
-        return self.evaluate_tail(step, micro_batches, batch_idx)
-
-    def evaluate_tail(self, step: Step, micro_batches: list[Any], batch_idx: int) -> list[Any]:
+    def run_on_host(self, step: Step, micro_batches: list[object], batch_idx: int) -> list[object]:
         return [_forward(step, micro_batch, batch_idx) for micro_batch in micro_batches]
 
     def fetch_weights(self) -> None:
-        """They never leave the module."""
+        """Nothing to do: the weights never leave the module."""
 
-    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+    def optimizer_state(self, optimizer: Optimizer) -> StateDict:
         return optimizer.state_dict()
 
-    def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
+    def load_optimizer_state(self, optimizer: Optimizer, state: StateDict) -> None:
         optimizer.load_state_dict({**state, **NO_DEVICE_STATE})
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         warnings.warn(
             'This checkpoint is from executor="poptorch". The weights, learning rates and data position carry over, '
             "but the optimizer's moments and the IPUs' random state mean nothing on the host, and start afresh.",
@@ -64,11 +68,11 @@ class HostExecutor:
             stacklevel=2,
         )
 
-    def tear_down(self) -> None:
-        """It holds nothing."""
+    def teardown(self) -> None:
+        """Nothing to release."""
 
     @torch.enable_grad()
-    def _accumulate(self, step: Step, group: list[Any], batch_idx: int, outputs: list[Any]) -> torch.Tensor:
+    def _accumulate(self, step: Step, group: list[object], batch_idx: int, outputs: list[_Output]) -> torch.Tensor:
         strategy, divisor = step.module.trainer.strategy, 1 if self._layout.sums_gradients else len(group)
         if outputs:  # an optimizer such as LBFGS asks for the gradients again
             outputs.clear()
@@ -82,7 +86,7 @@ class HostExecutor:
         return torch.stack([output["loss"] for output in outputs]).sum() / divisor
 
 
-def _forward(step: Step, micro_batch: Any, batch_idx: int) -> Any:
+def _forward(step: Step, micro_batch: object, batch_idx: int) -> Any:
     with step.logging_for(micro_batch), step.module.trainer.precision_plugin.forward_context():
         return step(micro_batch, batch_idx)
 

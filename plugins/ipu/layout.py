@@ -1,7 +1,9 @@
-"""The one rule for the size of a host batch, and the poptorch options that must agree with it."""
+"""The size of a host batch, and the poptorch options that must agree with it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+
+import torch
 
 from restrike.compat.lightning import MisconfigurationException
 
@@ -14,6 +16,7 @@ class Layout:
     accumulation: int = 1
     replicas: int = 1
     sums_gradients: bool = False
+    options: Any = None  # the user's `poptorch.Options`
 
     @property
     def micro_batches(self) -> int:
@@ -28,7 +31,7 @@ class Layout:
         return f"batch size {micro_batch} x {factors} = {micro_batch * self.micro_batches} samples"
 
     def check(self, options: Any, name: str) -> None:
-        """Refuse `poptorch.Options` that would batch otherwise."""
+        """Refuse `poptorch.Options` that would batch differently."""
         settings = {
             "deviceIterations": (options.device_iterations, self.device_iterations, "device_iterations"),
             "replicationFactor": (options.replication_factor, self.replicas, "ipus"),
@@ -48,3 +51,34 @@ class Layout:
                 f"{name} groups replicas or spreads over processes, but here one process gives each replica its own "
                 "rows. Leave inputReplicaGrouping and Distributed at their defaults."
             )
+
+    def with_options(self, options: Any, name: str) -> "Layout":
+        """This layout with the user's options, which must agree with it."""
+        if options is None:
+            return self
+        import poptorch
+
+        self.check(options, name)
+        if not options.defaultOutputMode() and options.output_mode != poptorch.OutputMode.All:
+            raise MisconfigurationException(
+                f"{name} sets an outputMode that leaves out micro-batches, so logged means and predictions would be "
+                "wrong. Leave it unset, or use poptorch.OutputMode.All."
+            )
+        reduction = options.Training.accumulation_and_replication_reduction_type
+        return replace(self, options=options, sums_gradients=reduction == poptorch.ReductionType.Sum)
+
+    def model_options(self, seed: int) -> object:
+        """The `poptorch.Options` to compile a model with."""
+        import poptorch
+
+        if self.options is None:
+            options = poptorch.Options().deviceIterations(self.device_iterations).replicationFactor(self.replicas)
+            options.Training.gradientAccumulation(self.accumulation)
+            options.broadcastBuffers(False)  # or a replicated model that updates a buffer does not compile
+        else:
+            options = self.options.clone()  # the user's may be frozen
+        options.outputMode(poptorch.OutputMode.All)
+        if not options.exists("random_seed"):
+            with torch.random.fork_rng(devices=[]):  # `randomSeed` also seeds torch
+                options.randomSeed(seed)
+        return options

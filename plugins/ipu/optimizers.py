@@ -1,10 +1,9 @@
-"""The `poptorch.optim` twin of the module's optimizer: only such a one lets its state be read from the IPUs.
+"""Mirrors the module's optimizer in one of `poptorch.optim`, the only kind whose state can be read from the IPUs.
 
-The module's own optimizer stays with the Trainer, where schedulers and callbacks change it. The twin follows.
+The module's own optimizer stays with the Trainer, where schedulers change it. Its settings are copied before each step.
 """
 
 import copy
-from typing import Any
 
 import torch
 from torch.optim import Optimizer
@@ -20,19 +19,19 @@ _SETTINGS: dict[type, tuple[str, ...]] = {
     torch.optim.AdamW: _ADAM,
     torch.optim.RMSprop: ("lr", "alpha", "eps", "weight_decay", "momentum", "centered"),
 }
-# A setting that is passed may change later, and the IPU keeps memory for that.
+# poptorch treats each setting that is passed as variable, and reserves IPU memory for it.
 _PASSED_ONLY_IF_USED = ("momentum", "dampening", "nesterov", "centered")
 
 
-def twin_of(optimizer: Optimizer, max_grad_norm: float | None) -> Any:
+def to_poptorch(optimizer: Optimizer, max_grad_norm: float | None) -> Optimizer:
     import poptorch
 
     kind, groups = type(optimizer), [dict(group) for group in optimizer.param_groups]
     _check_settings(optimizer, max_grad_norm)
     if isinstance(optimizer, poptorch.optim.Optimizer):
-        twin = copy.copy(optimizer)
-        twin.param_groups = groups
-        return twin
+        mirror = copy.copy(optimizer)
+        mirror.param_groups = groups
+        return mirror
     if kind not in _SETTINGS:
         raise MisconfigurationException(
             f"`configure_optimizers` returned a {kind.__name__}, whose `step` cannot run on an IPU. Use torch's own "
@@ -45,11 +44,11 @@ def twin_of(optimizer: Optimizer, max_grad_norm: float | None) -> Any:
     return getattr(poptorch.optim, kind.__name__)(groups, **settings)
 
 
-def settings_of(optimizer: Optimizer) -> list[dict[str, Any]]:
+def settings_of(optimizer: Optimizer) -> list[dict[str, object]]:
     return [{name: value for name, value in group.items() if name != "params"} for group in optimizer.param_groups]
 
 
-def apply_settings(optimizer: Optimizer, settings: list[dict[str, Any]]) -> None:
+def apply_settings(optimizer: Optimizer, settings: list[dict[str, object]]) -> None:
     for group, values in zip(optimizer.param_groups, settings, strict=True):
         group.update(values)
 

@@ -3,22 +3,21 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch.optim import Optimizer
 
 from restrike.compat.lightning import CombinedLoader, MisconfigurationException, pl, rank_zero_warn
+from restrike.compat.plugins import disable_tensor_subclasses
 from restrike.data import checks
-from restrike.plugins.ipu import options, refusals
-from restrike.plugins.ipu.batches import cut, joined_outputs, row_counts
+from restrike.plugins.ipu import refusals
+from restrike.plugins.ipu.batches import concat_outputs, row_counts, split_batch
 from restrike.plugins.ipu.device import PoptorchExecutor
-from restrike.plugins.ipu.executor import Executor
 from restrike.plugins.ipu.grouping import batch_size_of
 from restrike.plugins.ipu.host import HostExecutor
 from restrike.plugins.ipu.layout import Layout
 from restrike.plugins.ipu.loaders import regrouped
 from restrike.plugins.ipu.steps import Step
 from restrike.plugins.single_device import SingleDevicePlugin
-from restrike.plugins.training_type import StepResult
+from restrike.plugins.training_type import StateDict, StepResult
 
 
 class IPUPlugin(SingleDevicePlugin):
@@ -37,7 +36,7 @@ class IPUPlugin(SingleDevicePlugin):
 
     _training: Layout
     _inference: Layout
-    _executor: Executor
+    _executor: HostExecutor | PoptorchExecutor
 
     def __init__(
         self,
@@ -53,39 +52,40 @@ class IPUPlugin(SingleDevicePlugin):
         self.updates_per_batch = self._iterations
         checks.one_of("executor", executor, ("poptorch", "host"))
         checks.flags(autoreport=autoreport)
-        options.check_type(training_opts, "training_opts")
-        options.check_type(inference_opts, "inference_opts")
+        for name, options in (("training_opts", training_opts), ("inference_opts", inference_opts)):
+            if options is not None and not hasattr(options, "deviceIterations"):
+                raise TypeError(f"{name}={options!r} is a {type(options).__name__}. Pass a poptorch.Options, or None.")
         if autoreport_dir is not None and not autoreport:
             raise ValueError(f"autoreport_dir={autoreport_dir!r} would stay empty. Pass autoreport=True as well.")
         if autoreport and executor == "host":
             rank_zero_warn('autoreport=True writes nothing with executor="host": the reports are Poplar\'s.')
-        self._on_the_host = executor == "host"
+        self.runs_on_host = executor == "host"
         self._training_opts, self._inference_opts = training_opts, inference_opts
         self._report = {"autoReport.all": "true"} if autoreport else {}
         if autoreport_dir is not None:
             self._report["autoReport.directory"] = os.fspath(autoreport_dir)
         self._micro_batch_sizes: dict[str, tuple[int, bool]] = {}  # and whether the loader declares the size
 
-    def _lay_out(self, replicas: int | None, accumulation: int) -> int:
-        """Called by the Trainer with its flags. Returns the replicas, which the options give if no flag does."""
+    def configure_batching(self, replicas: int | None, accumulation: int) -> int:
+        """Called by the Trainer with its flags. Returns the number of replicas, by default the options'."""
         training, inference = self._training_opts, self._inference_opts
         if replicas is None:
             replicas = next((one.replication_factor for one in (training, inference) if one is not None), 1)
         layout = Layout(device_iterations=self._iterations, accumulation=accumulation, replicas=replicas)
-        self._training = options.reconciled(layout, training, "training_opts")
+        self._training = layout.with_options(training, "training_opts")
         iterations = self._iterations if inference is None else inference.device_iterations
         layout = Layout(device_iterations=iterations, replicas=replicas)
-        self._inference = options.reconciled(layout, inference, "inference_opts")
-        if self._on_the_host:
+        self._inference = layout.with_options(inference, "inference_opts")
+        if self.runs_on_host:
             self._executor = HostExecutor(self._training)
         else:
-            self._executor = PoptorchExecutor((self._training, training), (self._inference, inference), self._report)
+            self._executor = PoptorchExecutor(self._training, self._inference, self._report)
         return replicas
 
     def setup(self, trainer: pl.Trainer) -> None:
         refusals.refuse_for_any_executor(trainer, self._training)
         super().setup(trainer)
-        self._executor.set_up(trainer)
+        self._executor.setup(trainer)
 
     def on_train_end(self) -> None:
         trainer = self._module.trainer
@@ -97,22 +97,22 @@ class IPUPlugin(SingleDevicePlugin):
             )
 
     def teardown(self) -> None:
-        self._executor.tear_down()
+        self._executor.teardown()
         super().teardown()
 
-    def on_reset_train_dataloader(self, dataloader: Any) -> Any:
+    def on_reset_train_dataloader(self, dataloader: object) -> object:
         return regrouped(dataloader, self._training, "train")
 
-    def on_reset_val_dataloader(self, dataloader: Any) -> Any:
+    def on_reset_val_dataloader(self, dataloader: object) -> object:
         return self._for_inference(dataloader, "val")
 
-    def on_reset_test_dataloader(self, dataloader: Any) -> Any:
+    def on_reset_test_dataloader(self, dataloader: object) -> object:
         return self._for_inference(dataloader, "test")
 
-    def on_reset_predict_dataloader(self, dataloader: Any) -> Any:
+    def on_reset_predict_dataloader(self, dataloader: object) -> object:
         return self._for_inference(dataloader, "predict")
 
-    def optimize(self, batch: Any, batch_idx: int) -> StepResult:
+    def optimize(self, batch: object, batch_idx: int) -> StepResult:
         layout, counts, trainer = self._training, row_counts(batch), self._module.trainer
         if trainer.accumulate_grad_batches != layout.accumulation:
             raise MisconfigurationException(
@@ -126,36 +126,36 @@ class IPUPlugin(SingleDevicePlugin):
                 f"The members of a training batch have {counts} rows, which cannot each be cut into "
                 f"{layout.arithmetic(None)}. Collate into tensors whose first dimension is the rows."
             )
-        micro_batches = cut(batch, layout.micro_batches, 1)
-        outputs = self._executor.train(Step(self._module, "training_step"), batch, micro_batches, batch_idx)
-        joined = joined_outputs(outputs, micro_batches)
+        micro_batches = split_batch(batch, layout.micro_batches, 1)
+        outputs = self._executor.run(Step(self._module, "training_step"), batch, micro_batches, batch_idx)
+        joined = concat_outputs(outputs, micro_batches)
         return StepResult(outputs={**joined, "loss": joined["loss"].float().mean()}, updates=layout.device_iterations)
 
-    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+    def validation_step(self, *args: Any, **kwargs: object) -> Any:
         return self._evaluate("validation_step", self._module.trainer.val_dataloaders, *args)
 
-    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+    def test_step(self, *args: Any, **kwargs: object) -> Any:
         return self._evaluate("test_step", self._module.trainer.test_dataloaders, *args)
 
-    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+    def predict_step(self, *args: Any, **kwargs: object) -> Any:
         return self._evaluate("predict_step", self._module.trainer.predict_dataloaders, *args)
 
-    def lightning_module_state_dict(self) -> dict[str, Any]:
+    def lightning_module_state_dict(self) -> StateDict:
         self._executor.fetch_weights()
-        with torch._C.DisableTorchFunctionSubclass():  # or buffers keep a class that only poptorch can unpickle
+        with disable_tensor_subclasses():  # or buffers keep a class that only poptorch can unpickle
             return super().lightning_module_state_dict()
 
-    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+    def optimizer_state(self, optimizer: Optimizer) -> StateDict:
         return self._executor.optimizer_state(optimizer)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
             self._executor.load_optimizer_state(optimizer, state)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return self._executor.state_dict()
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         self._executor.load_state_dict(state)
 
     @property
@@ -164,18 +164,18 @@ class IPUPlugin(SingleDevicePlugin):
         return self.lightning_module
 
     def _declared_micro_batch(self) -> int | None:
-        """The batch size of the training loader, if there is just one and it says."""
+        """The batch size of the training loader, if there is only one and it declares a size."""
         first, *others = CombinedLoader(self._module.trainer.train_dataloader).flattened
         rows = None if others else batch_size_of(first)
         return rows and rows // self._training.micro_batches
 
-    def _for_inference(self, dataloader: Any, stage: str) -> Any:
+    def _for_inference(self, dataloader: object, stage: str) -> object:
         self._micro_batch_sizes.clear()
         return regrouped(dataloader, self._inference, stage)
 
-    def _evaluate(self, name: str, loaders: Any, batch: Any, *numbers: int) -> Any:
-        numbered = Step(self._module, name).takes_batch_idx
-        step, batch_idx = Step(self._module, name, numbers[numbered:]), numbers[0] if numbered else 0
+    def _evaluate(self, name: str, loaders: object, batch: object, *indices: int) -> Any:
+        has_batch_idx = Step(self._module, name).takes_batch_idx
+        step, batch_idx = Step(self._module, name, indices[has_batch_idx:]), indices[0] if has_batch_idx else 0
         counts, parts = row_counts(batch), self._inference.micro_batches
         rows = counts[0]
         if step.key not in self._micro_batch_sizes:
@@ -185,8 +185,9 @@ class IPUPlugin(SingleDevicePlugin):
         if parts > 1 and is_declared:
             refusals.check_rows(batch, size * parts, may_be_short=True)
         if rows == size * parts and not any(count % parts for count in counts):
-            micro_batches = cut(batch, parts, 1)
-            return joined_outputs(self._executor.evaluate(step, batch, micro_batches, batch_idx), micro_batches)
+            micro_batches = split_batch(batch, parts, 1)
+            return concat_outputs(self._executor.run(step, batch, micro_batches, batch_idx), micro_batches)
         # Shapes on an IPU are static, and padding would spoil logged means.
-        micro_batches = [batch] if parts == 1 or any(count % rows for count in counts) else cut(batch, rows, size)
-        return joined_outputs(self._executor.evaluate_tail(step, micro_batches, batch_idx), micro_batches)
+        can_split = parts > 1 and not any(count % rows for count in counts)
+        micro_batches = split_batch(batch, rows, size) if can_split else [batch]
+        return concat_outputs(self._executor.run_on_host(step, micro_batches, batch_idx), micro_batches)

@@ -29,7 +29,7 @@ class Step:
     def takes_batch_idx(self) -> bool:
         return is_param_in_hook_signature(getattr(self.module, self.name), "batch_idx", min_args=2)
 
-    def __call__(self, micro_batch: Any, batch_idx: int | torch.Tensor) -> Any:
+    def __call__(self, micro_batch: object, batch_idx: int | torch.Tensor) -> Any:
         """A training step's output comes back as a dict with a `loss`."""
         number = (batch_idx,) if self.takes_batch_idx else ()
         output = getattr(self.module, self.name)(micro_batch, *number, *self.loader)
@@ -44,7 +44,7 @@ class Step:
         return outputs
 
     @contextmanager
-    def logging_for(self, micro_batch: Any) -> Iterator[None]:
+    def logging_for(self, micro_batch: object) -> Iterator[None]:
         """Make `self.log` weigh means by the rows of this micro-batch, not of the host batch."""
         results = results_of(self.module.trainer)
         if results is None:

@@ -4,18 +4,19 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 from torchmetrics import Metric, MetricCollection
 
 from restrike.compat.lightning import pl, rank_zero_warn, results_of
-from restrike.plugins.ipu.batches import is_plain, mapped
+from restrike.compat.plugins import ignore_moves
+from restrike.compat.results import Options
+from restrike.plugins.ipu.batches import CONSTANTS, is_value_list, tree_map
 from restrike.plugins.ipu.steps import Step
 
 
 @dataclass(frozen=True)
-class _Slot:
+class _Placeholder:
     """Stands for one output of the compiled model."""
 
     number: int
@@ -28,27 +29,26 @@ class _NoValueYet:
 
 
 class Trace:
-    """One step's output, and what it gives to `self.log`, torchmetrics and lists, with slots for tensors."""
+    """One step's output, and what it gives to `self.log`, torchmetrics and lists, with placeholders for tensors."""
 
-    def __init__(self, step: Step, batch: Any) -> None:
+    def __init__(self, step: Step, batch: object) -> None:
         self._step = step
-        self._containers = mapped(lambda _: None, batch)
-        self._output: Any = None
-        self._functions: list[Callable[..., Any]] = []
-        self._arguments: list[tuple[Any, Any]] = []
-        self._logged: list[Any] = []
+        self._structure = tree_map(lambda _: None, batch)
+        self._output: object = None
+        self._functions: list[Callable[..., object]] = []
+        self._arguments: list[tuple[tuple[object, ...], dict[str, object]]] = []
+        self._logged: list[tuple[Options, object, int | None]] = []
 
     @contextmanager
-    def diverting(self) -> Iterator[None]:
-        """While the model compiles, note what the step asks of the host, and do none of it."""
+    def intercepting(self) -> Iterator[None]:
+        """While the model compiles, record the step's calls to `self.log` and torchmetrics instead of making them."""
         module = self._step.module
         results = results_of(module.trainer)
         metrics = [one for one in module.modules() if isinstance(one, Metric | MetricCollection)]
         attributes = [dict(vars(metric)) for metric in metrics]
         for metric in metrics:
-            # Without `_apply`, poptorch would move the metric's state to the IPU, and never back.
-            noted = {name: partial(self._note, getattr(metric, name)) for name in ("forward", "update")}
-            vars(metric).update(noted, _apply=partial(_stay, metric))
+            ignore_moves(metric)  # or poptorch would move the metric's state to the IPU, and never back
+            vars(metric).update({name: partial(self._defer, getattr(metric, name)) for name in ("forward", "update")})
         if results is not None:
             results.diverted = self._logged
         try:
@@ -60,22 +60,22 @@ class Trace:
                 vars(metric).clear()
                 vars(metric).update(before)
 
-    def record(self, flat_batch: tuple[Any, ...], batch_idx: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def record(self, flat_batch: tuple[object, ...], batch_idx: torch.Tensor) -> tuple[torch.Tensor, ...]:
         import poptorch
 
         self._functions, self._arguments = [], []
         members = iter(flat_batch)
-        micro_batch = mapped(lambda _: next(members), self._containers)
+        micro_batch = tree_map(lambda _: next(members), self._structure)
         precision = self._step.module.trainer.precision_plugin
-        with self._noting_appends(), self._watching_host_draws(), precision.forward_context():
+        with self._deferring_appends(), self._warning_of_host_randomness(), precision.forward_context():
             output = self._step(micro_batch, batch_idx.reshape(()))
         if self._step.is_training:
             output["loss"] = poptorch.identity_loss(output["loss"], reduction="mean")
-        self._note_logged()
+        self._defer_logged()
         tensors: list[torch.Tensor] = []
 
-        def to_slot(leaf: Any) -> Any:
-            if not (isinstance(leaf, torch.Tensor | Metric) or is_plain(leaf)):
+        def to_placeholder(leaf: object) -> object:
+            if not (isinstance(leaf, (torch.Tensor, Metric, *CONSTANTS)) or is_value_list(leaf)):
                 shown = repr(leaf) if isinstance(leaf, _NoValueYet) else f"a {type(leaf).__name__}"
                 raise TypeError(
                     f"`{self._step.name}` hands on {shown}, which cannot come back from an IPU. Use tensors, nested "
@@ -84,32 +84,32 @@ class Trace:
             if not isinstance(leaf, torch.Tensor) or leaf.device != batch_idx.device:
                 return leaf
             tensors.append(leaf.unsqueeze(0))  # poptorch joins the micro-batches' outputs along this dimension
-            return _Slot(len(tensors) - 1, leaf.dtype)
+            return _Placeholder(len(tensors) - 1, leaf.dtype)
 
-        self._output, self._arguments = mapped(to_slot, (output, self._arguments))
-        for _, named in self._arguments:
-            if "reduce_fx" in named and isinstance(named["value"], torch.Tensor):
+        self._output, self._arguments = tree_map(to_placeholder, (output, self._arguments))
+        for _, kwargs in self._arguments:
+            if "reduce_fx" in kwargs and isinstance(kwargs["value"], torch.Tensor):
                 rank_zero_warn(
-                    f"`self.log({named['name']!r}, ...)` in `{self._step.name}` is given a value from the host, which "
+                    f"`self.log({kwargs['name']!r}, ...)` in `{self._step.name}` is given a value from the host, which "
                     "an IPU fixes when it compiles the step. If it changes, log it from the batch-end hook."
                 )
         return tuple(tensors)
 
-    def replay(self, tensors: tuple[torch.Tensor, ...], micro_batches: list[Any]) -> list[Any]:
+    def replay(self, tensors: tuple[torch.Tensor, ...], micro_batches: list[object]) -> list[object]:
         outputs = []
         for number, micro_batch in enumerate(micro_batches):
-            output, arguments = mapped(partial(_filled, tensors, number), (self._output, self._arguments))
+            output, arguments = tree_map(partial(_resolve, tensors, number), (self._output, self._arguments))
             with self._step.logging_for(micro_batch):
-                for function, (positional, named) in zip(self._functions, arguments, strict=True):
-                    function(*positional, **named)
+                for function, (args, kwargs) in zip(self._functions, arguments, strict=True):
+                    function(*args, **kwargs)
             outputs.append(output)
         return outputs
 
-    def flattened(self, batch: Any) -> tuple[Any, ...]:
+    def flattened(self, batch: object) -> tuple[object, ...]:
         """poptorch finds no tensors in containers that it does not know, such as a tokenizer's `UserDict`."""
-        found: list[Any] = []
+        found: list[object] = []
 
-        def add(expected: None, leaf: Any) -> None:
+        def add(expected: None, leaf: object) -> None:
             if expected is not None:
                 raise TypeError(
                     f"The batches for `{self._step.name}` have changed their keys or nesting since an IPU compiled it. "
@@ -117,22 +117,22 @@ class Trace:
                 )
             found.append(leaf)
 
-        mapped(add, self._containers, batch)
+        tree_map(add, self._structure, batch)
         return tuple(found)
 
     @contextmanager
-    def _noting_appends(self) -> Iterator[None]:
-        """Steps keep their outputs for the end of the epoch in lists on the module."""
+    def _deferring_appends(self) -> Iterator[None]:
+        """Defer appends to the module's lists, where steps often keep their outputs for the end of the epoch."""
         module = self._step.module
         lists = [(name, value, len(value)) for name, value in vars(module).items() if type(value) is list]
         yield
         for name, value, length in lists:
             for item in value[length:]:
-                self._note(partial(_append, module, name), item=item)
+                self._defer(partial(_append, module, name), item=item)
             del value[length:]
 
     @contextmanager
-    def _watching_host_draws(self) -> Iterator[None]:
+    def _warning_of_host_randomness(self) -> Iterator[None]:
         before = torch.get_rng_state().tolist()
         yield
         if torch.get_rng_state().tolist() != before:
@@ -141,44 +141,40 @@ class Trace:
                 "Draw them on the batch's device, as `torch.randn_like` does: `self.device` is the CPU."
             )
 
-    def _note(self, function: Callable[..., Any], /, *positional: Any, **named: Any) -> _NoValueYet:
-        self._note_logged()
+    def _defer(self, function: Callable[..., object], /, *args: object, **kwargs: object) -> _NoValueYet:
+        self._defer_logged()
         self._functions.append(function)
-        self._arguments.append((positional, named))
+        self._arguments.append((args, kwargs))
         return _NoValueYet()
 
-    def _note_logged(self) -> None:
+    def _defer_logged(self) -> None:
         for meta, value, batch_size in self._logged:
             same = ("name", "prog_bar", "on_step", "on_epoch", "add_dataloader_idx", "metric_attribute")
-            named = {name: getattr(meta, name) for name in same}
-            named.update(value=value, reduce_fx=meta.reduction, batch_size=batch_size)
-            # Lightning's own `log`, since an override of it has had its say already.
+            kwargs = {name: getattr(meta, name) for name in same}
+            kwargs.update(value=value, reduce_fx=meta.reduction, batch_size=batch_size)
+            # Lightning's own `log`, since a subclass's override already ran while the step was traced.
             self._functions.append(
                 partial(pl.LightningModule.log, self._step.module, logger=None if meta.logger else False)
             )
-            self._arguments.append(((), named))
+            self._arguments.append(((), kwargs))
         self._logged.clear()
 
 
 class Traceable(torch.nn.Module):
-    """What poptorch wraps. One serves all stages, as poptorch's keeping of weights in step relies on that."""
+    """What poptorch wraps. All stages share one instance, or poptorch would not keep their weights in sync."""
 
     def __init__(self, module: pl.LightningModule) -> None:
         super().__init__()
         self.module = module
         self.compiling: list[Trace] = []  # a list, so that poptorch's shallow copies of this object share it
 
-    def forward(self, flat_batch: tuple[Any, ...], batch_idx: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def forward(self, flat_batch: tuple[object, ...], batch_idx: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return self.compiling[0].record(flat_batch, batch_idx)
 
 
-def _filled(tensors: tuple[torch.Tensor, ...], micro_batch: int, leaf: Any) -> Any:
-    return tensors[leaf.number][micro_batch].to(leaf.dtype) if isinstance(leaf, _Slot) else leaf
+def _resolve(tensors: tuple[torch.Tensor, ...], micro_batch: int, leaf: object) -> object:
+    return tensors[leaf.number][micro_batch].to(leaf.dtype) if isinstance(leaf, _Placeholder) else leaf
 
 
-def _append(module: torch.nn.Module, name: str, item: Any) -> None:
+def _append(module: torch.nn.Module, name: str, item: object) -> None:
     getattr(module, name).append(item)  # looked up each time, since a hook may have put a new list there
-
-
-def _stay(metric: torch.nn.Module, *_: Any, **__: Any) -> torch.nn.Module:
-    return metric

@@ -1,7 +1,6 @@
 """Spreads the batches of any loader over the plugin's devices."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -12,30 +11,31 @@ from restrike.data.jax.transfer import narrowed, sharded
 
 
 class DataParallel:
-    """Rows are split among the devices. A short batch that does not divide goes whole to each, and needs no padding."""
+    """Splits rows among the devices. A short batch that does not divide is replicated, so it needs no padding."""
 
-    whole: Sharding
+    replicated: Sharding
     _split: Sharding
 
-    def __init__(self, devices: Sequence[Any]) -> None:
+    def __init__(self, devices: Sequence[jax.Device]) -> None:
         self.count = len(devices)
         if self.count == 1:
-            self.whole = self._split = SingleDeviceSharding(devices[0])
+            self.replicated = self._split = SingleDeviceSharding(devices[0])
         else:
             mesh = Mesh(np.array(devices), ("batch",))
-            self.whole, self._split = NamedSharding(mesh, PartitionSpec()), NamedSharding(mesh, PartitionSpec("batch"))
+            self.replicated = NamedSharding(mesh, PartitionSpec())
+            self._split = NamedSharding(mesh, PartitionSpec("batch"))
 
-    def step_input(self, batch: Any, name: str = "batch") -> Any:
+    def step_input(self, batch: object, name: str = "batch") -> object:
         """`batch` as a jitted function can take it. Text becomes None."""
-        if type(batch) is dict:
+        if type(batch) is dict:  # the usual batch, a dict of arrays, is spared the cost of `jax.tree.map`
             return {field: self.step_input(value, field) for field, value in batch.items()}
         if type(batch) is np.ndarray:
             return self._array(name, batch)
         return jax.tree.map(lambda leaf: self._leaf(name, leaf), batch)
 
-    def _leaf(self, name: str, value: Any) -> Any:
+    def _leaf(self, name: str, value: object) -> object:
         if isinstance(value, torch.Tensor):
-            # NumPy has no bfloat16. DLPack does, but would cut int64 without a word.
+            # NumPy has no bfloat16. DLPack does, but would silently truncate int64.
             value = value.detach().cpu()
             value = jax.dlpack.from_dlpack(value.contiguous()) if value.dtype == torch.bfloat16 else value.numpy()
         if isinstance(value, jax.Array):
@@ -44,11 +44,11 @@ class DataParallel:
             return self._array(name, np.asarray(value))
         return None if isinstance(value, str | bytes) else value
 
-    def _array(self, name: str, array: np.ndarray) -> Any:
+    def _array(self, name: str, array: np.ndarray) -> object:
         if array.dtype.kind in "OSU":
             return None
-        # `jit` takes an array to the parameters' one device itself, at a fraction of the cost.
+        # With one device, `jit` transfers a NumPy array itself, at a fraction of the cost.
         return narrowed(name, array) if self.count == 1 else sharded(name, array, self._sharding(array.shape))
 
     def _sharding(self, shape: tuple[int, ...]) -> Sharding:
-        return self._split if shape and shape[0] % self.count == 0 else self.whole
+        return self._split if shape and shape[0] % self.count == 0 else self.replicated

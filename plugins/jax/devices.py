@@ -1,13 +1,13 @@
 """The JAX devices that the Trainer's `accelerator=` and `devices=` stand for."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 
 from restrike.compat.lightning import MisconfigurationException, pl
 
 
-def devices_for(accelerator: Any, devices: Any) -> list[Any]:
+def devices_for(accelerator: object, devices: int | str | Sequence[int]) -> list[jax.Device]:
     local = jax.local_devices(backend=_backend(accelerator))
     if devices in ("auto", -1, "-1"):
         return local
@@ -22,7 +22,7 @@ def devices_for(accelerator: Any, devices: Any) -> list[Any]:
     return [local[number] for number in numbers]
 
 
-def _backend(accelerator: Any) -> str | None:
+def _backend(accelerator: object) -> str | None:
     if accelerator == "auto":
         return None
     if accelerator == "cpu" or isinstance(accelerator, pl.accelerators.CPUAccelerator):

@@ -2,10 +2,11 @@
 
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Protocol, cast
 
 import jax
 import optax
@@ -17,10 +18,39 @@ from restrike.data.jax import DataIterator
 from restrike.data.jax.layouts import PmapLayout
 from restrike.plugins.jax import steps, trees
 from restrike.plugins.jax.batches import DataParallel
-from restrike.plugins.training_type import StepResult, TrainingTypePlugin
+from restrike.plugins.jax.metrics import PendingMetrics
+from restrike.plugins.training_type import StateDict, StepResult, TrainingTypePlugin
 
-_LEAST_QUEUED, _MOST_QUEUED = 6, 30  # JAX itself blocks at 32
-_LONGEST_PAUSE = 0.1  # seconds; with slow steps, the bar must still move
+_MIN_QUEUED, _MAX_QUEUED = 6, 30  # JAX itself blocks at 32
+_MAX_PAUSE = 0.1  # seconds; with slow steps, the bar must still move
+
+
+@dataclass
+class ModuleState:
+    """Kept on the module, so that a later run with another Trainer goes on with the same stream of keys."""
+
+    key_data: jax.Array  # raw, since a typed key is slow to pass in and out of `jit`
+    key_impl: Hashable
+    is_tracing: bool = False
+
+    def trace(self, loss: steps.Loss, params: optax.Params, batch: object, key: jax.Array | None) -> object:
+        self.is_tracing = True
+        try:
+            return loss(params, batch, key)
+        finally:
+            self.is_tracing = False
+
+
+class _Module(Protocol):
+    params: optax.Params
+    loss: steps.Loss
+    restrike_state: ModuleState
+    trainer: pl.Trainer
+    hparams: Mapping[str, object]
+
+    def __call__(self, params: optax.Params, batch: object) -> object: ...
+
+    def configure_optimizers(self) -> object: ...
 
 
 class JaxPlugin(TrainingTypePlugin, pl.strategies.SingleDeviceStrategy):
@@ -33,7 +63,7 @@ class JaxPlugin(TrainingTypePlugin, pl.strategies.SingleDeviceStrategy):
     """
 
     def __init__(self, devices: Sequence[Any] | None = None) -> None:
-        super().__init__("cpu")  # torch's part, which is logged values and checkpoints
+        super().__init__("cpu")  # torch handles only logged values and checkpoints
         listed = isinstance(devices, list | tuple) and all(isinstance(device, jax.Device) for device in devices)
         if devices is not None and not (listed and 0 < len(devices) == len(set(devices))):
             raise ValueError(
@@ -41,17 +71,18 @@ class JaxPlugin(TrainingTypePlugin, pl.strategies.SingleDeviceStrategy):
                 "or give a count to the Trainer: Trainer(devices=2)."
             )
         self.devices = None if devices is None else list(devices)
-        self._placed_params: Any = None  # the tree that we may donate; any other is the user's
-        self._optimizer_state: Any = None
-        self._gradients: Any = None
+        self._placed_params: optax.Params = None  # our own copy, which a step may donate
+        self._optimizer_state: optax.OptState = None
+        self._gradients: optax.Updates | None = None
         self._queued: deque[jax.Array] = deque()  # an output of each step that the devices may not have finished
+        self._pending: PendingMetrics | None = None
 
     @property
     def updates_per_batch(self) -> Fraction:  # type: ignore[override]
         return Fraction(1, self._module.trainer.accumulate_grad_batches)
 
     def setup_environment(self) -> None:
-        if not hasattr(type(self._module), "_choose_plugin"):
+        if not hasattr(type(self._module), "restrike_state"):
             raise TypeError(f"JaxPlugin runs a JaxModule, and {type(self._module).__name__} is none. Subclass that.")
         if jax.process_count() > 1:
             raise MisconfigurationException(
@@ -63,8 +94,9 @@ class JaxPlugin(TrainingTypePlugin, pl.strategies.SingleDeviceStrategy):
                 f"precision={precision!r} acts on torch alone. Leave it out, and set the types in your JAX model."
             )
         super().setup_environment()
+        self._pending = None
         # Jitted anew for each run, since the module's attributes are baked in when it is traced.
-        self._evaluate = jax.jit(partial(steps.evaluation_step, self._loss), out_shardings=self._layout.whole)
+        self._evaluate = jax.jit(partial(steps.evaluation_step, self._loss), out_shardings=self._layout.replicated)
         self._predict = jax.jit(lambda params, batch: self._module(params, batch))
 
     def setup_optimizers(self, trainer: pl.Trainer) -> None:
@@ -75,100 +107,106 @@ class JaxPlugin(TrainingTypePlugin, pl.strategies.SingleDeviceStrategy):
                 f"`configure_optimizers` returned a {type(optimizer).__name__}. A JaxModule returns one optax "
                 "optimizer, such as optax.adam(1e-3); a schedule goes in as its learning rate."
             )
-        self._optimizer_state = trees.own_copy(optimizer.init(self._params()), self._layout.whole)
+        self._optimizer_state = trees.device_copy(optimizer.init(self._params()), self._layout.replicated)
         self._gradients = None
-        self._module._key_data = trees.own_copy(self._module._key_data, self._layout.whole)
+        module_state = self._module.restrike_state
+        module_state.key_data = trees.device_copy(module_state.key_data, self._layout.replicated)
         self._train = jax.jit(
-            partial(steps.train_step, self._loss, optimizer, _clipping(trainer), self._module._key_impl),
+            partial(steps.train_step, self._loss, optimizer, _clipping(trainer), module_state.key_impl),
             static_argnums=(2, 3),
             donate_argnums=0,
-            out_shardings=self._layout.whole,
+            out_shardings=self._layout.replicated,
         )
 
     def teardown(self) -> None:
-        self._placed_params = None  # from here on they are the user's to keep
+        self._placed_params = None  # the user may keep them now, so the next run must not donate them
         self._queued.clear()
         super().teardown()
 
-    def on_reset_train_dataloader(self, dataloader: Any) -> Any:
+    def on_reset_train_dataloader(self, dataloader: object) -> object:
         rows, count = getattr(getattr(dataloader, "pipeline", dataloader), "batch_size", None), self._layout.count
         if isinstance(rows, int) and rows % count:
             raise ValueError(
                 f"The training batch_size={rows} is the global batch, and does not divide among {count} JAX devices. "
                 f"Pass a multiple of {count}, or fewer devices: Trainer(devices=1)."
             )
-        return self._without_torch(dataloader)
+        return self._with_numpy_output(dataloader)
 
-    def on_reset_val_dataloader(self, dataloader: Any) -> Any:
-        return self._without_torch(dataloader)
+    def on_reset_val_dataloader(self, dataloader: object) -> object:
+        return self._with_numpy_output(dataloader)
 
     on_reset_test_dataloader = on_reset_predict_dataloader = on_reset_val_dataloader
 
-    def optimize(self, batch: Any, batch_idx: int) -> StepResult:
+    def optimize(self, batch: object, batch_idx: int) -> StepResult:
         module = self._module
-        trainer = module.trainer
+        trainer, module_state = module.trainer, module.restrike_state
         accumulation = trainer.accumulate_grad_batches
         update = (batch_idx + 1) % accumulation == 0 or trainer.is_last_batch
-        # As under torch, what an epoch that was cut short had accumulated is dropped.
-        earlier = self._gradients if batch_idx else None
-        state = steps.TrainState(self._params(), self._optimizer_state, module._key_data, earlier)
-        state, report = self._train(state, self._layout.step_input(batch), accumulation, update)
-        self._placed_params, self._optimizer_state, _, self._gradients = state
-        vars(module).update(params=state.params, _key_data=state.key_data)  # nn.Module's __setattr__ is slow
-        module._log_later("train", report)
-        self._pace(report)
-        return StepResult(outputs=dict(report.values), updates=int(update))
+        # As under torch, gradients left over from an epoch that ended early are dropped.
+        accumulated = self._gradients if batch_idx else None
+        state = steps.TrainState(self._params(), self._optimizer_state, module_state.key_data, accumulated)
+        state, metrics = self._train(state, self._layout.step_input(batch), accumulation, update)
+        self._placed_params, self._optimizer_state, module_state.key_data, self._gradients = state
+        vars(module)["params"] = state.params  # nn.Module's __setattr__ is slow
+        self._log_later("train", metrics)
+        self._limit_queue(metrics)
+        return StepResult(outputs=dict(metrics.values), updates=int(update))
 
-    def validation_step(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
+    def validation_step(self, batch: object, *args: object, **kwargs: object) -> dict[str, jax.Array]:
         return self._evaluation_step("val", batch)
 
-    def test_step(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
+    def test_step(self, batch: object, *args: object, **kwargs: object) -> dict[str, jax.Array]:
         return self._evaluation_step("test", batch)
 
-    def predict_step(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
+    def predict_step(self, batch: object, *args: object, **kwargs: object) -> object:
         return self._predict(self._params(), self._layout.step_input(batch))
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {
-            "key": trees.to_tensors(self._module._key_data, "key"),
+            "key": trees.to_tensors(self._module.restrike_state.key_data, "key"),
             "optimizer": trees.to_tensors(self._optimizer_state, "optimizer"),
             "gradients": trees.to_tensors(self._gradients, "gradients"),
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         module = self._module
-        module._key_data = self._restored(state, "key", module._key_data)
+        module.restrike_state.key_data = self._restored(state, "key", module.restrike_state.key_data)
         self._optimizer_state = self._restored(state, "optimizer", self._optimizer_state)
         self._gradients = self._restored(state, "gradients", module.params) if state["gradients"] else None
 
     @property
-    def _module(self) -> Any:
-        return self.lightning_module
+    def _module(self) -> _Module:
+        return cast(_Module, self.lightning_module)  # checked in `setup_environment`
 
     @property
     def _loss(self) -> steps.Loss:
-        return partial(self._module._trace, self._module.loss)
+        return partial(self._module.restrike_state.trace, self._module.loss)
 
     @cached_property
     def _layout(self) -> DataParallel:
         return DataParallel(self.devices or jax.local_devices())
 
-    def _params(self) -> Any:
+    def _log_later(self, stage: str, metrics: steps.StepMetrics) -> None:
+        if self._pending is None or not self._pending.try_add(metrics):
+            self._pending = PendingMetrics(stage, metrics)
+            self._module.trainer.fit_loop.logs.log_later(self._pending)  # type: ignore[attr-defined]
+
+    def _params(self) -> optax.Params:
         module = self._module
         if module.params is not self._placed_params:  # new from the user, a hook or a checkpoint
-            module.params = self._placed_params = trees.own_copy(module.params, self._layout.whole)
+            module.params = self._placed_params = trees.device_copy(module.params, self._layout.replicated)
         return self._placed_params
 
-    def _pace(self, report: steps.Report) -> None:
+    def _limit_queue(self, metrics: steps.StepMetrics) -> None:
         """Queue steps in bursts. At JAX's own limit, Python would wake for every step and take a core from XLA."""
         queued = self._queued
-        queued.append(report.packed)
-        if len(queued) >= _MOST_QUEUED:
-            deadline = time.monotonic() + _LONGEST_PAUSE
-            while len(queued) > _LEAST_QUEUED and time.monotonic() < deadline:
+        queued.append(metrics.packed)
+        if len(queued) >= _MAX_QUEUED:
+            deadline = time.monotonic() + _MAX_PAUSE
+            while len(queued) > _MIN_QUEUED and time.monotonic() < deadline:
                 queued.popleft().block_until_ready()
 
-    def _without_torch(self, dataloader: Any) -> Any:
+    def _with_numpy_output(self, dataloader: object) -> object:
         if isinstance(dataloader, DataIterator):
             if isinstance(dataloader.source.device, PmapLayout):
                 raise ValueError(
@@ -180,12 +218,12 @@ class JaxPlugin(TrainingTypePlugin, pl.strategies.SingleDeviceStrategy):
             return dataloader.pipeline.iterator("numpy", dataloader.shard_id, dataloader.num_shards)
         return dataloader
 
-    def _evaluation_step(self, stage: str, batch: Any) -> dict[str, jax.Array]:
-        report = self._evaluate(self._params(), self._layout.step_input(batch))
-        self._module._log_later(stage, report)
-        return dict(report.values)
+    def _evaluation_step(self, stage: str, batch: object) -> dict[str, jax.Array]:
+        metrics = self._evaluate(self._params(), self._layout.step_input(batch))
+        self._log_later(stage, metrics)
+        return dict(metrics.values)
 
-    def _restored(self, state: dict[str, Any], part: str, like: Any) -> Any:
+    def _restored(self, state: StateDict, part: str, like: trees.Tree) -> trees.Tree:
         saved, names = state[part], trees.named_leaves(like, part).keys()
         changes = trees.shape_changes(saved, like, part)
         changes += [f"{name} is {'new' if name in names else 'gone'}" for name in sorted(names ^ saved.keys())]
@@ -194,10 +232,10 @@ class JaxPlugin(TrainingTypePlugin, pl.strategies.SingleDeviceStrategy):
                 f"The checkpoint's {part} state does not fit this module's: {'; '.join(changes[:3])}. Undo the change, "
                 "or start a new run from its weights: YourModule.load_from_checkpoint(path)."
             )
-        return trees.own_copy(trees.from_tensors(saved, like, part), self._layout.whole)
+        return trees.device_copy(trees.from_tensors(saved, like, part), self._layout.replicated)
 
 
-def _refuse_arrays_in(hyperparameters: Mapping[str, Any]) -> None:
+def _refuse_arrays_in(hyperparameters: Mapping[str, object]) -> None:
     names = [
         name
         for name, value in hyperparameters.items()

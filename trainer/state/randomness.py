@@ -4,16 +4,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from restrike.accelerators.selection import accelerator_of
 from restrike.compat.lightning import pl
 from restrike.data.sources import generators, random_state
 from restrike.data.sources.parts import parts_of
-from restrike.hardware import random_state_keeper
 
 
 def capture_randomness(trainer: pl.Trainer) -> dict[str, Any]:
     return {
         "host": random_state.capture(),
-        "device": random_state_keeper(trainer).get_random_state(trainer.strategy.root_device),
+        "device": accelerator_of(trainer).get_random_state(trainer.strategy.root_device),
         "owned": {path: generators.get_state(generator) for path, generator in _owned_generators(trainer)},
     }
 
@@ -21,7 +21,7 @@ def capture_randomness(trainer: pl.Trainer) -> dict[str, Any]:
 def restore_randomness(trainer: pl.Trainer, state: dict[str, Any]) -> None:
     random_state.restore(state["host"])
     if state["device"] is not None:
-        random_state_keeper(trainer).set_random_state(state["device"], trainer.strategy.root_device)
+        accelerator_of(trainer).set_random_state(state["device"], trainer.strategy.root_device)
     for path, generator in _owned_generators(trainer):
         if path in state["owned"]:
             generators.set_state(generator, state["owned"][path])
