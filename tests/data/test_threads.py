@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from restrike.data import Pipeline, threads
+from restrike.data import Pipeline
 
 
 @pytest.mark.parametrize(
@@ -31,13 +31,36 @@ def test_the_default_is_this_ranks_share_of_twelve_cores(
     (tmp_path / "cpu").mkdir()
     for name, content in cgroup.items():
         (tmp_path / name).write_text(content + "\n")
-    monkeypatch.setattr(threads, "_CGROUP", tmp_path)
+
+    def redirected(function):
+        def call(path, *args, **kwargs):
+            moved = path.replace("/sys/fs/cgroup", str(tmp_path)) if isinstance(path, str) else path
+            return function(moved, *args, **kwargs)
+
+        return call
+
+    monkeypatch.setattr("builtins.open", redirected(open))
+    monkeypatch.setattr(os.path, "exists", redirected(os.path.exists))
+    monkeypatch.setattr(os, "cpu_count", lambda: 96)
     monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(12), raising=False)
     monkeypatch.setattr(os, "environ", environment)
     before = set(threading.enumerate())
     with Pipeline([{"x": 1}] * 64, batch_size=1).iterator("numpy", num_shards=num_shards) as iterator:
         next(iterator)
         assert len(set(threading.enumerate()) - before) == expected
+
+
+def test_choosing_the_default_draws_from_no_global_generator():
+    # It imports joblib at the first batch, which comes at another step in a resumed run than in the unbroken one.
+    script = """
+import pickle, random, numpy
+from restrike.data import Pipeline
+
+before = pickle.dumps((random.getstate(), numpy.random.get_state()))
+next(Pipeline([{"x": 1}], batch_size=1).iterator("numpy"))
+assert pickle.dumps((random.getstate(), numpy.random.get_state())) == before
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_opencv_adds_no_threads_until_the_last_pipeline_closes():
