@@ -1,31 +1,30 @@
-"""One batch in the making."""
+"""Builds one batch from its samples."""
 
 import threading
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from restrike.data.boxes import object_fields, pad_objects
 from restrike.data.deferred import Deferred, Scaling
+from restrike.data.loading import Loader
 from restrike.data.schedule import BatchRows
 from restrike.data.stacking import check_same_fields, stack_field
-
-if TYPE_CHECKING:
-    from restrike.data.loading import Loader
+from restrike.data.types import Batch, Sample
 
 
-class Assembly:
+class BatchBuilder:
     """Any threads may `load` its rows, each row once. Then one of them calls `finish`."""
 
-    def __init__(self, loader: "Loader", rows: BatchRows) -> None:
+    def __init__(self, loader: Loader, rows: BatchRows) -> None:
         self._loader, self._rows = loader, rows
         # Plain arrays have no rows to load: they are gathered a field at a time.
         self._indices = rows.indices.tolist() if loader.arrays is None else []
         self.num_rows = len(self._indices)
-        self._samples: dict[int, dict[str, Any]] = {}
+        self._samples: dict[int, Sample] = {}
         self._objects: dict[int, dict[str, np.ndarray]] = {}
         self._images: np.ndarray | None = None
-        # For each row that was written straight into `_images`, what is left for the device to do.
+        # For each row that was written straight into `_images`, the scaling that the device still has to apply.
         self._scalings: dict[int, Scaling | None] = {}
         self._lock = threading.Lock()
 
@@ -39,8 +38,14 @@ class Assembly:
                 raise ValueError(f"Cannot batch {self._name_row(row)}: {error}") from error
         self._samples[row] = sample
 
+    def load_all(self) -> Any:
+        """Loads every row in the calling thread, and finishes."""
+        for row in range(self.num_rows):
+            self.load(row)
+        return self.finish()
+
     def finish(self) -> Any:
-        """The batch, as a dict of arrays or on its way to the device."""
+        """The batch as a dict of arrays, or with a device stage, what its `send` returns."""
         loader, rows = self._loader, self._rows
         if loader.arrays is None:
             batch, scaling = self._stack()
@@ -53,6 +58,7 @@ class Assembly:
         return batch if loader.stage is None else loader.stage.send(batch, scaling)
 
     def _place(self, row: int, image: Deferred) -> np.ndarray:
+        """Computes the image straight into its row of the batch, if it fits there."""
         written, scaling = (image, None) if self._loader.stage is None else image.for_device()
         with self._lock:
             if self._images is None:
@@ -64,20 +70,17 @@ class Assembly:
         self._scalings[row] = scaling
         return slot
 
-    def _stack(self) -> tuple[dict[str, Any], Scaling | None]:
+    def _stack(self) -> tuple[Batch, Scaling | None]:
         samples = [self._samples.pop(row) for row in range(self.num_rows)]
         check_same_fields(samples, self._name_row)
-        ready: dict[str, Any] = {}
-        scaling = None
-        if len(self._scalings) == self.num_rows:
-            ready["image"], scaling = self._images, self._scalings[0]
-        else:  # The images are not all alike, so stacking either converts them or says how they differ.
-            for row, left_to_do in self._scalings.items():
-                if left_to_do is not None:
-                    samples[row]["image"] = left_to_do(samples[row]["image"])
-        batch = {
-            field: ready[field]
-            if field in ready
+        in_place = len(self._scalings) == self.num_rows
+        if not in_place:  # The images are not all alike, so stacking either converts them or says how they differ.
+            for row, scaling in self._scalings.items():
+                if scaling is not None:
+                    samples[row]["image"] = scaling(samples[row]["image"])
+        batch: Batch = {
+            field: self._images
+            if in_place and field == "image"
             else stack_field(field, [sample[field] for sample in samples], self._name_row, self._loader.allocate)
             for field in samples[0]
             if field != "box_format" and field not in self._objects.get(0, ())
@@ -85,7 +88,7 @@ class Assembly:
         if self._objects:
             objects = [self._objects.pop(row) for row in range(self.num_rows)]
             batch.update(pad_objects(objects, self._loader.max_boxes, self._name_row, self._loader.allocate))
-        return batch, scaling
+        return batch, self._scalings[0] if in_place else None
 
     def _name_row(self, row: int) -> str:
         return self._loader.name_sample(self._indices[row])

@@ -1,11 +1,11 @@
 """The objects in an image: the formats of their boxes, and the fields that have a row for each of them."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
 from restrike.data.buffers import Allocate
+from restrike.data.types import Sample
 from restrike.data.values import as_numpy
 
 BOX_FORMATS = ("xywh", "xyxy", "normalized_xywh", "normalized_xyxy")
@@ -29,7 +29,7 @@ def from_corners(corners: np.ndarray, box_format: str, height: int, width: int) 
     return boxes.astype(np.float32)
 
 
-def object_fields(sample: dict[str, Any]) -> dict[str, np.ndarray]:
+def object_fields(sample: Sample) -> dict[str, np.ndarray]:
     """`boxes`, and those of `labels`, `iscrowd` and `masks` that the sample has, checked to be of one length."""
     fields = {field: np.asarray(as_numpy(sample[field])) for field in _PADDING if field in sample}
     if fields["boxes"].shape == (0,):
@@ -59,16 +59,16 @@ def pad_objects(
             f"The ops left {counts[fullest]} boxes in {name_row(fullest)}, and max_boxes={length}. Raise max_boxes."
         )
     batch = {}
-    for field, model in objects[fullest].items():
+    for field, like in objects[fullest].items():
         # Unsigned labels could not hold their padding.
-        dtype = {"boxes": np.dtype(np.float32), "labels": np.result_type(model.dtype, np.int8)}.get(field, model.dtype)
-        batch[field] = padded = allocate((len(objects), length, *model.shape[1:]), dtype)
+        dtype = {"boxes": np.dtype(np.float32), "labels": np.result_type(like.dtype, np.int8)}.get(field, like.dtype)
+        batch[field] = padded = allocate((len(objects), length, *like.shape[1:]), dtype)
         for row, fields in enumerate(objects):
             values = fields[field]
             if len(values):
-                if values.shape[1:] != model.shape[1:]:
+                if values.shape[1:] != like.shape[1:]:
                     raise ValueError(
-                        f"Cannot batch the field {field!r}: it has shape {model.shape} in {name_row(fullest)} and "
+                        f"Cannot batch the field {field!r}: it has shape {like.shape} in {name_row(fullest)} and "
                         f"{values.shape} in {name_row(row)}. Add an op that makes them alike, such as ops.Resize."
                     )
                 padded[row, : len(values)] = values

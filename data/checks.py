@@ -3,12 +3,11 @@
 import math
 from collections.abc import Sequence
 from numbers import Integral, Real
-from typing import Any
 
 import numpy as np
 
 
-def whole_number(name: str, value: Any, *, least: int, most: int | None = None) -> int:
+def whole_number(name: str, value: object, *, least: int, most: int | None = None) -> int:
     """Returns `value` as a plain int, which unlike a NumPy one can go into JSON or a checkpoint."""
     wanted = f"of at least {least}" if most is None else f"from {least} to {most}"
     if isinstance(value, bool) or not isinstance(value, Integral):
@@ -19,20 +18,20 @@ def whole_number(name: str, value: Any, *, least: int, most: int | None = None) 
     return number
 
 
-def seed(value: Any) -> int:
+def seed(value: object) -> int:
     return whole_number("seed", value, least=0, most=2**64 - 1)
 
 
-def shard(shard_id: Any, num_shards: Any) -> tuple[int, int]:
+def shard(shard_id: object, num_shards: object) -> tuple[int, int]:
     count = whole_number("num_shards", num_shards, least=1)
     return whole_number("shard_id", shard_id, least=0, most=count - 1), count
 
 
-def last_batch(value: Any) -> None:
+def last_batch(value: object) -> None:
     one_of("last_batch", value, ("partial", "drop", "fill"))
 
 
-def real_number(name: str, value: Any, *, least: float, most: float = math.inf) -> float:
+def real_number(name: str, value: object, *, least: float, most: float = math.inf) -> float:
     wanted = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name}={value!r} is a {type(value).__name__}. Pass a number {wanted}.")
@@ -41,7 +40,7 @@ def real_number(name: str, value: Any, *, least: float, most: float = math.inf) 
     return float(value)
 
 
-def interval(name: str, value: Any, *, least: float, most: float = math.inf) -> tuple[float, float]:
+def interval(name: str, value: object, *, least: float, most: float = math.inf) -> tuple[float, float]:
     if not isinstance(value, tuple | list) or len(value) != 2:
         raise TypeError(f"{name}={value!r} is not a pair. Pass (lowest, highest).")
     low, high = (real_number(f"{name}[{end}]", value[end], least=least, most=most) for end in (0, 1))
@@ -50,7 +49,7 @@ def interval(name: str, value: Any, *, least: float, most: float = math.inf) -> 
     return low, high
 
 
-def height_and_width(size: Any) -> tuple[int, int]:
+def height_and_width(size: object) -> tuple[int, int]:
     """A lone number is a square."""
     if not isinstance(size, tuple | list):
         side = whole_number("size", size, least=1)
@@ -60,25 +59,25 @@ def height_and_width(size: Any) -> tuple[int, int]:
     return whole_number("height", size[0], least=1), whole_number("width", size[1], least=1)
 
 
-def per_channel(name: str, values: Any) -> tuple[float, ...]:
+def per_channel(name: str, values: float | Sequence[float]) -> tuple[float, ...]:
     array = np.atleast_1d(values)
     if array.dtype.kind not in "iuf" or array.ndim != 1 or array.size == 0 or not np.isfinite(array).all():
         raise ValueError(f"{name}={values!r} cannot be used. Pass a finite number, or a list with one per channel.")
     return tuple(map(float, array))
 
 
-def flags(**values: Any) -> None:
+def flags(**values: object) -> None:
     for name, value in values.items():
         if not isinstance(value, bool):
             raise TypeError(f"{name}={value!r} is a {type(value).__name__}. Pass True or False.")
 
 
-def one_of(name: str, value: Any, choices: Sequence[str]) -> None:
+def one_of(name: str, value: object, choices: Sequence[str]) -> None:
     if value not in choices:
         raise ValueError(f"{name}={value!r} is not known. Pass one of {', '.join(map(repr, choices))}.")
 
 
-def random_access(name: str, value: Any) -> None:
+def random_access(name: str, value: object) -> None:
     if not (hasattr(value, "__len__") and hasattr(value, "__getitem__")):
         raise TypeError(
             f"{name} must have __len__ and __getitem__, and this {type(value).__name__} does not. "

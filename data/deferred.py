@@ -5,17 +5,19 @@ Only the built-in ops ever see such a description. Any other op, and whoever cal
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import ClassVar, TypeGuard
 
 import numpy as np
+
+from restrike.data.types import Op, Sample
 
 
 class BrokenImageError(ValueError):
     """Raised by decoding, which may run several ops after `ops.Decode`."""
 
-    def __init__(self, fault: str, cure: str) -> None:
-        super().__init__(fault, cure)
-        self.fault = fault
+    def __init__(self, reason: str, cure: str) -> None:
+        super().__init__(reason, cure)
+        self.reason = reason
 
     def __str__(self) -> str:
         return ". ".join(self.args)
@@ -23,7 +25,7 @@ class BrokenImageError(ValueError):
 
 @dataclass(frozen=True)
 class UnreadFile:
-    """Stands for a file's bytes on the way to `ops.Decode`, which has no need of them if it has the image cached."""
+    """A path that takes the place of a file's bytes, so that `ops.Decode` can skip the read if the image is cached."""
 
     path: str
 
@@ -32,13 +34,15 @@ class UnreadFile:
             return file.read()
 
 
-class Scaling(Protocol):
-    """Makes [channels, height, width] floats of pixels, as `(pixel - offset) / divisor`."""
+@dataclass(frozen=True, eq=False)
+class Scaling:
+    """Turns pixels into float32 [channels, height, width], as `(pixel - offset) / divisor`."""
 
     offset: np.ndarray
     divisor: np.ndarray
 
-    def __call__(self, pixels: np.ndarray) -> np.ndarray: ...
+    def __call__(self, pixels: np.ndarray) -> np.ndarray:
+        return (np.atleast_3d(pixels).transpose(2, 0, 1).astype(np.float32) - self.offset) / self.divisor
 
 
 class Deferred(ABC):
@@ -57,30 +61,32 @@ class Deferred(ABC):
         return out
 
     def for_device(self) -> "tuple[Deferred, Scaling | None]":
-        """What should cross to a device, and what is then left to do there."""
+        """The image to copy to a device, and the scaling to apply there afterwards, if any."""
         return self, None
 
 
 class DeferringOp(ABC):
-    _takes_unread_files: ClassVar[bool] = False
+    """The base of the built-in ops."""
+
+    accepts_unread_files: ClassVar[bool] = False
 
     @abstractmethod
-    def _plan(self, sample: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
-        """As a call, except that `image` may be `Deferred`, both in `sample` and in the result."""
+    def call_deferred(self, sample: Sample, rng: np.random.Generator) -> Sample:
+        """Like calling the op, except that `image` may be `Deferred`, both in `sample` and in the result."""
 
-    def __call__(self, sample: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
-        return computed(self._plan(sample, rng))
+    def __call__(self, sample: Sample, rng: np.random.Generator) -> Sample:
+        return _materialize(self.call_deferred(sample, rng))
 
 
-def defers(op: Any) -> bool:
-    # A subclass that has its own `__call__` expects it to be called.
+def can_defer(op: object) -> TypeGuard[DeferringOp]:
+    # A subclass that overrides `__call__` expects it to be called.
     return type(op).__call__ is DeferringOp.__call__
 
 
-def run_op(op: Any, sample: dict[str, Any], rng: np.random.Generator) -> Any:
-    return op._plan(sample, rng) if defers(op) else op(computed(sample), rng)
+def run_op(op: Op, sample: Sample, rng: np.random.Generator) -> Sample:
+    return op.call_deferred(sample, rng) if can_defer(op) else op(_materialize(sample), rng)
 
 
-def computed(sample: dict[str, Any]) -> dict[str, Any]:
+def _materialize(sample: Sample) -> Sample:
     image = sample.get("image")
     return {**sample, "image": image.array()} if isinstance(image, Deferred) else sample

@@ -7,12 +7,13 @@ import torch
 
 from restrike.data.buffers import Allocate, BufferPool
 from restrike.data.deferred import Scaling
+from restrike.data.types import Batch
 
 
 class SentBatch(NamedTuple):
-    fields: dict[str, Any]
+    fields: Batch
     scaling: Scaling | None
-    arrival: Any = None
+    copied: torch.cuda.Event | None = None
 
 
 class DeviceStage:
@@ -23,10 +24,10 @@ class DeviceStage:
         self.allocate: Allocate = BufferPool().allocate
         self._constants: dict[Scaling, tuple[torch.Tensor, torch.Tensor]] = {}
 
-    def send(self, batch: dict[str, Any], scaling: Scaling | None) -> SentBatch:
-        return SentBatch(batch, scaling)  # Not every kind of device may be used from several threads.
+    def send(self, batch: Batch, scaling: Scaling | None) -> SentBatch:
+        return SentBatch(batch, scaling)  # Some devices are not thread-safe, so `receive` does the copy.
 
-    def receive(self, sent: SentBatch) -> dict[str, Any]:
+    def receive(self, sent: SentBatch) -> Batch:
         fields = self._on_device(sent.fields)
         if sent.scaling is None:
             return fields
@@ -39,10 +40,10 @@ class DeviceStage:
         pixels = fields["image"]
         planes = pixels.unsqueeze(1) if pixels.ndim == 3 else pixels.permute(0, 3, 1, 2)
         image = torch.empty(planes.shape, dtype=torch.float32, device=self.device)
-        # The host's two operations in the host's order, so that both round alike.
+        # The same two operations as on the host, in the same order, so that the results are equal bit for bit.
         return {**fields, "image": torch.sub(planes, offset, out=image).div_(divisor)}
 
-    def _on_device(self, batch: dict[str, Any]) -> dict[str, Any]:
+    def _on_device(self, batch: Batch) -> Batch:
         return {field: self._copy(value) if isinstance(value, np.ndarray) else value for field, value in batch.items()}
 
     def _copy(self, array: np.ndarray) -> torch.Tensor:
@@ -50,27 +51,28 @@ class DeviceStage:
 
 
 class CudaStage(DeviceStage):
-    """Batches are built in pinned memory and cross on a side stream, while the step before them runs.
+    """Batches are built in pinned memory and copied on a side stream while the previous step runs.
 
     It has never run on a GPU.
     """
 
     def __init__(self, device: torch.device) -> None:
-        # The current device is set for each thread, and the loading threads would take the first.
+        # CUDA's current device is per thread, so without an index the loading threads would use GPU 0.
         super().__init__(torch.device("cuda", torch.cuda.current_device()) if device.index is None else device)
         self.allocate = self._allocate_pinned
         self._stream = torch.cuda.Stream(self.device)
 
-    def send(self, batch: dict[str, Any], scaling: Scaling | None) -> SentBatch:
+    def send(self, batch: Batch, scaling: Scaling | None) -> SentBatch:
         with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
             return SentBatch(self._on_device(batch), scaling, self._stream.record_event())
 
-    def receive(self, sent: SentBatch) -> dict[str, Any]:
+    def receive(self, sent: SentBatch) -> Batch:
         consumer = torch.cuda.current_stream(self.device)
-        consumer.wait_event(sent.arrival)
+        assert sent.copied is not None
+        consumer.wait_event(sent.copied)
         for value in sent.fields.values():
             if isinstance(value, torch.Tensor):
-                # Or the side stream could reuse this memory while the consumer's kernels still read it.
+                # Otherwise the side stream could reuse this memory while the consumer's kernels still read it.
                 value.record_stream(consumer)
         return super().receive(sent)
 

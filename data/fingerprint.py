@@ -5,23 +5,26 @@ Fingerprints are kept in checkpoints, so a change to any value computed here mak
 
 import hashlib
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
 
 from restrike.data.values import is_tensor
 
+if TYPE_CHECKING:
+    import torch
+
 Fingerprint = dict[str, int | str]
 
 # These bound the cost, however large the data is.
-_MOST_ROWS = 256
-_MOST_VALUES_IN_A_ROW = 1 << 16
-_MOST_ENTRIES = 100_000
+_MAX_ROWS = 256
+_MAX_VALUES_IN_A_ROW = 1 << 16
+_MAX_ENTRIES = 100_000
 
-# In the order in which they best explain a change.
-_PHRASES = {
+# When several values differ, the first one listed here is reported.
+_CHANGE_MESSAGES = {
     "samples": "it had {saved} samples and now has {current}",
     "subset_of": "it was a subset of {saved} samples and is now a subset of {current}",
     "fields": "its fields were {saved} and are now {current}",
@@ -49,23 +52,23 @@ def describe_change(saved: Mapping[str, int | str], current: Mapping[str, int | 
     >>> describe_change({"samples": 100}, {"samples": 90})
     'it had 100 samples and now has 90'
     """
-    for key in (*_PHRASES, *saved):
+    for key in (*_CHANGE_MESSAGES, *saved):
         if key in saved and key in current and saved[key] != current[key]:
-            if key in _PHRASES:
-                return _PHRASES[key].format(saved=saved[key], current=current[key])
+            if key in _CHANGE_MESSAGES:
+                return _CHANGE_MESSAGES[key].format(saved=saved[key], current=current[key])
             return f"its {key} was {saved[key]!r} and is now {current[key]!r}"
     if saved.keys() != current.keys():
         return f"it is another kind of data, known by {sorted(saved)} before and by {sorted(current)} now"
     return None
 
 
-def array_fingerprint(fields: Mapping[str, Any]) -> Fingerprint:
+def array_fingerprint(fields: "Mapping[str, np.ndarray | torch.Tensor]") -> Fingerprint:
     """For named arrays or tensors of one length: their shapes and types, and a digest of evenly spaced rows."""
     arrays = sorted(fields.items())
     return {
         "fields": ", ".join(f"{name}: {_dtype_name(array)}{list(array.shape[1:])}" for name, array in arrays),
         "values": _digest(
-            _row_bytes(array[row : row + 1]) for _, array in arrays for row in _spread(array, _MOST_ROWS)
+            _row_bytes(array[row : row + 1]) for _, array in arrays for row in _spaced_rows(array, _MAX_ROWS)
         ),
     }
 
@@ -76,12 +79,12 @@ def listing_digest(entries: Iterable[Iterable[object]]) -> str:
 
 
 def _content(data: Any) -> Fingerprint:
-    # torch's and torchvision's datasets are told by their attributes, so that neither has to be imported.
+    # torch's and torchvision's datasets are recognised by their attributes, so that neither has to be imported.
     if callable(getattr(data, "fingerprint", None)):
         return _own_fingerprint(data)
     if _is_subset(data):
         inner = fingerprint(data.dataset)
-        indices = listing_digest([[inner.get("indices", "")], _spread_indices(data.indices)])
+        indices = listing_digest([[inner.get("indices", "")], _spaced_indices(data.indices)])
         return {**inner, "samples": len(data), "subset_of": inner["samples"], "indices": indices}
     if hasattr(data, "cumulative_sizes") and isinstance(getattr(data, "datasets", None), list | tuple):
         return {"parts": listing_digest(sorted(fingerprint(part).items()) for part in data.datasets)}
@@ -91,7 +94,7 @@ def _content(data: Any) -> Fingerprint:
     samples, root = getattr(data, "samples", None), getattr(data, "root", None)
     if isinstance(samples, list | tuple) and isinstance(root, str | os.PathLike):
         prefix = os.path.join(root, "")
-        return {"files": listing_digest(_relative(samples[row], prefix) for row in _spread(samples, _MOST_ENTRIES))}
+        return {"files": listing_digest(_relative(samples[i], prefix) for i in _spaced_rows(samples, _MAX_ENTRIES))}
     return {}
 
 
@@ -107,32 +110,33 @@ def _own_fingerprint(data: Any) -> Fingerprint:
     return dict(own)
 
 
-def _is_subset(data: Any) -> bool:
+def _is_subset(data: object) -> bool:
     indices = getattr(data, "indices", None)
     if not hasattr(getattr(data, "dataset", None), "__len__"):
         return False
     if isinstance(indices, list | tuple | range):
         return all(isinstance(index, Integral) or is_tensor(index) for index in indices[:1])
-    return _is_dense_array(indices) and indices.ndim == 1  # type: ignore[union-attr]
+    return _is_dense_array(indices) and indices.ndim == 1
 
 
-def _is_dense_array(value: Any) -> bool:
-    dense = isinstance(value, np.ndarray) or (is_tensor(value) and str(value.layout) == "torch.strided")
-    return dense and value.ndim > 0
+def _is_dense_array(value: object) -> "TypeGuard[np.ndarray | torch.Tensor]":
+    if is_tensor(value):
+        return str(value.layout) == "torch.strided" and value.ndim > 0
+    return isinstance(value, np.ndarray) and value.ndim > 0
 
 
-def _spread(items: Any, most: int) -> Sequence[int]:
+def _spaced_rows(items: Sized, most: int) -> Sequence[int]:
     """Up to `most` evenly spaced places in `items`, the first and the last among them."""
     size = len(items)
     return range(size) if size <= most else [step * (size - 1) // (most - 1) for step in range(most)]
 
 
-def _spread_indices(indices: Any) -> list[int]:
-    places = _spread(indices, _MOST_ENTRIES)
+def _spaced_indices(indices: Any) -> list[int]:
+    places = _spaced_rows(indices, _MAX_ENTRIES)
     return indices[list(places)].tolist() if _is_dense_array(indices) else [int(indices[place]) for place in places]
 
 
-def _relative(entry: Any, prefix: str) -> list[object]:
+def _relative(entry: object, prefix: str) -> list[object]:
     """The parts of one entry of an `ImageFolder`-like listing that are the same wherever the folder is."""
     parts: list[object] = []
     for part in entry if isinstance(entry, list | tuple) else [entry]:
@@ -144,14 +148,14 @@ def _relative(entry: Any, prefix: str) -> list[object]:
     return parts
 
 
-def _dtype_name(array: Any) -> str:
-    return str(array.dtype).removeprefix("torch.") if is_tensor(array) else array.dtype.name
+def _dtype_name(array: "np.ndarray | torch.Tensor") -> str:
+    return array.dtype.name if isinstance(array, np.ndarray) else str(array.dtype).removeprefix("torch.")
 
 
-def _row_bytes(row: Any) -> bytes:
+def _row_bytes(row: "np.ndarray | torch.Tensor") -> bytes:
     values = row.reshape(-1)
-    values = values[:: len(values) // _MOST_VALUES_IN_A_ROW + 1]
-    if is_tensor(values):
+    values = values[:: len(values) // _MAX_VALUES_IN_A_ROW + 1]
+    if not isinstance(values, np.ndarray):
         # NumPy has no type for some of torch's small floats.
         small_float = values.is_floating_point() and values.element_size() < 4
         values = (values.float() if small_float else values).detach().cpu().numpy()

@@ -6,10 +6,11 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from restrike.data import checks
+from restrike.data.assembly import BatchBuilder
 from restrike.data.errors import ResumeError
 from restrike.data.fingerprint import Fingerprint, describe_change, fingerprint
 from restrike.data.loading import Loader
-from restrike.data.outputs import CONVERTERS, Layout, check_output, stage_for
+from restrike.data.outputs import Layout, check_output, convert, stage_for
 from restrike.data.prefetch import Prefetcher
 from restrike.data.schedule import Position, Schedule
 
@@ -166,15 +167,16 @@ class PipelineIterator:
     def _load(self) -> dict[str, Any]:
         if self._loader is None:
             blocks = self.device.blocks if isinstance(self.device, Layout) else 1
-            self._loader = Loader(self.pipeline, self._schedule, stage_for(self.output, self.device), blocks)
+            pipeline, stage = self.pipeline, stage_for(self.output, self.device)
+            self._loader = Loader(pipeline.reader, pipeline.ops, self._schedule, pipeline.num_threads, stage, blocks)
         loader = self._loader
         if loader.num_threads == 0:
-            batch = loader.load_batch(self._schedule.rows_at(self._position))
+            batch = BatchBuilder(loader, self._schedule.rows_at(self._position)).load_all()
         else:
             if self._prefetcher is None or self._prefetcher.forked:
                 self._prefetcher = Prefetcher(loader, self._schedule, self.pipeline.prefetch)
             batch = self._prefetcher.take(self._position, cross_epochs=self.prefetch_next_epoch)
-        return CONVERTERS[self.output](batch, self.device) if loader.stage is None else loader.stage.receive(batch)
+        return convert(batch, self.output, self.device) if loader.stage is None else loader.stage.receive(batch)
 
 
 def _check_format(state: Any) -> None:

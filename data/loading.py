@@ -1,26 +1,24 @@
-"""Loads samples through a pipeline's reader and ops, and makes a batch of them."""
+"""Loads samples through a pipeline's reader and ops."""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from restrike.data.assembly import Assembly
-from restrike.data.buffers import BufferPool
-from restrike.data.deferred import BrokenImageError, Deferred, UnreadFile, defers, run_op
+from restrike.data.buffers import BufferPool, RowBlocks, allocate_in_blocks, needs_blocks
+from restrike.data.deferred import BrokenImageError, Deferred, UnreadFile, can_defer, run_op
 from restrike.data.order import sample_generator
 from restrike.data.readers.array_reader import ArrayReader
 from restrike.data.readers.image_files import ImageFileReader
-from restrike.data.row_blocks import RowBlocks, allocate_in_blocks, needs_blocks
-from restrike.data.schedule import BatchRows, Schedule
+from restrike.data.schedule import Schedule
 from restrike.data.threads import default_threads
+from restrike.data.types import Batch, Op, Reader, Sample
 from restrike.data.values import as_numpy
 
 if TYPE_CHECKING:
     from restrike.data.device_stage import DeviceStage
-    from restrike.data.pipeline import Pipeline
 
 # Below this size, copying a batch costs less than waking a thread to do it.
 _SMALL_BATCH_BYTES = 1 << 20
@@ -29,36 +27,43 @@ _UNDECODED = (UnreadFile, bytes, bytearray, memoryview, np.ndarray)
 
 
 class Loader:
-    """Holds no position, so any number of threads may share it. A batch has `blocks` aligned runs of rows."""
+    """Holds no position, so any number of threads may share it. A batch has `blocks` aligned blocks of rows."""
 
-    def __init__(self, pipeline: "Pipeline", schedule: Schedule, stage: "DeviceStage | None", blocks: int = 1) -> None:
-        self._reader, self._ops, self._seed = pipeline.reader, pipeline.ops, pipeline.seed
-        self._read = _way_to_read(self._reader, self._ops)
+    def __init__(
+        self,
+        reader: Reader,
+        ops: Sequence[Op],
+        schedule: Schedule,
+        num_threads: int | None,
+        stage: "DeviceStage | None",
+        blocks: int,
+    ) -> None:
+        self._reader, self._ops, self._seed = reader, ops, schedule.seed
+        self._read = _read_function(reader, ops)
         self.stage = stage
         self.allocate = self._allocate_whole = BufferPool().allocate if stage is None else stage.allocate
         self._blocks = blocks
         if blocks > 1:
             self.allocate = partial(allocate_in_blocks, self._allocate_whole, blocks)
-        self.max_boxes: int | None = getattr(self._reader, "max_boxes", None)
-        self.arrays = None
-        if isinstance(self._reader, ArrayReader) and self._reader.numeric and not self._ops:
-            self.arrays = self._reader
-        self.num_threads = self._default_threads(schedule) if pipeline.num_threads is None else pipeline.num_threads
+        self.max_boxes: int | None = getattr(reader, "max_boxes", None)
+        # Numeric arrays with no ops are read a whole batch at a time.
+        self.arrays = reader if isinstance(reader, ArrayReader) and reader.numeric and not ops else None
+        self.num_threads = self._default_threads(schedule) if num_threads is None else num_threads
 
-    def load_sample(self, epoch: int, index: int, place: Callable[[Deferred], np.ndarray]) -> dict[str, Any]:
+    def load_sample(self, epoch: int, index: int, place: Callable[[Deferred], np.ndarray]) -> Sample:
         """`place` computes the image if the last ops deferred it."""
-        op_position = deferring_position = None
+        op_position = decode_position = None
         try:
             sample = _as_sample(self._read(index), "Wrap a dataset of tuples in readers.dataset(...).")
             sample = {field: as_numpy(value) for field, value in sample.items()}
             if self._ops:
                 # Ops may edit in place, and what a reader returns is often a view of the user's data.
-                if not isinstance(sample.get("image"), UnreadFile):  # The readers of files share nothing.
+                if not isinstance(sample.get("image"), UnreadFile):  # File readers return new arrays.
                     sample = {field: _private_copy(value) for field, value in sample.items()}
                 rng = sample_generator(self._seed, epoch, index)
                 for op_position, op in enumerate(self._ops):
                     if isinstance(sample.get("image"), _UNDECODED):
-                        deferring_position = op_position
+                        decode_position = op_position
                     # An op that builds a new dict need not know about `box_format`.
                     box_format = sample.get("box_format")
                     sample = _as_sample(run_op(op, sample, rng), "End the op with `return sample`.")
@@ -68,10 +73,11 @@ class Loader:
                     sample["image"] = place(image)
                 sample = {field: as_numpy(value) for field, value in sample.items()}
         except Exception as error:
-            if isinstance(error, BrokenImageError) and deferring_position is not None:
-                op_position = deferring_position
+            # Decoding is deferred, so its error may surface in a later op.
+            if isinstance(error, BrokenImageError) and decode_position is not None:
+                op_position = decode_position
             raise RuntimeError(
-                f"{self._name_stage(op_position)} failed on {self.name_sample(index)}: {type(error).__name__}: {error}"
+                f"{self._name_step(op_position)} failed on {self.name_sample(index)}: {type(error).__name__}: {error}"
             ) from error
         if "index" in sample and not np.array_equal(sample.pop("index"), index):
             raise ValueError(
@@ -80,7 +86,7 @@ class Loader:
             )
         return sample
 
-    def gather(self, indices: np.ndarray) -> dict[str, Any]:
+    def gather(self, indices: np.ndarray) -> Batch:
         """The fields of a batch of plain arrays."""
         arrays, count = self.arrays, self._blocks
         assert arrays is not None
@@ -88,12 +94,6 @@ class Loader:
             return arrays.gather(indices, self._allocate_whole)
         blocks = [arrays.gather(block, self._allocate_whole) for block in indices.reshape(count, -1)]
         return {field: RowBlocks([block[field] for block in blocks]) for field in blocks[0]}
-
-    def load_batch(self, rows: BatchRows) -> Any:
-        assembly = Assembly(self, rows)
-        for row in range(assembly.num_rows):
-            assembly.load(row)
-        return assembly.finish()
 
     def name_sample(self, index: int) -> str:
         name = getattr(self._reader, "sample_name", None)
@@ -105,27 +105,28 @@ class Loader:
             return 0 if arrays.in_memory and arrays.row_bytes * schedule.batch_size < _SMALL_BATCH_BYTES else 1
         return default_threads(schedule.num_shards)
 
-    def _name_stage(self, op_position: int | None) -> str:
+    def _name_step(self, op_position: int | None) -> str:
         if op_position is None:
             return f"The reader ({type(self._reader).__name__})"
         op = self._ops[op_position]
         return f"ops[{op_position}] ({getattr(op, '__name__', type(op).__name__)})"
 
 
-def _way_to_read(reader: Any, ops: Sequence[Any]) -> Callable[[int], Any]:
-    plain_reader = type(reader).__getitem__ is ImageFileReader.__getitem__
-    if plain_reader and ops and defers(ops[0]) and ops[0]._takes_unread_files:
-        return reader._unread_sample
+def _read_function(reader: Reader, ops: Sequence[Op]) -> Callable[[int], object]:
+    """Leaves reading the file to a first `ops.Decode`, unless a subclass of the reader overrides `__getitem__`."""
+    decodes = ops and can_defer(ops[0]) and ops[0].accepts_unread_files
+    if decodes and isinstance(reader, ImageFileReader) and type(reader).__getitem__ is ImageFileReader.__getitem__:
+        return reader.unread_sample
     return reader.__getitem__
 
 
-def _as_sample(returned: Any, cure: str) -> dict[str, Any]:
+def _as_sample(returned: object, cure: str) -> Sample:
     if not isinstance(returned, (dict, Mapping)):
         raise TypeError(f"it returned {type(returned).__name__}, not a dict. {cure}")
     return dict(returned)
 
 
-def _private_copy(value: Any) -> Any:
+def _private_copy(value: object) -> object:
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         return np.array(value)
     return copy.deepcopy(value) if isinstance(value, _MUTABLE) else value

@@ -1,12 +1,12 @@
 """Hands a batch of NumPy arrays over to the library that consumes it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from restrike.data import checks
+from restrike.data.types import Batch
 
 if TYPE_CHECKING:
     from restrike.data.device_stage import DeviceStage
@@ -15,16 +15,16 @@ if TYPE_CHECKING:
 class Layout(ABC):
     """A `device` for JAX output that spreads each batch over several devices."""
 
-    #: The equal runs of rows that devices take from a batch, each of which should start at an aligned address.
+    #: How many equal blocks of rows the devices take from a batch. Each should start at an aligned address.
     blocks = 1
 
     @abstractmethod
-    def place(self, batch: dict[str, Any]) -> dict[str, Any]:
+    def place(self, batch: Batch) -> Batch:
         """This process's rows, as JAX arrays."""
 
 
-def check_output(output: str, device: Any) -> None:
-    checks.one_of("output", output, tuple(CONVERTERS))
+def check_output(output: str, device: object) -> None:
+    checks.one_of("output", output, ("torch", "numpy", "jax"))
     if device is None:
         return
     if output == "numpy":
@@ -35,8 +35,8 @@ def check_output(output: str, device: Any) -> None:
         checked_device(device)
 
 
-def stage_for(output: str, device: Any) -> "DeviceStage | None":
-    """The stage that takes the place of a converter, if batches go to a torch device."""
+def stage_for(output: str, device: object) -> "DeviceStage | None":
+    """The stage that is used instead of `convert` when batches go to a torch device."""
     if output != "torch" or device is None:
         return None
     from restrike.data.device_stage import CudaStage, DeviceStage, checked_device
@@ -45,28 +45,16 @@ def stage_for(output: str, device: Any) -> "DeviceStage | None":
     return CudaStage(device) if device.type == "cuda" else DeviceStage(device)
 
 
-def _to_numpy(batch: dict[str, Any], device: None) -> dict[str, Any]:
-    return batch
+def convert(batch: Batch, output: str, device: object) -> Batch:
+    """The batch with `output`'s kind of arrays. Torch tensors stay on the host, whatever `device` is."""
+    if output == "numpy":
+        return batch
+    if output == "torch":
+        import torch
 
-
-def _to_torch(batch: dict[str, Any], device: None) -> dict[str, Any]:
-    import torch
-
-    return {
-        field: torch.from_numpy(value) if isinstance(value, np.ndarray) else value for field, value in batch.items()
-    }
-
-
-def _to_jax(batch: dict[str, Any], device: Any) -> dict[str, Any]:
+        return {name: torch.from_numpy(rows) if isinstance(rows, np.ndarray) else rows for name, rows in batch.items()}
     if isinstance(device, Layout):
         return device.place(batch)
     from restrike.data.jax.transfer import on_device
 
     return on_device(batch, device)
-
-
-CONVERTERS: dict[str, Callable[[dict[str, Any], Any], dict[str, Any]]] = {
-    "torch": _to_torch,
-    "numpy": _to_numpy,
-    "jax": _to_jax,
-}

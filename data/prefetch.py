@@ -9,7 +9,7 @@ import weakref
 from collections import deque
 from typing import Any
 
-from restrike.data.assembly import Assembly
+from restrike.data.assembly import BatchBuilder
 from restrike.data.loading import Loader
 from restrike.data.schedule import BatchRows, Position, Schedule
 from restrike.data.threads import GRACE_SECONDS, serial_opencv
@@ -23,7 +23,7 @@ class Prefetcher:
 
     def __init__(self, loader: Loader, schedule: Schedule, depth: int) -> None:
         self._loader, self._schedule, self._depth = loader, schedule, depth
-        # The pool refers to nothing here, so dropping the last reference to an iterator stops its threads.
+        # The pool holds no reference to this object, so dropping the last reference to an iterator stops its threads.
         self._pool = _Pool()
         self._finalizer = weakref.finalize(self, self._pool.stop, GRACE_SECONDS)
 
@@ -33,7 +33,7 @@ class Prefetcher:
         return self._pool.forked
 
     def take(self, position: Position, *, cross_epochs: bool) -> Any:
-        """Waits for the batch at `position`, with those after it under way."""
+        """Waits for the batch at `position`, after submitting the ones that follow it."""
         self._pool.grow_to(self._loader.num_threads)
         self.keep_only_from(position)
         jobs = self._pool.jobs
@@ -49,7 +49,7 @@ class Prefetcher:
         return batch
 
     def keep_only_from(self, position: Position) -> None:
-        """Abandons the work under way unless it starts at `position`."""
+        """Cancels the queued batches unless the first is at `position`."""
         if self._pool.jobs and self._pool.jobs[0].position != position:
             self._pool.cancel_jobs()
 
@@ -62,24 +62,24 @@ class Prefetcher:
 
 
 class _BatchJob:
-    """One batch, cut into a part for each thread. The thread that finishes last assembles it."""
+    """One batch, split into a part for each thread. The thread that finishes last assembles it."""
 
     def __init__(self, loader: Loader, position: Position, rows: BatchRows) -> None:
         self.position = position
         self.cancelled = False
-        self._assembly = Assembly(loader, rows)
-        self.num_parts = self._parts_left = max(1, min(loader.num_threads, self._assembly.num_rows))
+        self._builder = BatchBuilder(loader, rows)
+        self.num_parts = self._parts_left = max(1, min(loader.num_threads, self._builder.num_rows))
         self._errors: dict[int, BaseException] = {}
         self._lock = threading.Lock()
-        self._outcome: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._outcome: queue.SimpleQueue[object] = queue.SimpleQueue()
 
     def run_part(self, part: int) -> None:
         # Errors of every kind are passed on, since a thread that died would leave the consumer waiting for ever.
-        for row in range(part, self._assembly.num_rows, self.num_parts):
+        for row in range(part, self._builder.num_rows, self.num_parts):
             if self.cancelled:
                 return
             try:
-                self._assembly.load(row)
+                self._builder.load(row)
             except BaseException as error:
                 self._errors[row] = error
                 break
@@ -89,7 +89,7 @@ class _BatchJob:
         if last and not self.cancelled:
             self._outcome.put(self._assemble())
 
-    def result(self) -> Any:
+    def result(self) -> object:
         outcome = None
         while outcome is None:
             with contextlib.suppress(queue.Empty):
@@ -98,12 +98,12 @@ class _BatchJob:
             raise outcome
         return outcome
 
-    def _assemble(self) -> Any:
+    def _assemble(self) -> object:
         """The batch, or the error to raise in its place."""
         if self._errors:
             return self._errors[min(self._errors)]  # The first by row, whichever thread was quicker.
         try:
-            return self._assembly.finish()
+            return self._builder.finish()
         except BaseException as error:
             return error
 
@@ -152,4 +152,4 @@ class _Pool:
         while (task := self._parts.get()) is not None:
             _BatchJob.run_part(*task)
             del task  # An idle thread should keep no batch alive.
-        self._parts.put(None)  # Passes the word to the next thread.
+        self._parts.put(None)  # Makes the next thread stop too.

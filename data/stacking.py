@@ -1,15 +1,18 @@
 """Stacks samples into the arrays of a batch."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
 from restrike.data.buffers import Allocate
+from restrike.data.types import Sample
 from restrike.data.values import is_numeric
 
+# Describes a row of the batch for an error message.
+NameRow = Callable[[int], str]
 
-def check_same_fields(samples: Sequence[dict[str, Any]], name_row: Callable[[int], str]) -> None:
+
+def check_same_fields(samples: Sequence[Sample], name_row: NameRow) -> None:
     fields = samples[0].keys()
     for row, sample in enumerate(samples):
         if sample.keys() != fields:
@@ -19,7 +22,7 @@ def check_same_fields(samples: Sequence[dict[str, Any]], name_row: Callable[[int
             )
 
 
-def stack_field(field: str, values: list[Any], name_row: Callable[[int], str], allocate: Allocate) -> Any:
+def stack_field(field: str, values: list[object], name_row: NameRow, allocate: Allocate) -> np.ndarray | list[object]:
     """Numbers and arrays become one array, and anything else a list."""
     shapes = [getattr(value, "shape", ()) if is_numeric(value) else None for value in values]
     for row, shape in enumerate(shapes):
@@ -43,14 +46,14 @@ def stack_field(field: str, values: list[Any], name_row: Callable[[int], str], a
     return stacked
 
 
-def _common_dtype(values: list[Any]) -> np.dtype:
+def _common_dtype(values: list[object]) -> np.dtype:
     dtypes = {_dtype(value) for value in values}
     # NumPy would make float64 of a field that holds both 0 and 0.5.
     inexact = {dtype for dtype in dtypes if dtype.kind in "fc"}
     return np.result_type(*(inexact or dtypes)).newbyteorder("=")
 
 
-def _dtype(value: Any) -> np.dtype:
+def _dtype(value: object) -> np.dtype:
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype
     if isinstance(value, bool):
@@ -58,7 +61,7 @@ def _dtype(value: Any) -> np.dtype:
     return np.dtype(np.float32 if isinstance(value, float) else np.int64)
 
 
-def _describe(value: Any) -> str:
+def _describe(value: object) -> str:
     if isinstance(value, np.ndarray) and is_numeric(value):
         return f"an array of shape {value.shape}"
     return f"a {type(value).__name__}"

@@ -1,10 +1,12 @@
 """The types that readers, ops and iterators share."""
 
+import os
 from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
 
+PathLike = str | os.PathLike[str]
 #: One row of a data set, as a dict from a field's name to its value.
 Sample = dict[str, Any]
 #: Samples stacked field by field: an array or tensor for a numeric field, and a list for any other.

@@ -1,20 +1,23 @@
 """Recognises tensors and PIL images without importing their libraries, and turns them into NumPy arrays."""
 
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
 
-_ORDINARY = frozenset({np.ndarray, int, float, str, bytes})
+if TYPE_CHECKING:
+    import torch
+
+_COMMON_TYPES = frozenset({np.ndarray, int, float, str, bytes})
 
 
-def is_tensor(value: Any) -> bool:
+def is_tensor(value: object) -> "TypeGuard[torch.Tensor]":
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
-def as_numpy(value: Any) -> Any:
+def as_numpy(value: object) -> Any:
     """A tensor or PIL image as an array, sharing memory where it can. Anything else is returned as it is."""
-    if type(value) in _ORDINARY:
+    if type(value) in _COMMON_TYPES:
         return value
     if is_tensor(value):
         return value.detach().numpy()
@@ -23,7 +26,7 @@ def as_numpy(value: Any) -> Any:
     return value
 
 
-def is_numeric(value: Any) -> bool:
+def is_numeric(value: object) -> bool:
     """Whether `value` is a number or an array of numbers, and so can be stacked and handed to torch or JAX."""
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype.kind in "biufc"

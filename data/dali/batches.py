@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from restrike.data.outputs import CONVERTERS, Layout
+from restrike.data.outputs import Layout, convert
 
 
 def as_batch(
@@ -34,7 +34,7 @@ def as_batch(
         else:
             array = np.from_dlpack((samples.as_cpu() if on_gpu else samples).as_tensor())[: len(index)]
             host[name] = array.copy() if reused else array
-    converted = CONVERTERS[output]({**host, "index": index}, device)
+    converted = convert({**host, "index": index}, output, device)
     if output == "torch" and device is not None:
         converted = {name: tensor.to(device) for name, tensor in converted.items()}
     return {**direct, **converted}

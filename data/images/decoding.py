@@ -14,14 +14,14 @@ from restrike.data.images.headers import JpegHeader, jpeg_header, stored_size
 MAX_PIXELS = 2**27
 
 _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
-# libjpeg's words for pixels that are lost, which OpenCV would fill with grey.
+# libjpeg's messages that mean pixels are missing. OpenCV would silently fill those with grey.
 _LOST_PIXELS = ("premature end", "bad huffman code", "bad arithmetic code", "instead of rst")
-# What libjpeg says of a plain file when it has written every row and finds data left over.
+# libjpeg's message when it has written every row and finds more data, as it does after we lower the height.
 _DATA_LEFT_OVER = "extraneous bytes before marker 0xd9"
 # The colour of a row is interpolated from the rows around it.
 _CONTEXT_ROWS = 4
 # simplejpeg is asked for a size, not a scale, and below this many pixels a side two scales can give the same size.
-_LEAST_REDUCED_SIDE = 8
+_MIN_REDUCED_SIDE = 8
 _OPENCV_REDUCTIONS = {
     1: cv2.IMREAD_COLOR,
     2: cv2.IMREAD_REDUCED_COLOR_2,
@@ -42,35 +42,34 @@ def open_image(
     """A JPEG that is still to be decoded, or the pixels of any other format. Cached pixels must not be written to."""
     key: Hashable = None
     if cache is not None:
-        # Bytes are known by their content, since a reader or an op may give other ones in each epoch.
+        # Bytes are keyed by a hash and not by the sample's index, since they may differ from epoch to epoch.
         key = file.path if isinstance(file, UnreadFile) else hashlib.sha256(file).digest()
         if (cached := cache.get(key)) is not None:
             return Jpeg(file, cached, cache, key) if isinstance(cached, JpegHeader) else cached
     encoded = _read(file)
-    header = jpeg_header(encoded) if encoded.startswith(_JPEG_START) else None
+    header = jpeg_header(encoded, exif_rotation) if encoded.startswith(_JPEG_START) else None
     size = stored_size(encoded) if header is None else header[:2]
     if size is None or 0 in size:
-        raise _unknown(encoded)
+        raise _format_error(encoded)
     if size[0] * size[1] > max_pixels:
         raise BrokenImageError(
             f"the image has {size[1]} x {size[0]} pixels, more than the limit of {max_pixels:,}",
             "Shrink the file, or pass a higher ops.Decode(max_pixels=...).",
         )
     if header is not None:
-        header = header if exif_rotation else header._replace(orientation=1)
         if cache is not None:
-            cache.offer(key, header, 0)
+            cache.add(key, header, 0)
         return Jpeg(encoded, header, cache, key)
     pixels = _decode_with_opencv(encoded, cv2.IMREAD_COLOR | (0 if exif_rotation else cv2.IMREAD_IGNORE_ORIENTATION))
     if cache is not None:
-        cache.offer(key, pixels, pixels.nbytes)
+        cache.add(key, pixels, pixels.nbytes)
     return pixels
 
 
 def check_decodes(encoded: bytes) -> None:
     """Raises what decoding the whole image would."""
     if isinstance(image := open_image(encoded), Jpeg):
-        image.decode(image.reduction_within(8))  # This reads all of the data, at less cost.
+        image.decode(image.max_reduction(8))  # This reads all of the data, at less cost.
 
 
 class Jpeg:
@@ -83,13 +82,13 @@ class Jpeg:
         height, width = header.height, header.width
         self.shape = (width, height, 3) if header.orientation in _TRANSPOSED else (height, width, 3)
 
-    def reduction_within(self, shrinkage: float) -> int:
-        """The most that libjpeg may divide each side by, if the image is to shrink by `shrinkage` anyway."""
-        most = min(shrinkage, min(self.shape[:2]) / _LEAST_REDUCED_SIDE)
+    def max_reduction(self, shrinkage: float) -> int:
+        """The largest factor that libjpeg may divide each side by, if the image is to shrink by `shrinkage` anyway."""
+        most = min(shrinkage, min(self.shape[:2]) / _MIN_REDUCED_SIDE)
         return 8 if most >= 8 else 4 if most >= 4 else 2 if most >= 2 else 1
 
     def margins(self, reduction: int) -> tuple[int, int]:
-        """Full-scale rows above and columns left of the image. Reduced sizes round up, and turning moves the excess."""
+        """The full-scale rows and columns of padding that rounding up adds, where an EXIF flip puts them first."""
         orientation = self._header.orientation
         return (
             -self.shape[0] % reduction if orientation in _ROWS_REVERSED else 0,
@@ -100,16 +99,16 @@ class Jpeg:
         """The upright image with each side divided by `reduction`. Only its first `rows` rows may be relied on."""
         header, cache, key = self._header, self._cache, (self._key, reduction)
         if cache is not None:
-            if (cached := cache.get(key)) is not None:
+            if isinstance(cached := cache.get(key), np.ndarray):
                 return cached
-            if not cache.has_room(_divided(header.height, reduction) * _divided(header.width, reduction) * 3):
+            if not cache.has_room(_ceil_div(header.height, reduction) * _ceil_div(header.width, reduction) * 3):
                 cache = None
         height = header.height
         if rows is not None and cache is None and header.orientation == 1 and header.height_offset is not None:
-            height = min(height, max(rows + _CONTEXT_ROWS, _LEAST_REDUCED_SIDE) * reduction)
+            height = min(height, max(rows + _CONTEXT_ROWS, _MIN_REDUCED_SIDE) * reduction)
         pixels = _upright(self._decode_stored(height, reduction), header.orientation)
         if cache is not None:
-            cache.offer(key, pixels, pixels.nbytes)
+            cache.add(key, pixels, pixels.nbytes)
         return pixels
 
     def _decode_stored(self, height: int, reduction: int) -> np.ndarray:
@@ -118,7 +117,7 @@ class Jpeg:
         if offset is not None and height < self._header.height:
             # libjpeg stops where the header says that the image ends, which simplejpeg has no other way to ask for.
             encoded = b"".join((encoded[:offset], height.to_bytes(2, "big"), memoryview(encoded)[offset + 2 :]))
-        rows, columns = _divided(height, reduction), _divided(self._header.width, reduction)
+        rows, columns = _ceil_div(height, reduction), _ceil_div(self._header.width, reduction)
         pixels = np.empty((rows, columns, 3), np.uint8)
         scale = {"min_height": rows, "min_width": columns} if reduction > 1 else {}
         try:
@@ -127,15 +126,15 @@ class Jpeg:
             simplejpeg.decode_jpeg(encoded, "RGB", buffer=pixels, strict=True, **scale)
         except ValueError as error:
             if offset is None or _DATA_LEFT_OVER not in str(error):
-                return _decode_refused_jpeg(whole, self._header, reduction, error)
+                return _retry_with_opencv(whole, self._header, reduction, error)
         return pixels
 
 
-def _decode_refused_jpeg(encoded: bytes, header: JpegHeader, reduction: int, error: ValueError) -> np.ndarray:
-    # Not from the end of the file, where phones append videos that may hold any bytes.
-    cut_short = encoded.find(_JPEG_END, header.scan_offset) < 0
-    if cut_short or any(words in str(error).lower() for words in _LOST_PIXELS):
-        raise _unreadable(f"it is cut short or damaged ({error})") from error
+def _retry_with_opencv(encoded: bytes, header: JpegHeader, reduction: int, error: ValueError) -> np.ndarray:
+    # The end marker need not be last in the file, since phones append videos there.
+    truncated = encoded.find(_JPEG_END, header.scan_offset) < 0
+    if truncated or any(words in str(error).lower() for words in _LOST_PIXELS):
+        raise _decode_error(f"it is cut short or damaged ({error})") from error
     # Real data sets hold whole JPEGs that simplejpeg refuses, for a rare subsampling or a few stray bytes.
     return _decode_with_opencv(encoded, _OPENCV_REDUCTIONS[reduction] | cv2.IMREAD_IGNORE_ORIENTATION)
 
@@ -144,7 +143,7 @@ def _read(file: bytes | UnreadFile) -> bytes:
     return file.read() if isinstance(file, UnreadFile) else file
 
 
-def _divided(side: int, reduction: int) -> int:
+def _ceil_div(side: int, reduction: int) -> int:
     return -(-side // reduction)
 
 
@@ -162,19 +161,19 @@ def _decode_with_opencv(encoded: bytes, flags: int) -> np.ndarray:
     try:
         pixels = cv2.imdecode(np.frombuffer(encoded, np.uint8), flags)
     except cv2.error as error:
-        raise _unreadable(f"OpenCV refuses it ({str(error).strip()})") from error
+        raise _decode_error(f"OpenCV refuses it ({str(error).strip()})") from error
     if pixels is None:
-        raise _unknown(encoded)
+        raise _format_error(encoded)
     return cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB, pixels)
 
 
-def _unknown(encoded: bytes) -> BrokenImageError:
+def _format_error(encoded: bytes) -> BrokenImageError:
     if not encoded:
-        return _unreadable("it is empty")
-    return _unreadable(f"it is damaged or of an unknown format, and starts with {encoded[:16]!r}")
+        return _decode_error("it is empty")
+    return _decode_error(f"it is damaged or of an unknown format, and starts with {encoded[:16]!r}")
 
 
-def _unreadable(cause: str) -> BrokenImageError:
+def _decode_error(cause: str) -> BrokenImageError:
     return BrokenImageError(
         f"the image cannot be decoded: {cause}", "Replace or remove the file, or give the reader skip_broken=True."
     )

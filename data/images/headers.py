@@ -1,4 +1,7 @@
-"""What an image file says about itself, read without decoding any pixel."""
+"""Reads an image file's size and orientation without decoding any pixel.
+
+Pillow's header readers refuse files that OpenCV decodes, and no library gives the offsets in `JpegHeader`.
+"""
 
 import re
 import struct
@@ -6,7 +9,7 @@ from typing import NamedTuple
 
 _WIDTH_TAG, _HEIGHT_TAG, _ORIENTATION_TAG = 0x0100, 0x0101, 0x0112
 _TIFF_INTEGERS = {3: "H", 4: "I", 16: "Q"}
-_MOST_TIFF_ENTRIES = 4096
+_MAX_TIFF_ENTRIES = 4096
 _APP1, _RESTART_INTERVAL, _START_OF_SCAN = 0xE1, 0xDD, 0xDA
 _SEQUENTIAL_FRAMES = (0xC0, 0xC1)
 _FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
@@ -18,34 +21,34 @@ class JpegHeader(NamedTuple):
     height: int
     width: int
     orientation: int
-    # Where the height is stored, if the file is one plain run of rows from top to bottom.
+    # Where the height is stored, if decoding can stop early: the file has one scan and no restart markers.
     height_offset: int | None
     # Where the pixels start, after any thumbnail.
     scan_offset: int
 
 
-def jpeg_header(jpeg: bytes) -> JpegHeader | None:
+def jpeg_header(jpeg: bytes, exif_rotation: bool) -> JpegHeader | None:
     frame = exif = None
-    plain, position = True, 2
+    one_scan, position = True, 2
     while segment := _JPEG_SEGMENT.search(jpeg, position):
         marker, body = segment[1][0], segment.end()
-        plain &= segment.start() == position
+        one_scan &= segment.start() == position
         position = body - 2 + max(int.from_bytes(segment[2], "big"), 2)
         if marker in _FRAMES and frame is None:
             frame = body
-            plain &= marker in _SEQUENTIAL_FRAMES
+            one_scan &= marker in _SEQUENTIAL_FRAMES
         elif marker == _APP1 and exif is None and jpeg.startswith(b"Exif\0", body):
             exif = jpeg[body + 6 : position]
         elif marker == _RESTART_INTERVAL:
-            plain &= not any(jpeg[body:position])
+            one_scan &= not any(jpeg[body:position])
         elif marker == _START_OF_SCAN:
             if frame is None or frame + 6 > body or body >= len(jpeg):
                 return None
             height, width, components = struct.unpack_from(">HHB", jpeg, frame + 1)
-            plain &= components == jpeg[body] and components in (1, 3)
-            orientation = _tiff_tags(exif).get(_ORIENTATION_TAG, 1) if exif else 1
+            one_scan &= components == jpeg[body] and components in (1, 3)
+            orientation = _tiff_tags(exif).get(_ORIENTATION_TAG, 1) if exif and exif_rotation else 1
             orientation = orientation if 1 <= orientation <= 8 else 1
-            return JpegHeader(height, width, orientation, frame + 1 if plain else None, position)
+            return JpegHeader(height, width, orientation, frame + 1 if one_scan else None, position)
     return None
 
 
@@ -95,7 +98,7 @@ def _tiff_tags(tiff: bytes) -> dict[int, int]:
     tags: dict[int, int] = {}
     try:
         (directory,) = start.unpack_from(tiff)
-        for place in range(min(count.unpack_from(tiff, directory)[0], _MOST_TIFF_ENTRIES)):
+        for place in range(min(count.unpack_from(tiff, directory)[0], _MAX_TIFF_ENTRIES)):
             tag, kind, _, value = entry.unpack_from(tiff, directory + count.size + entry.size * place)
             if kind in _TIFF_INTEGERS and tag in (_WIDTH_TAG, _HEIGHT_TAG, _ORIENTATION_TAG):
                 tags.setdefault(tag, struct.unpack_from(endian + _TIFF_INTEGERS[kind], value)[0])

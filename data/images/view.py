@@ -14,7 +14,7 @@ Window = tuple[int, int, int, int]
 
 _OPENCV_FLIPS = {(True, False): 0, (False, True): 1, (True, True): -1}
 # OpenCV's warp has 16-bit coordinates.
-_MOST_WARPED_SIDE = 32_000
+_MAX_WARPED_SIDE = 32_000
 
 
 class ImageView(Deferred):
@@ -32,7 +32,7 @@ class ImageView(Deferred):
         return ImageView(source, (0, 0, height, width), (height, width), (False, False))
 
     def cropped(self, top: int, left: int, height: int, width: int) -> "ImageView":
-        view = self._at_scale()
+        view = self._with_resize_applied()
         if view._reversed_axes[0]:
             top = view.height - top - height
         if view._reversed_axes[1]:
@@ -43,7 +43,7 @@ class ImageView(Deferred):
     def resized(self, height: int, width: int) -> "ImageView":
         if self.dtype not in DTYPES:
             raise TypeError(f"'image' is {self.dtype}. Convert it to one of {', '.join(map(str, DTYPES))}.")
-        view = self._at_scale()
+        view = self._with_resize_applied()
         return ImageView(view._source, view._window, (height, width), view._reversed_axes)
 
     def flipped(self, axis: int) -> "ImageView":
@@ -51,7 +51,7 @@ class ImageView(Deferred):
         return ImageView(self._source, self._window, self._size, (rows ^ (axis == 0), columns ^ (axis == 1)))
 
     def pixels(self, out: np.ndarray | None = None) -> np.ndarray:
-        """The result, only to be read: it may be part of the source. OpenCV puts it in `out` if it has work to do."""
+        """The result, which may share memory with the source. `out` is used only if a resize or flip is needed."""
         flip = _OPENCV_FLIPS.get(self._reversed_axes)
         pixels = self._unflipped(out if flip is None else None)
         if flip is not None and self.dtype in DTYPES:
@@ -64,8 +64,8 @@ class ImageView(Deferred):
         if (pixels := self.pixels(out)) is not out:
             out[...] = pixels
 
-    def _at_scale(self) -> "ImageView":
-        """The same image, as a view whose window is in the pixels of the result."""
+    def _with_resize_applied(self) -> "ImageView":
+        """The same image with any pending resize carried out, so that a crop or another resize can follow."""
         if not self._resizes:
             return self
         pixels = self._unflipped(None).reshape(self.shape)
@@ -74,8 +74,8 @@ class ImageView(Deferred):
     def _unflipped(self, out: np.ndarray | None) -> np.ndarray:
         source, (top, left, height, width) = self._source, self._window
         if isinstance(source, Jpeg):
-            reduction = source.reduction_within(min(height / self.height, width / self.width))
-            if reduction > 1 and max(source.shape) < _MOST_WARPED_SIDE * reduction:
+            reduction = source.max_reduction(min(height / self.height, width / self.width))
+            if reduction > 1 and max(source.shape) < _MAX_WARPED_SIDE * reduction:
                 return self._from_reduced(source, reduction, out)
             source = source.decode(rows=top + height)
         pixels = source[top : top + height, left : left + width]

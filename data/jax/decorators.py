@@ -15,20 +15,19 @@ from restrike.data.jax.iterators import DataIterator, PeekableDataIterator
 from restrike.data.jax.layouts import FieldLayout, GlobalLayout, PmapLayout
 from restrike.data.pipeline import Pipeline
 
-Recipe = Callable[..., Pipeline | DALIPipeline]
+PipelineFunction = Callable[..., Pipeline | DALIPipeline]
 Shardings = Sharding | Mapping[str, Sharding]
 
 _OVERRIDES = ("batch_size", "num_threads", "seed")
 _OWN_ARGUMENTS = (*_OVERRIDES, "device_id", "checkpoints")
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Outputs:
-    """The decorator's arguments."""
-
+@dataclass(frozen=True)
+class _Decorator:
+    iterator_class: type[DataIterator]
     output_map: Sequence[str] | None
     sharding: Shardings | None
-    devices: Sequence[Any] | None
+    devices: Sequence[jax.Device] | None
 
     def __post_init__(self) -> None:
         if self.sharding is not None and self.devices is not None:
@@ -45,7 +44,7 @@ class _Outputs:
                     "NamedSharding(mesh, PartitionSpec('batch')), or a dict with one for each field."
                 )
 
-    def iterator(self, pipeline: Pipeline | DALIPipeline, device_id: int | None) -> Any:
+    def _source(self, pipeline: Pipeline | DALIPipeline, device_id: int | None) -> Any:
         if (batch_size := pipeline.batch_size) is None:
             raise ValueError("The pipeline has no batch_size. Pass batch_size=... in this call, or to Pipeline(...).")
         layout = self._layout(batch_size, device_id)
@@ -68,45 +67,39 @@ class _Outputs:
         number = 0 if device_id is None else checks.whole_number("device_id", device_id, least=0, most=len(local) - 1)
         return GlobalLayout(self.output_map, SingleDeviceSharding(local[number]), batch_size)
 
-
-@dataclass(frozen=True)
-class _Decorator:
-    kind: type[DataIterator]
-    outputs: _Outputs
-
-    def __call__(self, recipe: Recipe) -> Callable[..., DataIterator]:
-        if not callable(recipe):
+    def __call__(self, pipeline_fn: PipelineFunction) -> Callable[..., DataIterator]:
+        if not callable(pipeline_fn):
             raise TypeError(
-                f"Cannot decorate a {type(recipe).__name__}. Decorate a function that returns a Pipeline, "
+                f"Cannot decorate a {type(pipeline_fn).__name__}. Decorate a function that returns a Pipeline, "
                 "and give output_map=, sharding= and devices= by name."
             )
-        declared = inspect.signature(recipe).parameters
+        declared = inspect.signature(pipeline_fn).parameters
 
-        @functools.wraps(recipe)
+        @functools.wraps(pipeline_fn)
         def make_iterator(*args: Any, **kwargs: Any) -> DataIterator:
             passed_on = {
                 name: value for name, value in kwargs.items() if name in declared or name not in _OWN_ARGUMENTS
             }
-            pipeline = recipe(*args, **passed_on)
+            pipeline = pipeline_fn(*args, **passed_on)
             if not (hasattr(pipeline, "iterator") and hasattr(pipeline, "replace")):
-                name = getattr(recipe, "__name__", "The decorated function")
+                name = getattr(pipeline_fn, "__name__", "The decorated function")
                 raise TypeError(
                     f"{name} returned a {type(pipeline).__name__}. Return a Pipeline. For a DALI graph, return "
                     "restrike.data.dali.DALIPipeline(graph, output_map=[...])."
                 )
             pipeline = pipeline.replace(**{name: kwargs[name] for name in _OVERRIDES if kwargs.get(name) is not None})
-            source = self.outputs.iterator(pipeline, kwargs.get("device_id"))
-            return self.kind(source, self.outputs.output_map, kwargs.get("checkpoints"))
+            source = self._source(pipeline, kwargs.get("device_id"))
+            return self.iterator_class(source, self.output_map, kwargs.get("checkpoints"))
 
         return make_iterator
 
 
 def data_iterator(
-    pipeline_fn: Recipe | None = None,
+    pipeline_fn: PipelineFunction | None = None,
     *,
     output_map: Sequence[str] | None = None,
     sharding: Shardings | None = None,
-    devices: Sequence[Any] | None = None,
+    devices: Sequence[jax.Device] | None = None,
 ) -> Any:
     """Makes a function that returns a `Pipeline` return an iterator of JAX arrays. Use it bare or with arguments.
 
@@ -126,23 +119,23 @@ def data_iterator(
         sharding: Gives global arrays: one `jax.sharding.Sharding`, or a dict with one for each field.
         devices: Gives `pmap`'s layout, [devices, rows per device, ...].
     """
-    decorator = _Decorator(DataIterator, _Outputs(output_map=output_map, sharding=sharding, devices=devices))
+    decorator = _Decorator(DataIterator, output_map, sharding, devices)
     return decorator if pipeline_fn is None else decorator(pipeline_fn)
 
 
 def peekable_data_iterator(
-    pipeline_fn: Recipe | None = None,
+    pipeline_fn: PipelineFunction | None = None,
     *,
     output_map: Sequence[str] | None = None,
     sharding: Shardings | None = None,
-    devices: Sequence[Any] | None = None,
+    devices: Sequence[jax.Device] | None = None,
 ) -> Any:
     """As `data_iterator`, and the iterator also has `peek()`, `peek_async()` and `element_spec`, as CLU's do."""
-    decorator = _Decorator(PeekableDataIterator, _Outputs(output_map=output_map, sharding=sharding, devices=devices))
+    decorator = _Decorator(PeekableDataIterator, output_map, sharding, devices)
     return decorator if pipeline_fn is None else decorator(pipeline_fn)
 
 
-def _check_distinct(name: str, values: Any, kind: type, wanted: str) -> None:
+def _check_distinct(name: str, values: object, kind: type, wanted: str) -> None:
     if not isinstance(values, list | tuple) or not all(isinstance(value, kind) for value in values):
         raise TypeError(f"{name}={values!r} cannot be used. Pass a list of {wanted}.")
     if not values or len(set(values)) < len(values):

@@ -12,8 +12,8 @@ import numpy as np
 
 from restrike.data.iterator import PipelineIterator
 from restrike.data.threads import GRACE_SECONDS
+from restrike.data.types import Batch
 
-Batch = dict[str, Any]
 Self = TypeVar("Self", bound="DataIterator")
 
 
@@ -28,12 +28,12 @@ class ArraySpec:
 class DataIterator:
     """Yields dicts of JAX arrays. Each `for` runs one epoch, or what is left of it. Made by `data_iterator`."""
 
-    def __init__(self, source: PipelineIterator, output_map: Sequence[str] | None, checkpoints: Any) -> None:
+    def __init__(self, source: PipelineIterator, output_map: Sequence[str] | None, checkpoints: object) -> None:
         self.source, self._output_map = source, output_map
         self._index: jax.Array | None = None
         if checkpoints is not None:
-            source.load_state_dict(_only_state(checkpoints))
-            iter(source)  # from an epoch's last batch on to the next epoch
+            source.load_state_dict(_single_state(checkpoints))
+            iter(source)  # A state saved after an epoch's last batch goes on with the next epoch.
 
     @property
     def epoch(self) -> int:
@@ -57,7 +57,7 @@ class DataIterator:
     def __next__(self) -> Batch:
         batch = self._take()
         self._index = batch["index"]
-        return self._picked(batch)
+        return self._select_fields(batch)
 
     def checkpoints(self) -> list[dict[str, Any]]:
         """The position, as plain values that JSON can hold. It is the same in every process."""
@@ -76,19 +76,19 @@ class DataIterator:
     def _take(self) -> Batch:
         return next(self.source)
 
-    def _picked(self, batch: Batch) -> Batch:
+    def _select_fields(self, batch: Batch) -> Batch:
         return {field: batch[field] for field in self._output_map or batch}
 
 
 class PeekableDataIterator(DataIterator):
     """Can also look at its next batch, which does not count as consumed. Made by `peekable_data_iterator`."""
 
-    def __init__(self, source: PipelineIterator, output_map: Sequence[str] | None, checkpoints: Any) -> None:
+    def __init__(self, source: PipelineIterator, output_map: Sequence[str] | None, checkpoints: object) -> None:
         super().__init__(source, output_map, checkpoints)
         self._lock = threading.RLock()
-        # While there is a batch ahead, the source is past it or is being moved by another thread.
-        self._ahead: Future[Batch] | None = None
-        self._index_ahead: jax.Array | None = None
+        # While this is set, the source has moved past the peeked batch, or another thread is moving it.
+        self._peeked: Future[Batch] | None = None
+        self._index_peeked: jax.Array | None = None
         self._before_peek: list[dict[str, Any]] = []
         self._latest_spec: dict[str, ArraySpec] = {}
 
@@ -103,29 +103,29 @@ class PeekableDataIterator(DataIterator):
     def peek(self) -> Batch:
         """The batch that `next` will return. At the end of an epoch it raises `StopIteration`, and stays there."""
         with self._lock:
-            ahead = self.peek_async()
-            if ahead.exception() is not None:
-                self._ahead = None  # so that the batch is tried again
-            return ahead.result()
+            peeked = self.peek_async()
+            if peeked.exception() is not None:
+                self._peeked = None  # so that the batch is tried again
+            return peeked.result()
 
     def peek_async(self) -> "Future[Batch]":
         """`peek` in another thread. The future holds the batch that is next now, whenever it is read."""
         with self._lock:
-            if self._ahead is not None:
-                return self._ahead
-            ahead: Future[Batch] = Future()
-            ahead.set_running_or_notify_cancel()  # a cancelled peek would lose its batch
+            if self._peeked is not None:
+                return self._peeked
+            peeked: Future[Batch] = Future()
+            peeked.set_running_or_notify_cancel()  # a cancelled peek would lose its batch
             if not self.source.remaining:
-                ahead.set_exception(StopIteration())
-                return ahead
-            self._before_peek, self._ahead = super().checkpoints(), ahead
-            thread = threading.Thread(target=self._load_ahead, args=(ahead,), name="restrike-peek", daemon=True)
+                peeked.set_exception(StopIteration())
+                return peeked
+            self._before_peek, self._peeked = super().checkpoints(), peeked
+            thread = threading.Thread(target=self._load_next, args=(peeked,), name="restrike-peek", daemon=True)
             thread.start()
-            return ahead
+            return peeked
 
     def __iter__(self) -> "PeekableDataIterator":
         with self._lock:
-            return self if self._ahead is not None else super().__iter__()
+            return self if self._peeked is not None else super().__iter__()
 
     def __next__(self) -> Batch:
         with self._lock:
@@ -136,30 +136,30 @@ class PeekableDataIterator(DataIterator):
 
     def checkpoints(self) -> list[dict[str, Any]]:
         with self._lock:
-            return super().checkpoints() if self._ahead is None else list(self._before_peek)
+            return super().checkpoints() if self._peeked is None else list(self._before_peek)
 
     def close(self) -> None:
         with self._lock:
-            if self._ahead is not None:
-                wait([self._ahead])
+            if self._peeked is not None:
+                wait([self._peeked])
             super().close()
 
     def _take(self) -> Batch:
-        if self._ahead is None:
+        if self._peeked is None:
             return super()._take()
-        batch = {**self.peek(), "index": self._index_ahead}
-        self._ahead = None
+        batch = {**self.peek(), "index": self._index_peeked}
+        self._peeked = None
         return batch
 
-    def _load_ahead(self, ahead: "Future[Batch]") -> None:
+    def _load_next(self, peeked: "Future[Batch]") -> None:
         join = threading.current_thread().join
         atexit.register(join, GRACE_SECONDS)
         try:
             batch = next(self.source)
-            self._index_ahead = batch["index"]
-            ahead.set_result(self._picked(batch))
+            self._index_peeked = batch["index"]
+            peeked.set_result(self._select_fields(batch))
         except BaseException as error:
-            ahead.set_exception(error)
+            peeked.set_exception(error)
         finally:
             atexit.unregister(join)
 
@@ -170,7 +170,7 @@ def _spec(batch: Batch) -> dict[str, ArraySpec]:
     }
 
 
-def _only_state(checkpoints: Any) -> Mapping[str, Any]:
+def _single_state(checkpoints: object) -> Mapping[str, object]:
     cure = "Pass the list that an iterator's checkpoints() returned, or None to start afresh."
     if not isinstance(checkpoints, list | tuple):
         raise TypeError(f"checkpoints is a {type(checkpoints).__name__}, not a list. {cure}")

@@ -4,7 +4,7 @@ import math
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from restrike.data.jax.transfer import HostArray, narrowed, sharded
 from restrike.data.outputs import Layout
+from restrike.data.types import Batch
 
 
 class FieldLayout(Layout):
@@ -23,7 +24,7 @@ class FieldLayout(Layout):
     def __init__(self, output_map: Sequence[str] | None) -> None:
         self._fields = None if output_map is None else list(dict.fromkeys([*output_map, "index"]))
 
-    def place(self, batch: dict[str, Any]) -> dict[str, Any]:
+    def place(self, batch: Batch) -> Batch:
         fields = list(batch) if self._fields is None else self._fields
         if missing := [field for field in fields if field not in batch]:
             raise ValueError(f"output_map names {missing}, which the batches lack. Pick among {list(batch)}.")
@@ -46,7 +47,7 @@ class GlobalLayout(FieldLayout):
         self._by_field = dict(sharding) if isinstance(sharding, Mapping) else None
         shardings = list(sharding.values()) if isinstance(sharding, Mapping) else [sharding]
         self._first = shardings[0]
-        runs = [_runs_of_rows(each, batch_size) for each in shardings]
+        runs = [_rows_by_device(each, batch_size) for each in shardings]
         self.shard_id, self.num_shards, held = _share_of_this_process(runs, batch_size)
         self._held = None if self.num_shards == 1 else held
         if all(device.platform == "cpu" for device in runs[0]):
@@ -71,7 +72,7 @@ class GlobalLayout(FieldLayout):
 class PmapLayout(FieldLayout):
     """[devices, rows per device, ...]. As for `pmap`, each process holds arrays over its own devices."""
 
-    def __init__(self, output_map: Sequence[str] | None, devices: Sequence[Any], batch_size: int) -> None:
+    def __init__(self, output_map: Sequence[str] | None, devices: Sequence[jax.Device], batch_size: int) -> None:
         super().__init__(output_map)
         local = [device for device in devices if device.process_index == jax.process_index()]
         if not local:
@@ -83,33 +84,31 @@ class PmapLayout(FieldLayout):
 
     def _array(self, field: str, host: HostArray) -> jax.Array:
         rows = host.shape[0] // self._count
-        shape = (self._count, rows, *host.shape[1:])
-        return jax.make_array_from_callback(shape, self._sharding, partial(_one_device, field, host, rows))
 
+        def shard(where: Any) -> np.ndarray:
+            first = (where[0].start or 0) * rows
+            return narrowed(field, host[first : first + rows])[np.newaxis]
 
-def _one_device(field: str, host: HostArray, rows: int, where: Any) -> np.ndarray:
-    first = (where[0].start or 0) * rows
-    return narrowed(field, host[first : first + rows])[np.newaxis]
+        return jax.make_array_from_callback((self._count, rows, *host.shape[1:]), self._sharding, shard)
 
 
 @lru_cache(maxsize=256)
 def _for_rank(sharding: Sharding, rank: int) -> Sharding:
-    """Without the axes that an array lacks, so that the sharding of images also serves their labels."""
+    """`sharding` without the axes beyond `rank`, so that a sharding for images also fits their labels."""
     if isinstance(sharding, NamedSharding) and len(sharding.spec) > rank:
         return NamedSharding(sharding.mesh, PartitionSpec(*sharding.spec[:rank]), memory_kind=sharding.memory_kind)
     return sharding
 
 
-def _runs_of_rows(sharding: Sharding, batch_size: int) -> dict[Any, range]:
-    """Each device's rows."""
+def _rows_by_device(sharding: Sharding, batch_size: int) -> dict[jax.Device, range]:
     by_rows = _for_rank(sharding, 1)
-    one_for_each = by_rows.num_devices
-    _check_divides(batch_size, one_for_each // by_rows.shard_shape((one_for_each,))[0])
+    count = by_rows.num_devices
+    _check_divides(batch_size, count // by_rows.shard_shape((count,))[0])
     return {device: range(batch_size)[where[0]] for device, where in by_rows.devices_indices_map((batch_size,)).items()}
 
 
-def _share_of_this_process(runs: list[dict[Any, range]], batch_size: int) -> tuple[int, int, np.ndarray]:
-    """Its shard, the number of shards, and a mask of its rows. Processes that hold the same rows are one shard."""
+def _share_of_this_process(runs: list[dict[jax.Device, range]], batch_size: int) -> tuple[int, int, np.ndarray]:
+    """This process's shard, the number of shards, and a mask of its rows. Processes with equal rows share a shard."""
     masks = [defaultdict[int, np.ndarray](lambda: np.zeros(batch_size, bool)) for _ in runs]
     for by_process, by_device in zip(masks, runs, strict=True):
         for device, rows in by_device.items():

@@ -6,15 +6,15 @@ import jax
 import numpy as np
 from jax.sharding import Sharding
 
-from restrike.data.buffers import aligned_empty
-from restrike.data.row_blocks import RowBlocks
+from restrike.data.buffers import RowBlocks, aligned_empty
+from restrike.data.types import Batch
 
 HostArray = np.ndarray | RowBlocks
 # Below this size, aligning an array costs more than the copy that it spares.
-_LEAST_ALIGNED_BYTES = 1 << 14
+_MIN_ALIGNED_BYTES = 1 << 14
 
 
-def on_device(batch: dict[str, Any], device: Any) -> dict[str, Any]:
+def on_device(batch: Batch, device: Any) -> Batch:
     return {
         field: jax.device_put(narrowed(field, value), device) if isinstance(value, np.ndarray) else value
         for field, value in batch.items()
@@ -41,7 +41,7 @@ def narrowed(field: str, array: np.ndarray) -> np.ndarray:
     dtype = jax.dtypes.canonicalize_dtype(array.dtype) if array.itemsize > 4 else array.dtype
     if dtype == array.dtype:
         return array
-    if array.nbytes < _LEAST_ALIGNED_BYTES:
+    if array.nbytes < _MIN_ALIGNED_BYTES:
         narrow = array.astype(dtype)
     else:
         narrow = aligned_empty(array.shape, dtype)

@@ -1,7 +1,7 @@
 """Ops: callables `op(sample, rng) -> sample` that a pipeline applies in turn. These ones work on `sample["image"]`."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from restrike.data.ops.color_jitter import ColorJitter
@@ -24,24 +24,15 @@ __all__ = [
     "Resize",
 ]
 
-_MODULES = {
-    "CenterCrop": "crops",
-    "ColorJitter": "color_jitter",
-    "Decode": "decode",
-    "Normalize": "normalize",
-    "Pad": "pad",
-    "RandomCrop": "crops",
-    "RandomFlip": "flip",
-    "RandomResizedCrop": "crops",
-    "Resize": "resize",
-}
+_MODULES = ("color_jitter", "crops", "decode", "flip", "normalize", "pad", "resize")
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     # OpenCV is slow to import, and a pipeline without images never needs it.
-    if name not in _MODULES:
+    if name not in __all__:
         raise AttributeError(f"restrike.data.ops has no op {name!r}. It has {', '.join(__all__)}.")
-    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+    modules = (importlib.import_module(f"{__name__}.{module}") for module in _MODULES)
+    return next(getattr(module, name) for module in modules if hasattr(module, name))
 
 
 def __dir__() -> list[str]:

@@ -1,7 +1,6 @@
 """Changes an image's colours at random."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import cv2
 import numpy as np
@@ -9,6 +8,7 @@ import numpy as np
 from restrike.data import checks
 from restrike.data.deferred import DeferringOp
 from restrike.data.ops.image_field import view_of
+from restrike.data.types import Sample
 
 _LUMA = np.array([0.299, 0.587, 0.114])
 
@@ -35,7 +35,7 @@ class ColorJitter(DeferringOp):
                 value = max(neutral - spread, least), neutral + spread
             object.__setattr__(self, name, checks.interval(name, value, least=least, most=most))
 
-    def _plan(self, sample: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
+    def call_deferred(self, sample: Sample, rng: np.random.Generator) -> Sample:
         view = view_of(sample)
         if view.dtype != np.uint8 or view.shape[2:] != (3,):
             raise TypeError(

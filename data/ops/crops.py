@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import numpy as np
 
@@ -10,6 +9,7 @@ from restrike.data import checks
 from restrike.data.deferred import DeferringOp
 from restrike.data.ops import geometry
 from restrike.data.ops.image_field import view_of
+from restrike.data.types import Sample
 
 _ATTEMPTS = 10
 
@@ -22,7 +22,7 @@ class _Crop(DeferringOp):
     def __post_init__(self) -> None:
         object.__setattr__(self, "_size", checks.height_and_width(self.size))
 
-    def _slack(self, sample: dict[str, Any]) -> tuple[int, int]:
+    def _margins(self, sample: Sample) -> tuple[int, int]:
         """The rows and columns that the crop leaves out."""
         view, (height, width) = view_of(sample), self._size
         if view.height < height or view.width < width:
@@ -36,16 +36,16 @@ class _Crop(DeferringOp):
 class CenterCrop(_Crop):
     """Keeps the middle of `image`. `size` is (height, width), or the side of a square."""
 
-    def _plan(self, sample: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
-        rows, columns = self._slack(sample)
+    def call_deferred(self, sample: Sample, rng: np.random.Generator) -> Sample:
+        rows, columns = self._margins(sample)
         return geometry.crop(sample, round(rows / 2), round(columns / 2), *self._size)  # torchvision's rounding
 
 
 class RandomCrop(_Crop):
     """Keeps a window at a random place in `image`. `size` is (height, width), or the side of a square."""
 
-    def _plan(self, sample: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
-        rows, columns = self._slack(sample)
+    def call_deferred(self, sample: Sample, rng: np.random.Generator) -> Sample:
+        rows, columns = self._margins(sample)
         down, across = rng.random(), rng.random()
         return geometry.crop(sample, int(down * (rows + 1)), int(across * (columns + 1)), *self._size)
 
@@ -71,14 +71,14 @@ class RandomResizedCrop(_Crop):
         object.__setattr__(self, "scale", checks.interval("scale", self.scale, least=0, most=1))
         object.__setattr__(self, "ratio", checks.interval("ratio", self.ratio, least=0.001, most=1000))
 
-    def _plan(self, sample: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
+    def call_deferred(self, sample: Sample, rng: np.random.Generator) -> Sample:
         view = view_of(sample)
         return geometry.resize(geometry.crop(sample, *self._window(view.height, view.width, rng)), *self._size)
 
     def _window(self, rows: int, columns: int, rng: np.random.Generator) -> tuple[int, int, int, int]:
         (least, most), (narrowest, widest) = self.scale, self.ratio
         for _ in range(_ATTEMPTS):
-            # One at a time, because drawing an array gives up the GIL.
+            # Drawn one at a time, because drawing an array releases the GIL, which is slow to get back.
             extent, shape, down, across = rng.random(), rng.random(), rng.random(), rng.random()
             area = rows * columns * (least + extent * (most - least))
             ratio = narrowest * (widest / narrowest) ** shape

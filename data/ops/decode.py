@@ -1,7 +1,6 @@
 """From the bytes of an image file to pixels."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -11,13 +10,14 @@ from restrike.data.images.cache import PixelCache
 from restrike.data.images.decoding import MAX_PIXELS, open_image
 from restrike.data.images.view import ImageView
 from restrike.data.ops.image_field import image_of
+from restrike.data.types import Sample
 
 
 @dataclass(frozen=True, kw_only=True)
 class Decode(DeferringOp):
     """Decodes `image` to uint8 RGB of shape [height, width, 3].
 
-    The format is told from the content. Grey, palette and CMYK images become RGB, alpha is dropped, and 16-bit
+    The format is detected from the content. Grey, palette and CMYK images become RGB, alpha is dropped, and 16-bit
     values keep their high byte.
 
     Args:
@@ -26,7 +26,7 @@ class Decode(DeferringOp):
         exif_rotation: Whether an image is turned as its EXIF data says.
     """
 
-    _takes_unread_files = True
+    accepts_unread_files = True
 
     cache_bytes: int = 0
     max_pixels: int = MAX_PIXELS
@@ -39,8 +39,8 @@ class Decode(DeferringOp):
         if capacity := checks.whole_number("cache_bytes", self.cache_bytes, least=0):
             object.__setattr__(self, "_cache", PixelCache(capacity))
 
-    def _plan(self, sample: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
-        encoded = _encoded(image_of(sample))
+    def call_deferred(self, sample: Sample, rng: np.random.Generator) -> Sample:
+        encoded = _file_content(image_of(sample))
         image = open_image(encoded, max_pixels=self.max_pixels, exif_rotation=self.exif_rotation, cache=self._cache)
         if "box_format" in sample and "image_size" in sample:
             self._check_annotated_size(image.shape[:2], tuple(map(int, sample["image_size"])))
@@ -61,12 +61,11 @@ class Decode(DeferringOp):
         )
 
 
-def _encoded(image: Any) -> bytes | UnreadFile:
+def _file_content(image: object) -> bytes | UnreadFile:
     if isinstance(image, UnreadFile):
         return image
-    if isinstance(image, np.ndarray | Deferred):
-        if len(image.shape) != 1 or image.dtype != np.uint8:
-            raise TypeError(f"'image' is already an array of shape {image.shape}. Leave ops.Decode() out.")
-    elif not isinstance(image, bytes | bytearray | memoryview):
+    if isinstance(image, np.ndarray | Deferred) and (len(image.shape) != 1 or image.dtype != np.uint8):
+        raise TypeError(f"'image' is already an array of shape {image.shape}. Leave ops.Decode() out.")
+    if not isinstance(image, bytes | bytearray | memoryview | np.ndarray):
         raise TypeError(f"'image' is a {type(image).__name__}. Give the bytes of an image file.")
     return bytes(image)

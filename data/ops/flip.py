@@ -1,7 +1,6 @@
 """Mirrors images at random."""
 
 import dataclasses
-from typing import Any
 
 import numpy as np
 
@@ -9,6 +8,7 @@ from restrike.data import checks
 from restrike.data.deferred import DeferringOp
 from restrike.data.ops import geometry
 from restrike.data.ops.image_field import view_of
+from restrike.data.types import Sample
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +26,7 @@ class RandomFlip(DeferringOp):
         checks.real_number("p", self.p, least=0, most=1)
         checks.flags(vertical=self.vertical)
 
-    def _plan(self, sample: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
+    def call_deferred(self, sample: Sample, rng: np.random.Generator) -> Sample:
         if rng.random() < self.p:
             return geometry.flip(sample, axis=0 if self.vertical else 1)
         return {**sample, "image": view_of(sample)}

@@ -1,7 +1,6 @@
 """Crops, resizes, flips and pads a sample: its image, and its boxes and masks with it."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -9,15 +8,15 @@ from restrike.data import checks
 from restrike.data.boxes import BOX_FORMATS, from_corners, object_fields, to_corners
 from restrike.data.images.view import ImageView
 from restrike.data.ops.image_field import view_of
+from restrike.data.types import Sample
 from restrike.data.values import as_numpy
 
-Sample = dict[str, Any]
 Move = Callable[[np.ndarray], np.ndarray]
 
 
 def crop(sample: Sample, top: int, left: int, height: int, width: int) -> Sample:
     """Boxes are clipped, and an object whose box has nothing left is dropped."""
-    return _moved(
+    return _move(
         sample,
         view_of(sample).cropped(top, left, height, width),
         lambda corners: np.clip(corners - (left, top, left, top), 0, (width, height, width, height)),
@@ -28,7 +27,7 @@ def crop(sample: Sample, top: int, left: int, height: int, width: int) -> Sample
 
 def resize(sample: Sample, height: int, width: int) -> Sample:
     view = view_of(sample)
-    return _moved(
+    return _move(
         sample,
         view.resized(height, width),
         lambda corners: corners * (width, height, width, height) / ((view.width, view.height) * 2),
@@ -44,7 +43,7 @@ def flip(sample: Sample, axis: int) -> Sample:
         corners[:, edges] = view.shape[axis] - corners[:, edges[::-1]]
         return corners
 
-    return _moved(sample, view.flipped(axis), mirror, lambda masks: np.flip(masks, axis - 2))
+    return _move(sample, view.flipped(axis), mirror, lambda masks: np.flip(masks, axis - 2))
 
 
 def pad(sample: Sample, top: int, left: int, height: int, width: int, fill: np.ndarray) -> Sample:
@@ -61,10 +60,10 @@ def pad(sample: Sample, top: int, left: int, height: int, width: int, fill: np.n
         padded[..., rows, columns] = masks
         return padded
 
-    return _moved(sample, ImageView.of(canvas), lambda corners: np.add(corners, (left, top, left, top)), pad_masks)
+    return _move(sample, ImageView.of(canvas), lambda corners: np.add(corners, (left, top, left, top)), pad_masks)
 
 
-def _moved(sample: Sample, image: ImageView, move_corners: Move, move_masks: Move, drop_empty: bool = False) -> Sample:
+def _move(sample: Sample, image: ImageView, move_corners: Move, move_masks: Move, drop_empty: bool = False) -> Sample:
     moved = {**sample, "image": image}
     if "masks" in sample:
         masks, size = np.asarray(as_numpy(sample["masks"])), view_of(sample).shape[:2]

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
 
 import cv2
 import numpy as np
@@ -12,6 +11,7 @@ from restrike.data import checks
 from restrike.data.deferred import Deferred, DeferringOp, Scaling
 from restrike.data.images.view import ImageView
 from restrike.data.ops.image_field import view_of
+from restrike.data.types import Sample
 
 
 @dataclass(frozen=True)
@@ -39,31 +39,26 @@ class Normalize(DeferringOp):
         object.__setattr__(self, "mean", mean)
         object.__setattr__(self, "std", std)
 
-    def _plan(self, sample: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
+    def call_deferred(self, sample: Sample, rng: np.random.Generator) -> Sample:
         view = view_of(sample)
         return {**sample, "image": _Normalized(view, _scaling(self.mean, self.std, view.dtype))}
 
 
-class _Scaling:
-    def __init__(self, mean: Any, std: Any, white: np.float32) -> None:
-        self.offset, self.divisor = (np.array(values, np.float32).reshape(-1, 1, 1) * white for values in (mean, std))
-        self.channels = max(len(self.offset), len(self.divisor))
-
-    def __call__(self, pixels: np.ndarray) -> np.ndarray:
-        return _Normalized(ImageView.of(pixels), self).array()
-
-
 @lru_cache(maxsize=64)
-def _scaling(mean: Any, std: Any, dtype: np.dtype) -> _Scaling:
-    return _Scaling(mean, std, _white(dtype))
+def _scaling(mean: tuple[float, ...], std: tuple[float, ...], dtype: np.dtype) -> Scaling:
+    """Cached, so that a device stage sees one object for all batches and copies its values only once."""
+    if dtype.kind not in "fb" and dtype.name not in ("uint8", "uint16"):
+        raise TypeError(f"'image' is {dtype}, whose scale is unknown. Convert it to uint8, or to floats from 0 to 1.")
+    white = np.float32(1 if dtype.kind in "fb" else np.iinfo(dtype).max)
+    return Scaling(*(np.array(values, np.float32).reshape(-1, 1, 1) * white for values in (mean, std)))
 
 
 class _Normalized(Deferred):
-    def __init__(self, view: ImageView, scaling: _Scaling) -> None:
+    def __init__(self, view: ImageView, scaling: Scaling) -> None:
         channels = view.shape[2] if len(view.shape) == 3 else 1
-        if scaling.channels not in (1, channels):
+        if (given := max(len(scaling.offset), len(scaling.divisor))) not in (1, channels):
             raise ValueError(
-                f"mean and std are for {scaling.channels} channels, and 'image' has {channels}. "
+                f"mean and std are for {given} channels, and 'image' has {channels}. "
                 "Pass one value per channel, or convert the image."
             )
         self._view, self._scaling = view, scaling
@@ -83,11 +78,3 @@ class _Normalized(Deferred):
 
     def for_device(self) -> tuple[Deferred, Scaling | None]:
         return (self._view, self._scaling) if self._view.dtype == np.uint8 else (self, None)
-
-
-def _white(dtype: np.dtype) -> np.float32:
-    if dtype.kind in "fb":
-        return np.float32(1)
-    if dtype.name not in ("uint8", "uint16"):
-        raise TypeError(f"'image' is {dtype}, whose scale is unknown. Convert it to uint8, or to floats from 0 to 1.")
-    return np.float32(np.iinfo(dtype).max)

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -10,6 +9,7 @@ from restrike.data import checks
 from restrike.data.deferred import DeferringOp
 from restrike.data.ops import geometry
 from restrike.data.ops.image_field import view_of
+from restrike.data.types import Sample
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Pad(DeferringOp):
         checks.flags(centered=self.centered)
         object.__setattr__(self, "fill", checks.per_channel("fill", self.fill))
 
-    def _plan(self, sample: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
+    def call_deferred(self, sample: Sample, rng: np.random.Generator) -> Sample:
         view, fill = view_of(sample), np.array(self.fill)
         fits = view.dtype.kind == "f" or np.array_equal(fill.astype(view.dtype), fill)
         if not fits or fill.shape not in ((1,), view.shape[2:]):

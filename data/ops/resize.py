@@ -1,7 +1,6 @@
 """Scales images."""
 
 import dataclasses
-from typing import Any
 
 import numpy as np
 
@@ -9,6 +8,7 @@ from restrike.data import checks
 from restrike.data.deferred import DeferringOp
 from restrike.data.ops import geometry
 from restrike.data.ops.image_field import view_of
+from restrike.data.types import Sample
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Resize(DeferringOp):
                 )
             object.__setattr__(self, "size", checks.height_and_width(self.size))
 
-    def _plan(self, sample: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
+    def call_deferred(self, sample: Sample, rng: np.random.Generator) -> Sample:
         return geometry.resize(sample, *(self.size or self._in_proportion(*view_of(sample).shape[:2])))
 
     def _in_proportion(self, height: int, width: int) -> tuple[int, int]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from restrike.data.buffers import Allocate
 from restrike.data.fingerprint import Fingerprint, array_fingerprint
+from restrike.data.types import Batch, Sample
 from restrike.data.values import as_numpy, is_numeric, is_tensor
 
 
@@ -21,7 +22,7 @@ def arrays(**fields: Any) -> "ArrayReader":
 
 
 class ArrayReader:
-    def __init__(self, fields: Mapping[str, Any]) -> None:
+    def __init__(self, fields: Mapping[str, object]) -> None:
         if not fields:
             raise ValueError("readers.arrays got no fields. Name at least one: readers.arrays(x=..., y=...).")
         if "index" in fields:
@@ -38,13 +39,13 @@ class ArrayReader:
     def __len__(self) -> int:
         return self._size
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def __getitem__(self, index: int) -> Sample:
         return {
             name: array[index].tolist() if array.dtype.kind in "SU" else array[index]
             for name, array in self._fields.items()
         }
 
-    def gather(self, indices: np.ndarray, allocate: Allocate) -> dict[str, Any]:
+    def gather(self, indices: np.ndarray, allocate: Allocate) -> Batch:
         """A whole batch of numeric fields, with one NumPy call for each."""
         batch = {}
         for name, array in self._fields.items():
@@ -59,7 +60,7 @@ class ArrayReader:
         return array_fingerprint(self._fields)
 
 
-def _as_rows(name: str, value: Any) -> np.ndarray:
+def _as_rows(name: str, value: object) -> np.ndarray:
     try:
         array = np.asarray(as_numpy(value))
     except (TypeError, ValueError) as error:
@@ -77,7 +78,7 @@ def _as_rows(name: str, value: Any) -> np.ndarray:
     return array
 
 
-def _holds_numpy_values(value: Any) -> bool:
+def _holds_numpy_values(value: object) -> bool:
     while isinstance(value, list | tuple) and value:
         value = value[0]
     return hasattr(value, "dtype")

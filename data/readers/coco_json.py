@@ -3,7 +3,6 @@
 import codecs
 import mmap
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
@@ -30,7 +29,7 @@ class Annotation(msgspec.Struct, gc=False):
 
 class Category(msgspec.Struct):
     id: Id
-    name: Any = None
+    name: object = None
 
 
 class Document(msgspec.Struct):
@@ -41,14 +40,14 @@ class Document(msgspec.Struct):
 
 def parse(path: Path) -> Document:
     with open(path, "rb") as file:
-        # Mapped, which spares copying hundreds of megabytes. An empty file cannot be.
+        # Mapping the file avoids copying hundreds of megabytes, but an empty file cannot be mapped.
         content = memoryview(
             mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else file.read()
         )
     if content[:3] == codecs.BOM_UTF8:
         content = content[3:]
     try:
-        # Not strict, so that numbers in quotes and whole floats are taken for what they mean.
+        # Not strict, so that numbers in quotes and whole floats are accepted.
         return msgspec.json.decode(content, type=Document, strict=False)
     except msgspec.ValidationError as error:
         raise ValueError(

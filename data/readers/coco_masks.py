@@ -18,23 +18,23 @@ class _RunLengths(msgspec.Struct):
     counts: str | list[int]
 
 
-_DECODER = msgspec.json.Decoder(list[list[float] | float] | dict[str, Any] | str | None, strict=False)
+_DECODER = msgspec.json.Decoder(list[list[float] | float] | dict[str, object] | str | None, strict=False)
 # Fewer numbers enclose nothing, and pycocotools would take four for a box.
-_LEAST_POLYGON_NUMBERS = 6
+_MIN_POLYGON_NUMBERS = 6
 
 
-def mask_of(segmentation: Any, height: int, width: int) -> np.ndarray:
+def mask_of(segmentation: bytes | msgspec.Raw, height: int, width: int) -> np.ndarray:
     """uint8 [height, width], 1 on the object and 0 elsewhere. All 0 if the JSON `segmentation` is null or empty."""
     runs = _run_lengths(segmentation, height, width)
     return np.zeros((height, width), np.uint8) if runs is None else coco_mask.decode(runs)
 
 
-def box_of(segmentation: Any, height: int, width: int) -> tuple[float, ...] | None:
+def box_of(segmentation: bytes | msgspec.Raw, height: int, width: int) -> tuple[float, ...] | None:
     runs = _run_lengths(segmentation, height, width)
     return None if runs is None else tuple(coco_mask.toBbox(runs).tolist())
 
 
-def _run_lengths(segmentation: Any, height: int, width: int) -> Any:
+def _run_lengths(segmentation: bytes | msgspec.Raw, height: int, width: int) -> Any:
     try:
         parsed = _DECODER.decode(segmentation)
         if not parsed or (isinstance(parsed, dict) and not parsed.get("counts", True)):
@@ -47,8 +47,8 @@ def _run_lengths(segmentation: Any, height: int, width: int) -> Any:
         return coco_mask.merge(coco_mask.frPyObjects(polygons, height, width)) if polygons else None
     if runs.size != (height, width):
         raise ValueError(f"its size is {list(runs.size)}, and the image's height and width are {[height, width]}")
-    lengths = _unpacked(runs.counts) if isinstance(runs.counts, str) else runs.counts
-    # pycocotools would leave the memory after the last run as it found it.
+    lengths = _decompress(runs.counts) if isinstance(runs.counts, str) else runs.counts
+    # pycocotools would leave the pixels after the last run uninitialised.
     if np.min(lengths) < 0 or np.sum(lengths) != height * width:
         raise ValueError("its run lengths do not cover the image")
     encoded: Any = {"size": [height, width], "counts": runs.counts}
@@ -61,11 +61,11 @@ def _polygons(parts: list[Any]) -> list[list[float]]:
     # A list of points would otherwise pass for polygons that enclose nothing, and give an empty mask.
     if len(nested) > 1 or (len(outlines) > 2 and all(len(outline) == 2 for outline in outlines)):
         raise ValueError("it is not a list of polygons, each written as [x1, y1, x2, y2, ...]")
-    return [outline for outline in outlines if len(outline) >= _LEAST_POLYGON_NUMBERS]
+    return [outline for outline in outlines if len(outline) >= _MIN_POLYGON_NUMBERS]
 
 
-def _unpacked(counts: str) -> np.ndarray:
-    """The run lengths in a compressed `counts`, which pycocotools has no call for.
+def _decompress(counts: str) -> np.ndarray:
+    """The run lengths in a compressed `counts`, which pycocotools does not expose.
 
     A number is a series of 5-bit digits, lowest first. A sixth bit says that more follow, and the last is signed.
     """

@@ -4,7 +4,7 @@ import hashlib
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, SupportsInt
 
 import numpy as np
 
@@ -12,7 +12,8 @@ from restrike.data import checks
 from restrike.data.boxes import BOX_FORMATS
 from restrike.data.deferred import UnreadFile
 from restrike.data.fingerprint import Fingerprint, listing_digest
-from restrike.data.readers.image_files import ImageFileReader, PathLike, existing_folder, files_to_skip, portable
+from restrike.data.readers.image_files import ImageFileReader, existing_folder, files_to_skip, to_nfc
+from restrike.data.types import PathLike, Sample
 
 if TYPE_CHECKING:
     from restrike.data.readers.coco_json import Annotation, Id
@@ -113,10 +114,9 @@ class CocoReader(ImageFileReader):
             raise ValueError(f"{source} lists no images. Pass a file that has at least one.")
         self._number_categories(coco_tables.category_names(document, source), contiguous_labels)
         ids = [image.id for image in images]
-        owners = coco_tables.looked_up(
-            annotations, "image_id", coco_tables.positions_by_id(ids, "image", source), source
-        )
-        labels = coco_tables.looked_up(annotations, "category_id", self.category_to_label, source)
+        image_positions = coco_tables.positions_by_id(ids, "image", source)
+        owners = coco_tables.look_up(annotations, "image_id", image_positions, source)
+        labels = coco_tables.look_up(annotations, "category_id", self.category_to_label, source)
         crowds = np.array([annotation.iscrowd for annotation in annotations], bool)
 
         paths = coco_tables.image_paths(images, root, source)
@@ -125,7 +125,7 @@ class CocoReader(ImageFileReader):
         sizes = coco_tables.image_sizes(images, paths, kept_images, root)
         owner_sizes = sizes.take(owners, axis=0)
         kept = kept_images[owners] & ~(crowds & drop_crowds)
-        boxes = coco_tables.clipped(coco_tables.stated_boxes(annotations, owner_sizes, kept, source), owner_sizes)
+        boxes = coco_tables.clip_boxes(coco_tables.read_boxes(annotations, owner_sizes, kept, source), owner_sizes)
         kept &= (boxes[:, 2] >= min_box_size) & (boxes[:, 3] >= min_box_size)
 
         counts = np.bincount(owners[kept], minlength=len(images))
@@ -137,7 +137,7 @@ class CocoReader(ImageFileReader):
             )
         self._paths = [paths[position] for position in positions.tolist()]
         self._sizes = sizes[positions]
-        self._text_ids = None if coco_tables.fit_int64(ids) else ids
+        self._text_ids = None if all(type(value) is int and -(2**63) <= value < 2**63 for value in ids) else ids
         self._image_ids = np.array(ids, np.int64)[positions] if self._text_ids is None else positions
         self._starts = np.concatenate([[0], counts[positions].cumsum()])
         # By image, and within an image in file order. The keys are unique, so the quicker unstable sort will do.
@@ -150,7 +150,7 @@ class CocoReader(ImageFileReader):
     def __len__(self) -> int:
         return len(self._paths)
 
-    def _unread_sample(self, index: int) -> dict[str, Any]:
+    def unread_sample(self, index: int) -> Sample:
         index = range(len(self))[index]
         objects = slice(self._starts[index], self._starts[index + 1])
         height, width = self._sizes[index].tolist()
@@ -172,7 +172,7 @@ class CocoReader(ImageFileReader):
             sample["masks"] = self._masks(self._segmentations, range(objects.start, objects.stop), height, width)
         return sample
 
-    def original_image_id(self, image_id: Any) -> "Id":
+    def original_image_id(self, image_id: SupportsInt) -> "Id":
         """The id in the file of the image that has `image_id` in a batch. They differ only where ids are strings."""
         return int(image_id) if self._text_ids is None else self._text_ids[int(image_id)]
 
@@ -185,7 +185,7 @@ class CocoReader(ImageFileReader):
         for column in (self._starts, self._boxes, self._labels, self._crowds):
             objects.update(np.ascontiguousarray(column, column.dtype.newbyteorder("<")).data)
         return {
-            "files": listing_digest([map(portable, self._paths)]),
+            "files": listing_digest([map(to_nfc, self._paths)]),
             "objects": len(self._labels),
             "annotations": objects.hexdigest()[:32],
             "box_format": self._box_format,
@@ -229,7 +229,7 @@ class _Segmentations:
     """The JSON text of each object's segmentation, end to end."""
 
     def __init__(self, annotations: "Sequence[Annotation]", places: np.ndarray) -> None:
-        texts: list[Any] = [annotations[place].segmentation for place in places.tolist()]
+        texts = [annotations[place].segmentation for place in places.tolist()]
         self._starts = np.concatenate([[0], np.fromiter(map(len, texts), np.int64, len(texts)).cumsum()])
         self._text = b"".join(texts)
 

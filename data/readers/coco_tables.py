@@ -13,17 +13,17 @@ from typing import Any
 import numpy as np
 
 from restrike.data.readers.coco_json import Annotation, Document, Id, Image
-from restrike.data.readers.image_files import some, tidy_path
+from restrike.data.readers.image_files import abbreviate, normalize_path
 
-_MOST_TABLE_ROWS = 1 << 23
+_MAX_TABLE_ROWS = 1 << 23
 _OUTSIDE = re.compile(r"/|[A-Za-z]:/|\.\.(/|$)")
 
 
 def image_paths(images: Sequence[Image], root: Path, source: Path) -> list[str]:
-    paths = [tidy_path(root, image.file_name) for image in images]
+    paths = [normalize_path(root, image.file_name) for image in images]
     if outside := [repr(image.file_name) for image, path in zip(images, paths, strict=True) if _OUTSIDE.match(path)]:
         raise ValueError(
-            f"In {source}, a file_name leads outside the root {root}: {some(outside)}. "
+            f"In {source}, a file_name leads outside the root {root}: {abbreviate(outside)}. "
             "Make each file_name relative to the root."
         )
     return paths
@@ -33,23 +33,23 @@ def positions_by_id(ids: Sequence[Id], kind: str, source: Path) -> dict[Id, int]
     positions = dict(zip(ids, itertools.count()))
     if len(positions) < len(ids):
         repeated = [repr(value) for value, count in Counter(ids).items() if count > 1]
-        raise ValueError(f"In {source}, more than one {kind} has the id {some(repeated)}. Give each its own id.")
+        raise ValueError(f"In {source}, more than one {kind} has the id {abbreviate(repeated)}. Give each its own id.")
     return positions
 
 
-def looked_up(annotations: Sequence[Annotation], field: str, known: Mapping[Id, int], source: Path) -> np.ndarray:
+def look_up(annotations: Sequence[Annotation], field: str, known: Mapping[Id, int], source: Path) -> np.ndarray:
     """What `known` holds for each annotation's `image_id` or `category_id`."""
     values = list(map(attrgetter(field), annotations))
     try:
-        if all(type(key) is int and 0 <= key < _MOST_TABLE_ROWS for key in known):
+        if all(type(key) is int and 0 <= key < _MAX_TABLE_ROWS for key in known):
             return _from_table(values, known)
         return np.fromiter(map(known.__getitem__, values), np.int64, len(values))
     except (LookupError, OverflowError, TypeError):
         dangling = [place for place, annotation in enumerate(annotations) if getattr(annotation, field) not in known]
         kind = field.removesuffix("_id")
         wanted, cure = values[dangling[0]], f"Add the {kind}, or remove them."
-        if twins := [key for key in known if str(key) == str(wanted)]:
-            cure = f"One has the id {twins[0]!r}. Write ids alike: all in quotes, or all without."
+        if lookalikes := [key for key in known if str(key) == str(wanted)]:
+            cure = f"One has the id {lookalikes[0]!r}. Write ids alike: all in quotes, or all without."
         raise ValueError(
             f"In {source}, annotations[{dangling[0]}] has {field} {wanted!r}, and "
             f"no {kind} has that id ({len(dangling)} such annotations in all). {cure}"
@@ -65,10 +65,6 @@ def _from_table(values: list[Any], known: Mapping[Any, int]) -> np.ndarray:
     if (keys < 0).any() or (found < 0).any():
         raise LookupError
     return found
-
-
-def fit_int64(ids: Sequence[Id]) -> bool:
-    return all(type(value) is int and -(2**63) <= value < 2**63 for value in ids)
 
 
 def category_names(document: Document, source: Path) -> dict[Id, str]:
@@ -99,19 +95,19 @@ def image_sizes(images: Sequence[Image], paths: Sequence[str], wanted: np.ndarra
     return sizes
 
 
-def stated_boxes(annotations: Sequence[Annotation], sizes: np.ndarray, wanted: np.ndarray, source: Path) -> np.ndarray:
-    """Rows of xywh, as stated or else around the segmentation. `sizes` has the size of each annotation's image."""
+def read_boxes(annotations: Sequence[Annotation], sizes: np.ndarray, wanted: np.ndarray, source: Path) -> np.ndarray:
+    """Rows of xywh: each `bbox`, or else the segmentation's bounds. `sizes` has each annotation's image size."""
     boxes = list(map(attrgetter("bbox"), annotations))
     if not all(boxes) or set(map(len, boxes)) != {4}:
         for place, box in enumerate(boxes):
             if box is None or len(box) != 4:
                 where = f"In {source}, annotations[{place}]"
                 boxes[place] = _box_of(annotations[place], sizes[place], where) if wanted[place] else (0, 0, 0, 0)
-    stated = np.fromiter(itertools.chain.from_iterable(boxes), np.float64, 4 * len(boxes)).reshape(-1, 4)
-    if not np.isfinite(stated).all():
-        place = int(np.isfinite(stated).all(axis=1).argmin())
+    table = np.fromiter(itertools.chain.from_iterable(boxes), np.float64, 4 * len(boxes)).reshape(-1, 4)
+    if not np.isfinite(table).all():
+        place = int(np.isfinite(table).all(axis=1).argmin())
         raise ValueError(f"In {source}, annotations[{place}] has the bbox {list(boxes[place])}. Give finite numbers.")
-    return stated
+    return table
 
 
 def _box_of(annotation: Annotation, size: np.ndarray, where: str) -> tuple[float, ...]:
@@ -129,12 +125,12 @@ def _box_of(annotation: Annotation, size: np.ndarray, where: str) -> tuple[float
     return box
 
 
-def clipped(boxes: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+def clip_boxes(boxes: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """Clips xywh `boxes` in place. Those within their image keep their exact values."""
     x, y, width, height = boxes.T
-    strays = (x < 0) | (y < 0) | (width < 0) | (height < 0) | (x + width > sizes[:, 1]) | (y + height > sizes[:, 0])
-    start = boxes[strays, :2]
+    outside = (x < 0) | (y < 0) | (width < 0) | (height < 0) | (x + width > sizes[:, 1]) | (y + height > sizes[:, 0])
+    start = boxes[outside, :2]
     # A box that was drawn from right to left has a negative width in some tools.
-    low, high = np.clip(np.sort([start, start + boxes[strays, 2:]], axis=0), 0, sizes[strays, ::-1])
-    boxes[strays] = np.hstack([low, high - low])
+    low, high = np.clip(np.sort([start, start + boxes[outside, 2:]], axis=0), 0, sizes[outside, ::-1])
+    boxes[outside] = np.hstack([low, high - low])
     return boxes

@@ -5,6 +5,7 @@ from typing import Any
 
 from restrike.data import checks
 from restrike.data.fingerprint import Fingerprint, fingerprint
+from restrike.data.types import Reader, Sample
 from restrike.data.values import as_numpy
 
 # The names that `readers.file` gives and the image ops read, for the (image, label) pairs of most datasets.
@@ -27,7 +28,7 @@ def dataset(dataset: Any, fields: Sequence[str] | None = None) -> "DatasetReader
 
 
 class DatasetReader:
-    def __init__(self, dataset: Any, fields: Sequence[str] | None) -> None:
+    def __init__(self, dataset: Reader, fields: Sequence[str] | None) -> None:
         checks.random_access("dataset", dataset)
         if fields is not None and not _are_field_names(fields):
             raise ValueError(
@@ -39,13 +40,13 @@ class DatasetReader:
     def __len__(self) -> int:
         return len(self._dataset)
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def __getitem__(self, index: int) -> Sample:
         return {field: as_numpy(value) for field, value in self._named(self._dataset[index]).items()}
 
     def fingerprint(self) -> Fingerprint:
         return fingerprint(self._dataset)
 
-    def _named(self, item: Any) -> Mapping[str, Any]:
+    def _named(self, item: object) -> Mapping[str, object]:
         if isinstance(item, tuple) and hasattr(item, "_asdict") and self._fields is None:
             return item._asdict()
         if isinstance(item, Mapping):
@@ -62,6 +63,6 @@ class DatasetReader:
         return dict(zip(fields, values, strict=True))
 
 
-def _are_field_names(fields: Any) -> bool:
+def _are_field_names(fields: Sequence[str]) -> bool:
     strings = isinstance(fields, list | tuple) and all(isinstance(field, str) for field in fields)
     return strings and 0 < len(fields) == len(set(fields))

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterable
 from numbers import Integral
 from pathlib import Path
-from typing import Any
 
 # A path may hold spaces and commas, so the label is whatever follows the last separator.
 _LINE = re.compile(r'(?P<quote>"?)(?P<path>.+?)(?P=quote)\s*[\s,;]\s*"?(?P<label>-?[0-9]+)(\.0+)?"?')
@@ -29,7 +28,7 @@ def read_list_file(path: str | os.PathLike[str]) -> list[tuple[str, int]]:
     return entries
 
 
-def numbered_pairs(pairs: Any) -> tuple[list[tuple[str, int]], list[str]]:
+def numbered_pairs(pairs: object) -> tuple[list[tuple[str, int]], list[str]]:
     """The pairs with integer labels, and the names of the classes if the labels were strings."""
     cure = "Pass the path of a list file, or (path, label) pairs whose labels are all integers or all strings."
     if not isinstance(pairs, Iterable):

@@ -3,25 +3,18 @@
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 from restrike.data import checks
 from restrike.data.deferred import UnreadFile
 from restrike.data.fingerprint import Fingerprint, listing_digest
 from restrike.data.readers.file_list import numbered_pairs, read_list_file
-from restrike.data.readers.image_files import (
-    ImageFileReader,
-    PathLike,
-    existing_folder,
-    files_to_skip,
-    portable,
-    tidy_path,
-)
+from restrike.data.readers.image_files import ImageFileReader, existing_folder, files_to_skip, normalize_path, to_nfc
+from restrike.data.types import PathLike, Sample
 
 _EXTENSIONS = (".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 _LAYOUT = "readers.file needs a folder per class, as in root/cat/1.jpg, or else a root and a file_list."
 # Folders that archivers, file servers and operating systems leave behind. Some hold thumbnails with image extensions.
-_LITTER = frozenset(
+_IGNORED_FOLDERS = frozenset(
     {"__macosx", "__pycache__", "@eadir", "#recycle", "$recycle.bin", "system volume information", "lost+found"}
 )
 
@@ -56,32 +49,33 @@ class FileReader(ImageFileReader):
     """
 
     def __init__(
-        self, root: PathLike, file_list: Any = None, *, skip_broken: bool = False, exclude: Iterable[PathLike] = ()
+        self, root: PathLike, file_list: object = None, *, skip_broken: bool = False, exclude: Iterable[PathLike] = ()
     ) -> None:
-        listed_in = None
+        listed_in: PathLike | None = None
         if file_list is None:
             self._root = existing_folder(root, _LAYOUT)
             files, self.classes = _class_folders(self._root)
         else:
             self._root = existing_folder(root, "Pass the folder that the listed paths start from, and then the list.")
-            in_a_file = isinstance(file_list, str | os.PathLike)
-            listed_in = file_list if in_a_file else "file_list"
-            files, self.classes = (read_list_file(file_list), []) if in_a_file else numbered_pairs(file_list)
+            if isinstance(file_list, str | os.PathLike):
+                listed_in, files, self.classes = file_list, read_list_file(file_list), []
+            else:
+                listed_in, (files, self.classes) = "file_list", numbered_pairs(file_list)
             if not files:
                 raise ValueError(f"{listed_in} is empty. List at least one path and its label.")
-            files = [(tidy_path(self._root, path), label) for path, label in files]
+            files = [(normalize_path(self._root, path), label) for path, label in files]
         paths = [path for path, _ in files]
         self.skipped = files_to_skip(self._root, paths, skip_broken=skip_broken, exclude=exclude, listed_in=listed_in)
         self._files = [entry for entry in files if entry[0] not in self.skipped]
         if not self._files:
             path, reason = next(iter(self.skipped.items()))
             raise ValueError(f"Every image under {self._root} was left out, {path} because {reason}. Check root.")
-        self._digest = listing_digest((portable(path), label) for path, label in self._files)
+        self._digest = listing_digest((to_nfc(path), label) for path, label in self._files)
 
     def __len__(self) -> int:
         return len(self._files)
 
-    def _unread_sample(self, index: int) -> dict[str, Any]:
+    def unread_sample(self, index: int) -> Sample:
         return {"image": UnreadFile(self.sample_name(index)), "label": self._files[index][1]}
 
     def sample_name(self, index: int) -> str:
@@ -103,7 +97,7 @@ def _class_folders(root: Path) -> tuple[list[tuple[str, int]], list[str]]:
     if not files:
         found = f"no files ending in {', '.join(_EXTENSIONS)} in its folders" if folders else "no folders"
         raise FileNotFoundError(f"{root} has {found}. {_LAYOUT}")
-    return files, [portable(folder.name) for folder in folders]
+    return files, [to_nfc(folder.name) for folder in folders]
 
 
 def _images_under(folder: str, relative: str, ancestors: tuple[str, ...]) -> Iterator[str]:
@@ -119,5 +113,7 @@ def _images_under(folder: str, relative: str, ancestors: tuple[str, ...]) -> Ite
 
 def _visible_entries(folder: str | Path) -> list[os.DirEntry[str]]:
     with os.scandir(folder) as entries:
-        visible = [entry for entry in entries if not entry.name.startswith(".") and entry.name.lower() not in _LITTER]
-    return sorted(visible, key=lambda entry: (portable(entry.name), entry.name))
+        visible = [
+            entry for entry in entries if not entry.name.startswith(".") and entry.name.lower() not in _IGNORED_FOLDERS
+        ]
+    return sorted(visible, key=lambda entry: (to_nfc(entry.name), entry.name))

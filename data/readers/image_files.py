@@ -7,25 +7,23 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 from restrike.data.deferred import BrokenImageError
 from restrike.data.threads import default_threads
+from restrike.data.types import PathLike, Sample
 
-PathLike = str | os.PathLike[str]
-
-_MOST_NAMED = 5
+_MAX_NAMED = 5
 # The scan submits this many files at a time, which bounds its memory and lets Ctrl-C through.
 _SCAN_CHUNK = 1024
 
 
 class ImageFileReader(ABC):
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        sample = self._unread_sample(index)
+    def __getitem__(self, index: int) -> Sample:
+        sample = self.unread_sample(index)
         return {**sample, "image": sample["image"].read()}
 
     @abstractmethod
-    def _unread_sample(self, index: int) -> dict[str, Any]:
+    def unread_sample(self, index: int) -> Sample:
         """The sample, with an `UnreadFile` as its image."""
 
 
@@ -41,45 +39,45 @@ def existing_folder(root: PathLike, cure: str) -> Path:
     return folder
 
 
-def portable(name: str) -> str:
+def to_nfc(name: str) -> str:
     """One spelling for accented letters, which some file systems store decomposed."""
     return name if name.isascii() else unicodedata.normalize("NFC", name)
 
 
-def tidy_path(root: Path, name: str) -> str:
-    """`name` with forward slashes and no detours, and relative to `root` if it lies within."""
+def normalize_path(root: Path, name: str) -> str:
+    """`name` with forward slashes and no `..`, and relative to `root` if it lies within."""
     if "/" not in name and "\\" not in name:
         return name
     path = os.path.normpath(name.replace("\\", "/")).removeprefix(os.path.join(os.path.normpath(root), ""))
     return path.replace(os.sep, "/")
 
 
-def some(names: Sequence[object]) -> str:
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(map(str, names[:_MOST_NAMED])) + more
+def abbreviate(names: Sequence[object]) -> str:
+    more = f" and {len(names) - _MAX_NAMED} more" if len(names) > _MAX_NAMED else ""
+    return ", ".join(map(str, names[:_MAX_NAMED])) + more
 
 
 def files_to_skip(
     root: Path, paths: Sequence[str], *, skip_broken: bool, exclude: Iterable[PathLike], listed_in: object = None
 ) -> dict[str, str]:
-    """Each path that a reader leaves out, with the reason. Paths that are `listed_in` something must exist."""
+    """Each path that a reader leaves out, with the reason. If `listed_in` names a list, its paths must exist."""
     if isinstance(exclude, str | os.PathLike) or not isinstance(exclude, Iterable):
         raise TypeError(f"exclude={exclude!r} is not a list. Pass a list of paths, even for one.")
     skipped = {}
-    if excluded := {portable(tidy_path(root, os.fspath(path))) for path in exclude}:
-        skipped = {path: "it is in `exclude`" for path in paths if portable(path) in excluded}
+    if excluded := {to_nfc(normalize_path(root, os.fspath(path))) for path in exclude}:
+        skipped = {path: "it is in `exclude`" for path in paths if to_nfc(path) in excluded}
         paths = [path for path in paths if path not in skipped]
     if skip_broken:
         if broken := _broken_files(root, paths):
             warnings.warn(
                 f"Skipping {len(broken)} of {len(paths)} images under {root}, which cannot be read: "
-                f"{some(list(broken))}. The reader's `skipped` has each one's reason.",
+                f"{abbreviate(list(broken))}. The reader's `skipped` has each one's reason.",
                 stacklevel=4,
             )
         skipped.update(broken)
     elif listed_in is not None and (missing := _missing_files(root, paths)):
         raise FileNotFoundError(
-            f"{len(missing)} of the {len(paths)} images in {listed_in} are not under {root}: {some(missing)}. "
+            f"{len(missing)} of the {len(paths)} images in {listed_in} are not under {root}: {abbreviate(missing)}. "
             "Pass the folder that these paths start from as root, or leave them out with skip_broken=True."
         )
     return skipped
@@ -93,26 +91,26 @@ def _missing_files(root: Path, paths: Sequence[str]) -> list[str]:
             with os.scandir(root / folder) as entries:
                 found.update(folder + entry.name for entry in entries if entry.is_file())
         except (OSError, ValueError):
-            continue  # Its files are asked for one by one.
+            continue  # Its files are checked one by one below.
     return [path for path in paths if path not in found and not os.path.isfile(root / path)]
 
 
 def _broken_files(root: Path, paths: Sequence[str]) -> dict[str, str]:
     from restrike.data.images.decoding import check_decodes
 
-    def fault(path: str) -> str | None:
-        # Other errors of reading may pass or differ among ranks, and every rank must skip the same files.
+    def why_broken(path: str) -> str | None:
+        # Other read errors are raised: they may be temporary, and every rank must skip the same files.
         try:
             check_decodes((root / path).read_bytes())
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             return "there is no such file"
         except BrokenImageError as error:
-            return error.fault
+            return error.reason
         return None
 
     broken: dict[str, str] = {}
     with ThreadPoolExecutor(default_threads(num_shards=1)) as pool:
         for start in range(0, len(paths), _SCAN_CHUNK):
             chunk = paths[start : start + _SCAN_CHUNK]
-            broken.update((path, why) for path, why in zip(chunk, pool.map(fault, chunk), strict=True) if why)
+            broken.update((path, why) for path, why in zip(chunk, pool.map(why_broken, chunk), strict=True) if why)
     return broken

@@ -4,6 +4,7 @@ import io
 import pickle
 import struct
 import tracemalloc
+import zlib
 
 import cv2
 import numpy as np
@@ -152,6 +153,15 @@ def test_many_channels_shrink_as_each_does_alone(channels):
     shrink = [ops.Resize((7, 9))]
     expected = np.dstack([through(shrink, pixels[..., channel]) for channel in range(channels)])
     assert errors(through(shrink, pixels), expected).max() <= 1
+
+
+def test_files_that_other_header_readers_refuse_are_decoded(texture):
+    pixels = texture(8, 12)
+    png, text = encode(pixels, "PNG"), b"zTXtnote\0\0" + zlib.compress(bytes(2**21))
+    long_text = png[:33] + struct.pack(">I", len(text) - 4) + text + struct.pack(">I", zlib.crc32(text)) + png[33:]
+    os2_header = b"BM" + struct.pack("<4I4H", 26 + pixels.size, 0, 26, 12, 12, 8, 1, 24)
+    for encoded in (long_text, os2_header + pixels[::-1, :, ::-1].tobytes()):
+        assert np.array_equal(through([ops.Decode()], encoded), pixels)
 
 
 def test_a_huge_image_is_refused_from_its_header_alone(texture):
