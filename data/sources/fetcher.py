@@ -6,8 +6,9 @@ from contextlib import AbstractContextManager
 from time import perf_counter
 from typing import Any
 
+from restrike.data.errors import ResumeError
 from restrike.data.sources import random_state
-from restrike.data.sources.protocol import ResumeError, Source
+from restrike.data.sources.protocol import Source
 from restrike.data.sources.shield import Shield
 
 
