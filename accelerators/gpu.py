@@ -8,7 +8,7 @@ class GPUAccelerator(Accelerator, pl.accelerators.CUDAAccelerator):
     """NVIDIA GPUs, through CUDA."""
 
     def get_random_state(self, device: torch.device) -> torch.Tensor | None:
-        # Asking must not start CUDA in a process that may yet fork its ranks.
+        # Reading the state would start CUDA, after which this process could not fork its ranks.
         return torch.cuda.get_rng_state(device) if torch.cuda.is_initialized() else None
 
     def set_random_state(self, state: torch.Tensor, device: torch.device) -> None:

@@ -37,12 +37,12 @@ def tree_leaves(tree: object) -> list[Any]:
 
 
 def is_value_list(value: Any) -> bool:
-    """Whether this is a list or tuple of numbers or strings, which a batch holds one of for each row."""
+    """Whether this is a list or tuple of numbers or strings. In a batch, it has one for each row."""
     return type(value) in (list, tuple) and bool(value) and all(isinstance(one, Number | str | bytes) for one in value)
 
 
 def is_sample_list(value: Any, rows: int) -> bool:
-    """Whether this sequence has a member for each of the rows, rather than members that each have all the rows."""
+    """Whether this is a list of `rows` samples, rather than a list of fields that each have `rows` rows."""
     if type(value) not in (list, tuple) or len(value) != rows:
         return False
     shapes = [leaf.shape for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor | np.ndarray)]
@@ -84,7 +84,7 @@ def concat_batches(batches: Sequence[object]) -> object:
 
 
 def concat_outputs(outputs: Sequence[object], micro_batches: Sequence[object]) -> Any:
-    """Rows are concatenated. What has no rows, or rows of changing shape, gives one entry for each micro-batch."""
+    """Concatenate rows. A scalar, or a tensor whose row shape varies, gives one entry for each micro-batch."""
 
     def are_sample_lists(*parts: Any) -> bool:
         if any(type(part) is not list for part in parts):

@@ -27,11 +27,11 @@ _TRAINING = "training_step"
 
 
 class PoptorchExecutor:
-    """Each way to run a step returns one output for each micro-batch. `report` holds Poplar's engine options."""
+    """Both `run` methods return one output for each micro-batch. `report` holds Poplar's engine options."""
 
     def __init__(self, training: Layout, inference: Layout, report: dict[str, str]) -> None:
         self._training, self._inference, self._report = training, inference, report
-        self._outer_engine_options: list[str | None] = []
+        self._outer_engine_options: list[str | None] = []  # holds the variable's old value while we override it
         self._traceable: Traceable | None = None
         self._compiled: dict[str, tuple[Any, Trace]] = {}
         self._changes: ChangeDetector | None = None  # made when the training step is compiled
@@ -191,7 +191,7 @@ def _half_to_float(tensor: torch.Tensor) -> torch.Tensor:
 
 @contextmanager
 def _in_float32(module: torch.nn.Module) -> Iterator[None]:
-    """The torch that poptorch demands has almost no float16 kernels for the CPU."""
+    """Widen the weights for a while: torch 2.0.1, which poptorch needs, has almost no float16 kernels for the CPU."""
     tensors = (*module.parameters(), *module.buffers())
     with torch.inference_mode(False):
         narrow = [(tensor, tensor.data) for tensor in tensors if tensor.dtype == torch.float16]

@@ -43,7 +43,7 @@ class _Groups:
 
 
 class GroupedIndices(_Groups):
-    """A batch sampler."""
+    """A batch sampler that joins the indices of several batches of another."""
 
     @property
     def sampler(self) -> object:
@@ -55,7 +55,7 @@ class GroupedIndices(_Groups):
 
 
 class GroupedBatches(_Groups):
-    """A loader, over batches that are collated already."""
+    """A loader that concatenates several collated batches of another."""
 
     def __getattr__(self, name: str) -> object:
         if name not in ("sampler", "batch_sampler"):  # where Lightning looks for a `set_epoch` to call

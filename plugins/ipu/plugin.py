@@ -64,7 +64,7 @@ class IPUPlugin(SingleDevicePlugin):
         self._report = {"autoReport.all": "true"} if autoreport else {}
         if autoreport_dir is not None:
             self._report["autoReport.directory"] = os.fspath(autoreport_dir)
-        self._micro_batch_sizes: dict[str, tuple[int, bool]] = {}  # and whether the loader declares the size
+        self._micro_batch_sizes: dict[str, tuple[int, bool]] = {}  # by step: the rows, and if a loader declares them
 
     def configure_batching(self, replicas: int | None, accumulation: int) -> int:
         """Called by the Trainer with its flags. Returns the number of replicas, by default the options'."""

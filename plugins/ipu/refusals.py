@@ -1,5 +1,7 @@
 """Checks for settings, hooks and batches that cannot work with host batches, or on an IPU."""
 
+from typing import Any
+
 import numpy as np
 
 from restrike.compat.lightning import (
@@ -110,11 +112,11 @@ def _overridden(module: pl.LightningModule, *hooks: str) -> list[str]:
     return [hook for hook in hooks if is_overridden(hook, module)]
 
 
-def _callbacks(trainer: pl.Trainer, kinds: tuple[type, ...]) -> list[str]:
+def _callbacks(trainer: Any, kinds: tuple[type, ...]) -> list[str]:
     return [type(callback).__name__ for callback in trainer.callbacks if isinstance(callback, kinds)]
 
 
-def _warn_of_uncalled_hooks(trainer: pl.Trainer, *hooks: str) -> None:
+def _warn_of_uncalled_hooks(trainer: Any, *hooks: str) -> None:
     for owner in (trainer.lightning_module, *trainer.callbacks):
         base = pl.Callback if isinstance(owner, pl.Callback) else pl.LightningModule
         for hook in hooks:

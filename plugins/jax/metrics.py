@@ -27,7 +27,7 @@ class PendingMetrics:
         return fits
 
     def is_ready(self) -> bool:
-        return self._packed[-1].is_ready()
+        return self._packed[-1].is_ready()  # type: ignore[attr-defined]  # missing from JAX's stubs
 
     def log_to(self, results: Results) -> None:
         """Gives the same bits as one `log` for each step would, so the results do not depend on the grouping."""

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property, partial
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
 import jax
 import optax
@@ -22,7 +22,7 @@ from restrike.plugins.jax.metrics import PendingMetrics
 from restrike.plugins.training_type import StateDict, StepResult, TrainingTypePlugin
 
 _MIN_QUEUED, _MAX_QUEUED = 6, 30  # JAX itself blocks at 32
-_MAX_PAUSE = 0.1  # seconds; with slow steps, the bar must still move
+_MAX_PAUSE = 0.1  # seconds, so that the progress bar still moves when steps are slow
 
 
 @dataclass
@@ -31,7 +31,7 @@ class ModuleState:
 
     key_data: jax.Array  # raw, since a typed key is slow to pass in and out of `jit`
     key_impl: Hashable
-    is_tracing: bool = False
+    is_tracing: bool = False  # while `jit` runs the module's `loss`
 
     def trace(self, loss: steps.Loss, params: optax.Params, batch: object, key: jax.Array | None) -> object:
         self.is_tracing = True
@@ -176,7 +176,7 @@ class JaxPlugin(TrainingTypePlugin, pl.strategies.SingleDeviceStrategy):
 
     @property
     def _module(self) -> _Module:
-        return cast(_Module, self.lightning_module)  # checked in `setup_environment`
+        return self.lightning_module  # type: ignore[return-value]  # checked in `setup_environment`
 
     @property
     def _loss(self) -> steps.Loss:

@@ -1,14 +1,14 @@
 """The pure functions that the plugin jits."""
 
 from collections.abc import Callable, Hashable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-Loss = Callable[[optax.Params, object, jax.Array | None], object]
+Loss = Callable[[optax.Params, object, jax.Array | None], Any]
 Entries = Mapping[str, object]  # new values for entries of `params`, such as batch statistics
 
 
