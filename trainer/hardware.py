@@ -11,6 +11,7 @@ from restrike.compat.install import ddp_arguments, install_checkpoint_io, instal
 from restrike.compat.lightning import MisconfigurationException, pl
 from restrike.data import checks
 from restrike.plugins import DDPPlugin, GPUPlugin, IPUPlugin, SingleDevicePlugin
+from restrike.plugins.ipu.plugin import configure_batching
 
 _GPU_NAMES = ("gpu", "cuda")
 _HOST_HINT = 'To run the same batching without IPUs, pass plugins=[IPUPlugin(executor="host")].'
@@ -129,8 +130,8 @@ def _translate_ipus(flags: Flags, gpus: int | str | list[int] | None, ipus: int 
             raise _error(f"ipus={ipus} conflicts with devices={devices}. Drop one of them.")
         ipus = devices
     accumulation = checks.whole_number("accumulate_grad_batches", flags.get("accumulate_grad_batches", 1), least=1)
-    replicas = plugin.configure_batching(ipus and int(ipus), accumulation)
-    if plugin.runs_on_host:
+    replicas = configure_batching(plugin, ipus and int(ipus), accumulation)
+    if replicas is None:  # the host executor
         flags["accelerator"] = "auto" if named else accelerator
         return
     if gpus not in (None, 0) or not (named or accelerator == "auto"):

@@ -59,28 +59,12 @@ class IPUPlugin(SingleDevicePlugin):
             raise ValueError(f"autoreport_dir={autoreport_dir!r} would stay empty. Pass autoreport=True as well.")
         if autoreport and executor == "host":
             rank_zero_warn('autoreport=True writes nothing with executor="host": the reports are Poplar\'s.')
-        self.runs_on_host = executor == "host"
+        self._on_the_host = executor == "host"
         self._training_opts, self._inference_opts = training_opts, inference_opts
         self._report = {"autoReport.all": "true"} if autoreport else {}
         if autoreport_dir is not None:
             self._report["autoReport.directory"] = os.fspath(autoreport_dir)
         self._micro_batch_sizes: dict[str, tuple[int, bool]] = {}  # by step: the rows, and if a loader declares them
-
-    def configure_batching(self, replicas: int | None, accumulation: int) -> int:
-        """Called by the Trainer with its flags. Returns the number of replicas, by default the options'."""
-        training, inference = self._training_opts, self._inference_opts
-        if replicas is None:
-            replicas = next((one.replication_factor for one in (training, inference) if one is not None), 1)
-        layout = Layout(device_iterations=self._iterations, accumulation=accumulation, replicas=replicas)
-        self._training = layout.with_options(training, "training_opts")
-        iterations = self._iterations if inference is None else inference.device_iterations
-        layout = Layout(device_iterations=iterations, replicas=replicas)
-        self._inference = layout.with_options(inference, "inference_opts")
-        if self.runs_on_host:
-            self._executor = HostExecutor(self._training)
-        else:
-            self._executor = PoptorchExecutor(self._training, self._inference, self._report)
-        return replicas
 
     def setup(self, trainer: pl.Trainer) -> None:
         refusals.refuse_for_any_executor(trainer, self._training)
@@ -191,3 +175,20 @@ class IPUPlugin(SingleDevicePlugin):
         can_split = parts > 1 and not any(count % rows for count in counts)
         micro_batches = split_batch(batch, rows, size) if can_split else [batch]
         return concat_outputs(self._executor.run_on_host(step, micro_batches, batch_idx), micro_batches)
+
+
+def configure_batching(plugin: IPUPlugin, replicas: int | None, accumulation: int) -> int | None:
+    """Apply the Trainer's flags. Return how many IPUs the plugin needs, or None if it runs on the host."""
+    training, inference = plugin._training_opts, plugin._inference_opts
+    if replicas is None:
+        replicas = next((one.replication_factor for one in (training, inference) if one is not None), 1)
+    layout = Layout(device_iterations=plugin._iterations, accumulation=accumulation, replicas=replicas)
+    plugin._training = layout.with_options(training, "training_opts")
+    iterations = plugin._iterations if inference is None else inference.device_iterations
+    layout = Layout(device_iterations=iterations, replicas=replicas)
+    plugin._inference = layout.with_options(inference, "inference_opts")
+    if plugin._on_the_host:
+        plugin._executor = HostExecutor(plugin._training)
+        return None
+    plugin._executor = PoptorchExecutor(plugin._training, plugin._inference, plugin._report)
+    return replicas

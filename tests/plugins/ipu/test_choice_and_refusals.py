@@ -26,7 +26,7 @@ def test_flags_choose_ipus_and_replicas_are_not_ranks(flags, replicas, poptorch)
     trainer = Trainer(**{**FLAGS, **flags()})
     trainer.fit(Classifier(), rows(8))
     assert type(trainer.training_type_plugin) is IPUPlugin
-    assert isinstance(trainer.accelerator, IPUAccelerator) is not trainer.strategy.runs_on_host
+    assert isinstance(trainer.accelerator, IPUAccelerator) is not trainer.strategy._on_the_host
     assert (trainer.world_size, trainer.num_training_batches) == (1, 4 // replicas)
 
 
