@@ -5,73 +5,77 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from operator import getitem
+from pathlib import Path
 from typing import Any
 
 import fsspec
 import torch
 
-from restrike.checkpoints.snapshot import Snapshot, Snapshots, is_plain
+from restrike.checkpoints.files import DurableCheckpointIO
+from restrike.checkpoints.snapshot import SnapshotBuffers, is_memory_view
+from restrike.checkpoints.store import Checkpoint, CheckpointStore
 from restrike.compat.callbacks import foreseeing_files, saver_needs_file_at_once
 from restrike.compat.lightning import is_overridden, pl
 from restrike.compat.loggers import uploads_checkpoints
 
 
 class BackgroundCheckpointIO(pl.plugins.CheckpointIO):
-    """Hands writes and removals to `files` in the order they were asked for, and none after one that failed."""
+    """Hands writes and removals to `store` on a thread, in order. After one has failed, the rest are dropped."""
 
-    def __init__(self, trainer: pl.Trainer, files: pl.plugins.CheckpointIO) -> None:
+    def __init__(self, trainer: pl.Trainer, store: pl.plugins.CheckpointIO) -> None:
         super().__init__()
-        self._trainer, self._files = trainer, files
+        self._trainer, self._store = trainer, store
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="restrike-checkpoints")
-        self._snapshots = Snapshots()
+        self._buffers = SnapshotBuffers()
         self._snapshot_step: int | None = None
         self._step_at_start: int | None = trainer.global_step if trainer.is_global_zero else None
         self._last_job: Future[None] | None = None
-        self._outcomes: dict[str, bool] = {}  # by path: whether there is a file once the jobs are done
+        self._exists_after: dict[str, bool] = {}  # by path: whether it exists once the jobs are done
         self._failure: BaseException | None = None
 
-    def __reduce__(self) -> Any:
-        return getitem, ([self._files], 0)  # a copy of the Trainer, as in a loader's worker, has no thread
+    def __reduce__(self) -> tuple[object, ...]:
+        return getitem, ([self._store], 0)  # a pickled Trainer gets the store itself, and no thread
 
-    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+    def save_checkpoint(self, checkpoint: Checkpoint, path: str | Path, storage_options: object = None) -> None:
         trainer = self._trainer
         if saver_needs_file_at_once(trainer, path) or any(map(uploads_checkpoints, trainer.loggers)):
             self.wait()
-            return self._files.save_checkpoint(checkpoint, path, storage_options=storage_options)
+            return self._store.save_checkpoint(checkpoint, path, storage_options=storage_options)
         # `save_last` and further callbacks save one state several times in a row.
         again = self._last_job is not None and self._snapshot_step == trainer.global_step
-        snapshot = self._snapshots.share(checkpoint) if again else None
+        snapshot = self._buffers.share(checkpoint) if again else None
         if snapshot is None:
             self.wait()
-            snapshot, self._snapshot_step = self._snapshots.take(checkpoint), trainer.global_step
-        self._queue(partial(self._write, snapshot, storage_options), path, leaves_a_file=True)
+            snapshot, self._snapshot_step = self._buffers.take(checkpoint), trainer.global_step
+        save = partial(self._store.save_checkpoint, storage_options=storage_options)
+        self._queue(lambda name: save(snapshot.load(), name), path, exists_after=True)
 
-    def remove_checkpoint(self, path: Any) -> None:
-        self._queue(self._files.remove_checkpoint, path, leaves_a_file=False)
+    def remove_checkpoint(self, path: str | Path) -> None:
+        self._queue(self._store.remove_checkpoint, path, exists_after=False)
 
-    def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    def load_checkpoint(self, *args: Any, **kwargs: Any) -> Checkpoint:
         self.wait()
-        return self._files.load_checkpoint(*args, **kwargs)
+        return self._store.load_checkpoint(*args, **kwargs)
 
     def after_batch(self) -> None:
         if self._failure is not None:
             self.wait()
-        # The first update has made the optimizer's state.
+        # The optimizer has its state only after the first update, so the buffers are allocated then.
         if self._step_at_start is not None and self._trainer.global_step > self._step_at_start:
             self._step_at_start = None
             if self._snapshot_step is None and self._trainer.checkpoint_callbacks:
-                self._last_job = self._thread.submit(self._snapshots.prepare, _largest_tensors(self._trainer))
+                self._last_job = self._thread.submit(self._buffers.prepare, _largest_tensors(self._trainer))
 
-    def will_exist(self, path: Any) -> bool | None:
-        """None where no job changes what is there now."""
+    def will_exist(self, path: str | Path) -> bool | None:
+        """Whether `path` exists once the queued jobs are done. None if none of them touches it."""
         waiting = self._last_job is not None and not self._last_job.done()
-        return self._outcomes.get(_full_name(path)) if waiting else None
+        return self._exists_after.get(_full_name(path)) if waiting else None
 
     def wait(self) -> None:
-        """Until every job is done. Raises, once, what a job raised."""
+        """Block until every job is done, and raise the error of one that failed. Each error is raised once."""
         if self._last_job is not None:
             self._last_job.result()
-        failure, self._failure, self._last_job, self._outcomes = self._failure, None, None, {}
+        failure, self._failure, self._last_job, self._exists_after = self._failure, None, None, {}
         if failure is not None:
             raise failure
 
@@ -79,9 +83,9 @@ class BackgroundCheckpointIO(pl.plugins.CheckpointIO):
         self._thread.shutdown()
         self.wait()
 
-    def _queue(self, job: Callable[[str], None], path: Any, *, leaves_a_file: bool) -> None:
+    def _queue(self, job: Callable[[str], None], path: str | Path, *, exists_after: bool) -> None:
         name = _full_name(path)  # now, since the working directory may change
-        self._outcomes[name] = leaves_a_file
+        self._exists_after[name] = exists_after
         self._last_job = self._thread.submit(self._attempt, job, name)
 
     def _attempt(self, job: Callable[[str], None], path: str) -> None:
@@ -91,12 +95,12 @@ class BackgroundCheckpointIO(pl.plugins.CheckpointIO):
         except BaseException as error:
             self._failure = error
 
-    def _write(self, snapshot: Snapshot, storage_options: Any, path: str) -> None:
-        self._files.save_checkpoint(snapshot.checkpoint(), path, storage_options=storage_options)
-
 
 def check_can_save_in_background(strategy: pl.strategies.Strategy) -> None:
-    if type(strategy).save_checkpoint is not pl.strategies.Strategy.save_checkpoint:
+    """A sharding plugin overrides `save_checkpoint` to call its store on each rank. Other overrides may bypass it."""
+    store = strategy.checkpoint_io
+    has_own_store = isinstance(store, CheckpointStore) and not isinstance(store, DurableCheckpointIO)
+    if type(strategy).save_checkpoint is not pl.strategies.Strategy.save_checkpoint and not has_own_store:
         raise ValueError(
             f"async_checkpoints=True cannot work with {type(strategy).__name__}, which writes its files in its own "
             "way. Leave the flag out."
@@ -107,19 +111,19 @@ def check_can_save_in_background(strategy: pl.strategies.Strategy) -> None:
 def saving_in_background(trainer: pl.Trainer) -> Iterator[BackgroundCheckpointIO]:
     """Every file is written, and the snapshot's memory is free, when this ends."""
     strategy = trainer.strategy
-    files = strategy.checkpoint_io
-    background = strategy.checkpoint_io = BackgroundCheckpointIO(trainer, files)
+    store = strategy.checkpoint_io
+    background = strategy.checkpoint_io = BackgroundCheckpointIO(trainer, store)
     try:
         with foreseeing_files(trainer, background.will_exist):
             yield background
     finally:
-        strategy.checkpoint_io = files
+        strategy.checkpoint_io = store
         background.close()
 
 
 def wait_for_files(trainer: pl.Trainer, *, on_every_rank: bool = False) -> None:
-    if isinstance(files := trainer.strategy.checkpoint_io, BackgroundCheckpointIO):
-        files.wait()
+    if isinstance(background := trainer.strategy.checkpoint_io, BackgroundCheckpointIO):
+        background.wait()
         if on_every_rank:
             trainer.strategy.barrier("checkpoints are written")
 
@@ -134,8 +138,8 @@ def _largest_tensors(trainer: pl.Trainer) -> list[torch.Tensor]:
     optimizers = [] if weights_only else trainer.optimizers
     states = [state for optimizer in optimizers for state in getattr(optimizer, "state", {}).values()]
     moments = [value for state in states if isinstance(state, dict) for value in state.values()]
-    return list(filter(is_plain, [*weights, *module.buffers(), *moments]))
+    return list(filter(is_memory_view, [*weights, *module.buffers(), *moments]))
 
 
-def _full_name(path: Any) -> str:
+def _full_name(path: str | Path) -> str:
     return str(path) if "://" in str(path) else fsspec.core.url_to_fs(str(path))[1]

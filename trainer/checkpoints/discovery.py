@@ -1,25 +1,22 @@
 """Where a run's checkpoints are, and which one `ckpt_path="auto"` takes."""
 
-import contextlib
 import os
 import re
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
 
 import fsspec
-from fsspec.implementations.local import LocalFileSystem
 
-from restrike.checkpoints.files import DamagedCheckpointError, check_intact, read_outline
+from restrike.checkpoints.files import DurableCheckpointIO
+from restrike.checkpoints.store import CheckpointStore, DamagedCheckpointError
 from restrike.compat.callbacks import ModelCheckpoint, callbacks_of
 from restrike.compat.lightning import pl
 from restrike.compat.loggers import may_have_earlier_versions
-from restrike.data.sources import ResumeWarning
-from restrike.durable import UNFINISHED
+from restrike.data.errors import ResumeError, ResumeWarning
 
 KEY = "restrike"
+STORES: list[CheckpointStore] = [DurableCheckpointIO()]  # one of each kind, for reading without a Trainer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +25,18 @@ class Candidate:
     written: float
     run: str | None
     progress: tuple[int, ...]
-    logs: list[dict[str, Any]]
+    logs: list[dict[str, object]]
+
+
+def store_of(trainer: pl.Trainer) -> CheckpointStore:
+    """The one that its plugin has chosen. What a plain `CheckpointIO` writes is searched as ordinary files."""
+    chosen = trainer.strategy.checkpoint_io
+    return chosen if isinstance(chosen, CheckpointStore) else DurableCheckpointIO()
+
+
+def store_holding(path: str) -> CheckpointStore:
+    """The one that can read `path`. If none can, the default one, whose error then says why."""
+    return next((store for store in STORES if store.holds(path)), DurableCheckpointIO())
 
 
 def save_folder(trainer: pl.Trainer, explicit: list[str]) -> str:
@@ -44,56 +52,63 @@ def save_folder(trainer: pl.Trainer, explicit: list[str]) -> str:
 
 
 def explicit_folders(trainer: pl.Trainer) -> list[str]:
-    """To be asked before `setup`, in which each ModelCheckpoint without a `dirpath` gives itself one."""
+    """Each ModelCheckpoint's `dirpath`. Call it before `setup`, in which those without one choose their own."""
     return list(dict.fromkeys(str(saver.dirpath) for saver in callbacks_of(trainer, ModelCheckpoint) if saver.dirpath))
 
 
 def find_checkpoint(trainer: pl.Trainer, explicit: list[str]) -> Candidate | None:
     """The most advanced intact checkpoint of the run that wrote last, or None if there is no file at all."""
-    savers = callbacks_of(trainer, ModelCheckpoint)
+    store, savers = store_of(trainer), callbacks_of(trainer, ModelCheckpoint)
+    endings = (".ckpt", *(saver.FILE_EXTENSION for saver in savers))
     # A slash in a file name makes a folder. Any deeper one holds somebody else's files.
     depth = 1 + max(((saver.filename or "").count("/") for saver in savers), default=0)
-    files_in = partial(_files, endings=(".ckpt", *(saver.FILE_EXTENSION for saver in savers)), depth=depth)
-    folders = explicit or _logger_folders(trainer, files_in)
+
+    def checkpoints_in(folder: str) -> dict[str, float]:
+        listed = store.list_checkpoints(folder, endings=endings, depth=depth)
+        return {path: written for path, written in listed.items() if not os.path.basename(path).startswith(".")}
+
+    folders = explicit or _logger_folders(trainer, checkpoints_in)
     candidates, damaged = [], []
-    for path, written in (file for folder in folders for file in files_in(folder, tidy=True)):
-        try:
-            candidates.append(_candidate(path, written))
-        except DamagedCheckpointError as error:
-            damaged.append(error)
+    for folder in folders:
+        store.remove_unfinished(folder, depth=depth)
+        for path, written in checkpoints_in(folder).items():
+            try:
+                candidates.append(_candidate(store, path, written))
+            except DamagedCheckpointError as error:
+                damaged.append(error.problem)
     resumable = [candidate for candidate in candidates if candidate is not None]
     last_run = max(resumable, key=lambda candidate: candidate.written).run if resumable else None
     found = None
     for candidate in sorted(resumable, key=lambda one: (one.progress, one.written), reverse=True):
         try:
             if candidate.run == last_run:
-                check_intact(candidate.path)
+                store.verify(candidate.path)
                 found = candidate
                 break
         except DamagedCheckpointError as error:
-            damaged.append(error)
+            damaged.append(error.problem)
     if found is None and damaged:
-        raise DamagedCheckpointError(
-            "This run has checkpoints, but none is intact. To start afresh, move them away.\n"
-            + "\n".join(map(_reason, damaged))
-        )
+        heading = "This run has checkpoints, but none is intact. To start afresh, move them away."
+        raise ResumeError("\n".join([heading, *damaged]))
     if found is None and candidates:
         _warn(f"The checkpoints in {', '.join(folders)} hold only weights, so training starts afresh.")
     for problem in damaged:
-        _warn(f"{_reason(problem)}. It is skipped.")
+        _warn(f"{problem}. It is skipped.")
     return found
 
 
-def _candidate(path: str, written: float) -> Candidate | None:
-    outline = read_outline(path)
-    if "optimizer_states" not in outline:
+def _candidate(store: CheckpointStore, path: str, written: float) -> Candidate | None:
+    """None if training cannot resume from it."""
+    with store.open(path) as contents:
+        checkpoint = contents.checkpoint
+    if not isinstance(checkpoint, dict) or "optimizer_states" not in checkpoint:
         return None
-    ours = outline.get(KEY, {})
-    progress = (outline["global_step"], *ours.get("progress", ()))
+    ours = checkpoint.get(KEY, {})
+    progress = (checkpoint["global_step"], *ours.get("progress", ()))
     return Candidate(path=path, written=written, run=ours.get("run"), progress=progress, logs=ours.get("logs", []))
 
 
-def _logger_folders(trainer: pl.Trainer, files_in: Callable[[str], list[Any]]) -> list[str]:
+def _logger_folders(trainer: pl.Trainer, checkpoints_in: Callable[[str], dict[str, float]]) -> list[str]:
     logger = trainer.logger
     if logger is None:
         return [save_folder(trainer, [])]
@@ -101,7 +116,7 @@ def _logger_folders(trainer: pl.Trainer, files_in: Callable[[str], list[Any]]) -
     names = filesystem.ls(root, detail=False) if filesystem.isdir(root) else []
     numbers = [int(match[1]) for name in names if (match := re.search(r"/version_(\d+)/?$", name))]
     search_all, version_is_set = may_have_earlier_versions(logger, numbers)
-    if version_is_set and (not search_all or files_in(save_folder(trainer, []))):
+    if version_is_set and (not search_all or checkpoints_in(save_folder(trainer, []))):
         return [save_folder(trainer, [])]
     return [os.path.join(_versions_root(trainer), f"version_{number}", "checkpoints") for number in numbers]
 
@@ -109,24 +124,6 @@ def _logger_folders(trainer: pl.Trainer, files_in: Callable[[str], list[Any]]) -
 def _versions_root(trainer: pl.Trainer) -> str:
     assert trainer.logger is not None
     return os.path.join(trainer.logger.save_dir or trainer.default_root_dir, str(trainer.logger.name))
-
-
-def _files(folder: str, *, endings: tuple[str, ...], depth: int, tidy: bool = False) -> list[tuple[str, float]]:
-    """Each checkpoint and when it was written. `tidy` also removes what a killed save left behind."""
-    filesystem, name = fsspec.core.url_to_fs(folder)
-    files = []
-    for path in filesystem.find(name, maxdepth=depth) if filesystem.isdir(name) else []:
-        if tidy and path.endswith(UNFINISHED):
-            with contextlib.suppress(OSError):
-                filesystem.rm_file(path)
-        elif path.endswith(endings) and not os.path.basename(path).startswith(".") and filesystem.isfile(path):
-            full = path if isinstance(filesystem, LocalFileSystem) else filesystem.unstrip_protocol(path)
-            files.append((full, filesystem.modified(path).timestamp()))
-    return files
-
-
-def _reason(error: Exception) -> str:
-    return str(error).rpartition(". Use another")[0]
 
 
 def _warn(message: str) -> None:

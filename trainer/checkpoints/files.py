@@ -1,49 +1,45 @@
-"""Checkpoint files that are whole or absent, and that are checked before they are trusted."""
+"""The default store: each checkpoint is one file, which is whole or absent and is verified before it is loaded."""
 
 import contextlib
+import io
 import pickle
-import zipfile
 from collections.abc import Iterator
-from typing import IO, Any
+from pathlib import Path
 
 import fsspec
 import torch
+from fsspec.implementations.local import LocalFileSystem
+from torch.serialization import MAP_LOCATION
 
-from restrike.checkpoints.safety import load_without_code
+from restrike.checkpoints.archive import read_archive, verify_archive
+from restrike.checkpoints.contents import Contents
+from restrike.checkpoints.store import Checkpoint, CheckpointStore, DamagedCheckpointError
 from restrike.compat.lightning import pl
-from restrike.data.sources import ResumeError
-from restrike.durable import write_durably
+from restrike.durable import UNFINISHED, write_durably
 
 _NO_ARCHIVE = "it is not the zip archive that torch writes"
-_FOLDER_FLAG = 0x10  # among a zip entry's MS-DOS attributes
 
 
-class DamagedCheckpointError(ResumeError):
-    """A file's bytes are not the ones that were saved."""
+class DurableCheckpointIO(pl.plugins.TorchCheckpointIO, CheckpointStore):
+    weights_only: bool | None = None  # set by the Trainer, for versions of Lightning that do not pass it along
 
-
-class DurableCheckpointIO(pl.plugins.TorchCheckpointIO):
-    def __init__(self) -> None:
-        super().__init__()
-        self.weights_only: bool | None = None  # for versions of Lightning that do not pass it along
-
-    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        if storage_options is not None:
-            return super().save_checkpoint(checkpoint, path, storage_options)  # which explains its refusal
+    def save_checkpoint(self, checkpoint: Checkpoint, path: str | Path, storage_options: object = None) -> None:
+        if storage_options is not None:  # Lightning refuses them, and says why
+            return super().save_checkpoint(checkpoint, path, storage_options)
         write_durably(str(path), lambda file: torch.save(checkpoint, file))
 
-    def load_checkpoint(self, path: Any, map_location: Any = "cpu", weights_only: bool | None = None) -> dict[str, Any]:
-        trusted = (self.weights_only if weights_only is None else weights_only) is False
-        with _opened(str(path)) as file:
-            is_archive = _verify(file, path)
+    def load_checkpoint(
+        self, path: str | Path, map_location: MAP_LOCATION = "cpu", weights_only: bool | None = None
+    ) -> Checkpoint:
+        path, trusted = str(path), (self.weights_only if weights_only is None else weights_only) is False
+        with _open_file(path) as file:
+            is_archive = verify_archive(path, file)
             file.seek(0)
             try:
-                if trusted:
-                    return torch.load(file, map_location=map_location, weights_only=False)
-                return load_without_code(file, map_location)
+                return torch.load(file, map_location=map_location, weights_only=not trusted)
             except pickle.UnpicklingError as error:
                 if trusted or not is_archive:
-                    raise _damaged(path, error if is_archive else _NO_ARCHIVE) from error
+                    raise DamagedCheckpointError(path, error if is_archive else _NO_ARCHIVE) from error
                 raise pickle.UnpicklingError(
                     f"{path} holds objects whose loading could run code. If you trust the file, pass "
                     f"weights_only=False to fit, validate, test or predict.\n{error}"
@@ -51,75 +47,43 @@ class DurableCheckpointIO(pl.plugins.TorchCheckpointIO):
             except (EOFError, KeyError, IndexError, RuntimeError, UnicodeDecodeError) as error:
                 if is_archive:
                     raise
-                raise _damaged(path, error) from error
+                raise DamagedCheckpointError(path, error) from error
+
+    def holds(self, path: str) -> bool:
+        filesystem, name = fsspec.core.url_to_fs(path)
+        return filesystem.isfile(name)
+
+    def list_checkpoints(self, folder: str, *, endings: tuple[str, ...], depth: int) -> dict[str, float]:
+        filesystem, names = _find(folder, endings, depth)
+        full_name = str if isinstance(filesystem, LocalFileSystem) else filesystem.unstrip_protocol
+        return {full_name(name): filesystem.modified(name).timestamp() for name in names if filesystem.isfile(name)}
+
+    def remove_unfinished(self, folder: str, *, depth: int) -> None:
+        filesystem, names = _find(folder, (UNFINISHED,), depth)
+        for name in names:
+            with contextlib.suppress(OSError):
+                filesystem.rm_file(name)
+
+    def verify(self, path: str) -> None:
+        with _open_file(path) as file:
+            verify_archive(path, file)
+
+    @contextlib.contextmanager
+    def open(self, path: str) -> Iterator[Contents]:
+        with _open_file(path) as file:
+            yield read_archive(path, file)
 
 
-def check_intact(path: str) -> None:
-    with _opened(path) as file:
-        _verify(file, path)
-
-
-def read_outline(path: str) -> dict[str, Any]:
-    """A checkpoint's plain values, with a placeholder for each tensor and object. Reads no weights, runs no code."""
-    with _opened(path) as file:
-        try:
-            with zipfile.ZipFile(file) as archive:
-                name = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
-                with archive.open(name) as pickled:
-                    outline = _OutlineUnpickler(pickled).load()
-        except Exception as error:  # damaged bytes can trip a parser in any way
-            raise _damaged(path, error) from error
-    return outline if isinstance(outline, dict) else {}
-
-
-class _Placeholder:
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        pass
-
-    __call__ = __setstate__ = __setitem__ = append = extend = add = __init__
-
-
-class _OutlineUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> type:
-        return _Placeholder
-
-    def persistent_load(self, key: Any) -> None:
-        return None
-
-
-@contextlib.contextmanager
-def _opened(path: str) -> Iterator[IO[bytes]]:
+def _open_file(path: str) -> io.BufferedReader:
     filesystem, name = fsspec.core.url_to_fs(path)
     if not filesystem.exists(name):
         raise FileNotFoundError(f"Checkpoint file not found: {path}")
     if filesystem.isdir(name):
         raise IsADirectoryError(f'{path} is a folder. Name a checkpoint file in it, or pass ckpt_path="auto".')
-    with filesystem.open(name, "rb") as file:
-        yield file
+    return filesystem.open(name, "rb")
 
 
-def _verify(file: IO[bytes], path: Any) -> bool:
-    """Check the CRCs in torch's zip archive, which torch itself does not. False for its older format, with none."""
-    if file.read(2) != b"PK" and not zipfile.is_zipfile(file):
-        return False
-    try:
-        with zipfile.ZipFile(file) as archive:
-            has_checksums = any(entry.CRC for entry in archive.infolist())  # torch can be told to write none
-            wrong = archive.testzip() if has_checksums else None
-            # No checksum covers this flag, and torch leaves the tensor of an entry that has it uninitialised.
-            if any(entry.file_size and entry.external_attr & _FOLDER_FLAG for entry in archive.infolist()):
-                raise zipfile.BadZipFile("a record is marked as a folder")
-        file.seek(0)
-        torch._C.PyTorchFileReader(file)  # torch reads fields at the archive's end that `zipfile` passes over
-    except Exception as error:  # as in `read_outline`
-        raise _damaged(path, error) from error
-    if wrong is not None:
-        raise _damaged(path, f"the checksum of {wrong} is wrong")
-    return True
-
-
-def _damaged(path: Any, reason: object) -> DamagedCheckpointError:
-    detail = str(reason).partition("\n")[0][:200] or type(reason).__name__
-    return DamagedCheckpointError(
-        f'{path} is damaged, or is no checkpoint ({detail}). Use another file; ckpt_path="auto" finds an intact one.'
-    )
+def _find(folder: str, endings: tuple[str, ...], depth: int) -> tuple[fsspec.AbstractFileSystem, list[str]]:
+    filesystem, root = fsspec.core.url_to_fs(folder)
+    names = filesystem.find(root, maxdepth=depth) if filesystem.isdir(root) else []
+    return filesystem, [name for name in names if name.endswith(endings)]

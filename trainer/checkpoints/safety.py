@@ -1,23 +1,18 @@
-"""Loading a checkpoint without running code from it, and naming at save time what would need that."""
+"""Names, at save time, the objects that would keep a checkpoint from loading with `weights_only=True`."""
 
 import io
 import pickle
 from collections import OrderedDict
 from collections.abc import Iterator
-from typing import IO, Any
 
 import torch
 
 _ALWAYS_SAFE = (bool, int, float, str, type(None), torch.Tensor)
 
 
-def load_without_code(file: IO[bytes], map_location: Any = "cpu") -> Any:
-    return torch.load(file, map_location=map_location, weights_only=True)
-
-
-def unsafe_objects(checkpoint: dict[str, Any]) -> list[str]:
-    """The place and type of one object of each type that `load_without_code` would refuse."""
-    firsts: dict[type, tuple[str, Any]] = {}
+def unsafe_objects(checkpoint: object) -> list[str]:
+    """The place and type of one object of each type that torch would refuse."""
+    firsts: dict[type, tuple[str, object]] = {}
     for place, value in _unusual_values(checkpoint, ""):
         firsts.setdefault(type(value), (place, value))
     return [
@@ -27,10 +22,10 @@ def unsafe_objects(checkpoint: dict[str, Any]) -> list[str]:
     ]
 
 
-def _unusual_values(value: Any, place: str) -> Iterator[tuple[str, Any]]:
-    if type(value) in (dict, OrderedDict):
+def _unusual_values(value: object, place: str) -> Iterator[tuple[str, object]]:
+    if type(value) is dict or type(value) is OrderedDict:
         members = [*value.items(), *((f"key {key!r}", key) for key in value if type(key) not in _ALWAYS_SAFE)]
-    elif type(value) in (list, tuple):
+    elif type(value) is list or type(value) is tuple:
         members = list(enumerate(value))
     else:
         yield place, value
@@ -40,15 +35,15 @@ def _unusual_values(value: Any, place: str) -> Iterator[tuple[str, Any]]:
             yield from _unusual_values(member, f"{place}.{name}")
 
 
-def _loads(value: Any) -> bool:
+def _loads(value: object) -> bool:
     file = io.BytesIO()
     try:
         torch.save(value, file)
     except (pickle.PicklingError, AttributeError, TypeError):
-        return True  # the save itself is about to say so
+        return True  # the real save will raise this error
     file.seek(0)
     try:
-        load_without_code(file)
+        torch.load(file, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
         return False
     return True

@@ -2,61 +2,62 @@
 
 import io
 import pickle
-from dataclasses import dataclass
-from typing import Any
+from typing import TypeGuard
 
 import numpy as np
 import torch
 
-_SMALL = 4096  # bytes; up to here a new buffer costs nothing, and such values come and go between checkpoints
+_SMALL = 4096  # bytes; a tensor up to this size is cheap to allocate, so it gets no lasting buffer
 
 
-@dataclass(frozen=True)
-class Snapshot:
-    pickled: bytes
-    tensors: list[torch.Tensor]
+class Snapshot(pickle.Unpickler):
+    """A pickle that refers to its tensors by number. `load()` gives the checkpoint, once."""
 
-    def checkpoint(self) -> dict[str, Any]:
-        return _Unpickler(self).load()
+    def __init__(self, pickled: bytes, tensors: list[torch.Tensor]) -> None:
+        super().__init__(io.BytesIO(pickled))
+        self._tensors = tensors
+
+    def persistent_load(self, number: int) -> torch.Tensor:
+        return self._tensors[number]
 
 
-class Snapshots:
+class SnapshotBuffers:
     """Holds the buffers of one snapshot. Going through pickle finds every tensor that `torch.save` would."""
 
     def __init__(self) -> None:
         self._buffers: list[torch.Tensor] = []
 
     def prepare(self, tensors: list[torch.Tensor]) -> None:
-        """Make the buffers for `tensors` ahead of time: new memory takes many times longer to fill than used."""
+        """Allocate and touch the buffers for `tensors` ahead of time, since the first write to new memory is slow."""
         sizes = {_address(tensor): (tensor.untyped_storage().nbytes(), tensor.is_cuda) for tensor in tensors}
         self._buffers = [_new_buffer(size, pinned).zero_() for size, pinned in sizes.values() if size > _SMALL]
 
     @torch.inference_mode(False)  # inference tensors could not be written to by a later save
-    def take(self, checkpoint: dict[str, Any]) -> Snapshot:
-        """Overwrites the snapshot before it."""
-        parts = _Parts(checkpoint)
+    def take(self, checkpoint: object) -> Snapshot:
+        """Copy the checkpoint. This overwrites the previous snapshot."""
+        pickled = _Pickled(checkpoint)
         spare: dict[int, list[torch.Tensor]] = {}
         for buffer in self._buffers:
             spare.setdefault(len(buffer), []).append(buffer)
-        fitting = [spare[len(block)].pop() if spare.get(len(block)) else None for block in parts.large]
+        fitting = [spare[len(block)].pop() if spare.get(len(block)) else None for block in pickled.large]
         spare.clear()
-        self._buffers = []  # those of no use are freed before any is made
-        for old, block in zip(fitting, parts.large, strict=True):
+        self._buffers = []  # frees the buffers that do not fit before new ones are allocated
+        for old, block in zip(fitting, pickled.large, strict=True):
             self._buffers.append((_new_buffer(len(block), block.is_cuda) if old is None else old).copy_(block))
-        return parts.snapshot_in(self._buffers)
+        return pickled.snapshot_in(self._buffers)
 
     @torch.inference_mode(False)
-    def share(self, checkpoint: dict[str, Any]) -> Snapshot | None:
-        """Another snapshot in the buffers of the last one, if they hold the very bytes that it needs."""
-        parts = _Parts(checkpoint)
-        fits = len(parts.large) == len(self._buffers) and all(map(_same_bytes, self._buffers, parts.large))
-        return parts.snapshot_in(self._buffers) if fits else None
+    def share(self, checkpoint: object) -> Snapshot | None:
+        """A snapshot that shares the previous one's buffers, or None unless they hold exactly the bytes it needs."""
+        pickled = _Pickled(checkpoint)
+        fits = len(pickled.large) == len(self._buffers) and all(map(_same_bytes, self._buffers, pickled.large))
+        return pickled.snapshot_in(self._buffers) if fits else None
 
 
-class _Parts(pickle.Pickler):
-    """A checkpoint as a pickle, its plain tensors, and the blocks of memory that those are views of."""
+class _Pickled(pickle.Pickler):
+    """A checkpoint as a pickle, its tensors, and the blocks of memory that those are views of."""
 
-    def __init__(self, checkpoint: dict[str, Any]) -> None:
+    def __init__(self, checkpoint: object) -> None:
         self._file = io.BytesIO()
         super().__init__(self._file, pickle.HIGHEST_PROTOCOL)
         self._tensors: dict[int, tuple[int, torch.Tensor]] = {}
@@ -64,9 +65,9 @@ class _Parts(pickle.Pickler):
         self._blocks = {_address(tensor): _block_of(tensor) for _, tensor in self._tensors.values()}
         self.large = [block for block in self._blocks.values() if len(block) > _SMALL]
 
-    def persistent_id(self, value: Any) -> int | None:
-        if not is_plain(value):
-            return None  # pickle copies it, or takes it apart into plain tensors
+    def persistent_id(self, value: object) -> int | None:
+        if not is_memory_view(value):
+            return None  # pickle copies it, or takes it apart into simpler tensors
         return self._tensors.setdefault(id(value), (len(self._tensors), value))[0]
 
     def snapshot_in(self, buffers: list[torch.Tensor]) -> Snapshot:
@@ -84,16 +85,7 @@ class _Parts(pickle.Pickler):
         return Snapshot(self._file.getvalue(), views)
 
 
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, snapshot: Snapshot) -> None:
-        super().__init__(io.BytesIO(snapshot.pickled))
-        self._tensors = snapshot.tensors
-
-    def persistent_load(self, number: int) -> torch.Tensor:
-        return self._tensors[number]
-
-
-def is_plain(tensor: Any) -> bool:
+def is_memory_view(tensor: object) -> TypeGuard[torch.Tensor]:
     """Whether it is a tensor that its memory, shape and strides describe in full."""
     if type(tensor) is not torch.Tensor:
         return False
@@ -101,7 +93,7 @@ def is_plain(tensor: Any) -> bool:
     return tensor.layout is torch.strided and tensor.device.type in ("cpu", "cuda") and not marked and not vars(tensor)
 
 
-def _address(tensor: torch.Tensor) -> tuple[Any, ...]:
+def _address(tensor: torch.Tensor) -> tuple[torch.device, int, int, torch.dtype]:
     storage = tensor.untyped_storage()
     return tensor.device, storage.data_ptr(), storage.nbytes(), tensor.dtype
 

@@ -2,17 +2,14 @@
 
 import re
 import reprlib
-import struct
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
 
 import torch
 
-from restrike.cli.archive import StoredObject, StoredTensor, members
+from restrike.checkpoints.contents import StoredObject, StoredTensor, members
+from restrike.comparison import ABSENT, Container, Keys, unequal_members
 
 _CHUNK = 2**20  # elements at a time, which bounds the temporaries
-_ABSENT = object()
 _CHECKPOINT_PATHS = "dirpath|best_model_path|kth_best_model_path|last_model_path"
 # What tells two executions of one run apart. A resume marks validation as done, also if none has ever run.
 _INCIDENTAL = re.compile(
@@ -25,69 +22,42 @@ _INCIDENTAL = re.compile(
 _SCORES_BY_PATH = re.compile(r"(callbacks|restrike\.ranks\.\d+\.monitors)\..+\.best_k_models")
 
 
-@dataclass(frozen=True)
-class Difference:
-    part: str  # the top-level key
-    place: str
-    description: str
+def differences(first: object, second: object, *, incidental: bool) -> Iterator[tuple[Keys, str]]:
+    """Each place and a description. With `incidental`, run ids, paths, clocks and log positions count too."""
+
+    def ignore(keys: Keys) -> bool:
+        return not incidental and bool(_INCIDENTAL.fullmatch(".".join(keys)))
+
+    def unpack(keys: Keys, value: object) -> Container | None:
+        by_path = not incidental and isinstance(value, dict) and _SCORES_BY_PATH.fullmatch(".".join(keys))
+        return _unpack(list(value.values()) if by_path else value)
+
+    for keys, one, other in unequal_members(first, second, unpack=unpack, ignore=ignore):
+        if description := _describe(one, other):
+            yield keys, description
 
 
-def differences(first: dict[Any, Any], second: dict[Any, Any], *, incidental: bool) -> Iterator[Difference]:
-    """In the order of the first file. With `incidental`, run ids, paths, clocks and log positions count too."""
-    waiting: list[tuple[tuple[str, ...], Any, Any]] = [((), first, second)]
-    visited = {}  # objects may refer to each other in a circle; holding them keeps their ids unique
-    while waiting:
-        keys, one, other = waiting.pop()
-        place = ".".join(keys)
-        if not incidental and _INCIDENTAL.fullmatch(place):
-            continue
-        if not incidental and _SCORES_BY_PATH.fullmatch(place) and isinstance(one, dict) and isinstance(other, dict):
-            one, other = list(one.values()), list(other.values())
-        if _kind(one) != _kind(other) or members(one) is None:
-            if description := _describe(one, other):
-                yield Difference(keys[0], place, description)
-        elif (id(one), id(other)) not in visited:
-            visited[id(one), id(other)] = (one, other)
-            ours, theirs = _by_name(one), _by_name(other)
-            for name in reversed({**ours, **theirs}):
-                label = name[1] if isinstance(name, tuple) else name
-                waiting.append(((*keys, label), ours.get(name, _ABSENT), theirs.get(name, _ABSENT)))
-
-
-def _kind(value: Any) -> str:
+def _unpack(value: object) -> Container | None:
     if isinstance(value, StoredObject):
-        return value.name
-    return "dict" if isinstance(value, dict) else "list" if isinstance(value, list | tuple) else type(value).__name__
+        return value.name, value.parts
+    if hasattr(value, "__name__"):  # each file has its own stand-in for a class, so only the names can be equal
+        return f"class {value.__name__}", {}
+    if isinstance(value, dict) and value.get("restrike.type") in ("set", "frozenset"):
+        return "dict", {**value, "items": sorted((members(value["items"]) or {}).values(), key=repr)}
+    inside = members(value)
+    return None if inside is None else ("dict" if isinstance(value, dict) else "list", inside)
 
 
-def _by_name(container: Any) -> dict[str | tuple[int, str], Any]:
-    """Keys that are objects are matched by their text. Those with one text, as 1 and "1", go by their order."""
-    if isinstance(container, dict) and container.get("restrike.type") in ("set", "frozenset"):
-        container = {**container, "items": sorted(members(container["items"]).values(), key=repr)}  # type: ignore[union-attr]
-    named: dict[str | tuple[int, str], Any] = {}
-    for position, (key, value) in enumerate((members(container) or {}).items()):
-        named[(position, str(key)) if str(key) in named else str(key)] = value
-    return named
-
-
-def _describe(one: Any, other: Any) -> str | None:
-    if one is _ABSENT or other is _ABSENT:
-        return f"only in the {'second' if one is _ABSENT else 'first'} file"
+def _describe(one: object, other: object) -> str | None:
+    if one is ABSENT or other is ABSENT:
+        return f"only in the {'second' if one is ABSENT else 'first'} file"
     if isinstance(one, StoredTensor) and isinstance(other, StoredTensor):
-        if (one.dtype, one.shape) == (other.dtype, other.shape):
-            return _describe_tensors(one.read().reshape(-1), other.read().reshape(-1))
-    elif _kind(one) == _kind(other) and _bits(one) == _bits(other):
-        return None
+        alike = (one.dtype, one.shape) == (other.dtype, other.shape)
+        return _describe_tensors(one.read().reshape(-1), other.read().reshape(-1)) if alike else f"{one} vs {other}"
     return f"{_brief(one)} vs {_brief(other)}"
 
 
-def _bits(value: Any) -> Any:
-    if isinstance(value, float):  # NaN equals itself, and 0.0 is not -0.0
-        return struct.pack("d", value)
-    return value.__name__ if isinstance(value, type) else getattr(value, "__name__", value)
-
-
-def _brief(value: Any) -> str:
+def _brief(value: object) -> str:
     if isinstance(value, type):
         return value.__name__
     return repr(value) if isinstance(value, str | StoredObject | StoredTensor) else reprlib.repr(value)
@@ -108,10 +78,10 @@ def _describe_tensors(one: torch.Tensor, other: torch.Tensor) -> str | None:
         return None
     if len(one) == 1:
         return f"{one.item()!r} vs {other.item()!r}"
-    facts = [f"{differing} of {len(one)} elements differ"]
-    facts += [f"max abs difference {largest:.3g}"] if nans < differing else []
-    facts += [f"{nans} of them NaN in a file"] if nans else []
-    return ", ".join(facts)
+    findings = [f"{differing} of {len(one)} elements differ"]
+    findings += [f"max abs difference {largest:.3g}"] if nans < differing else []
+    findings += [f"{nans} of them NaN in a file"] if nans else []
+    return ", ".join(findings)
 
 
 def _bytes(elements: torch.Tensor) -> torch.Tensor:

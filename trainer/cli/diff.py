@@ -27,28 +27,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from restrike.cli.archive import open_archive
     from restrike.cli.comparison import differences
+    from restrike.cli.reading import open_checkpoint
 
     if options.lines < 0:
         raise InputError(f"--lines {options.lines} is negative. Pass 0 or more.")
     counts: Counter[str] = Counter()
-    with open_archive(options.first) as first, open_archive(options.second) as second:
-        contents = [first.content, second.content]
+    with open_checkpoint(options.first) as first, open_checkpoint(options.second) as second:
+        contents = [first.checkpoint, second.checkpoint]
         if options.only:
-            keys = list(dict.fromkeys(map(str, [*first.content, *second.content])))
+            keys = list(dict.fromkeys(map(str, [*first.checkpoint, *second.checkpoint])))
             if unknown := [part for part in options.only if part not in keys]:
                 raise InputError(f"Neither file has {unknown[0]!r}. Give --only one of {keys[:_MOST_PARTS]}.")
             contents = [{key: part for key, part in one.items() if str(key) in options.only} for one in contents]
-        for difference in differences(contents[0], contents[1], incidental=options.all):
-            part = difference.part if difference.part in counts or len(counts) < _MOST_PARTS else "other parts"
+        for place, description in differences(contents[0], contents[1], incidental=options.all):
+            part = place[0] if place[0] in counts or len(counts) < _MOST_PARTS else "other parts"
             counts[part] += 1
             if counts[part] <= options.lines:
-                print(f"{printable(difference.place, 160)}: {printable(difference.description, 240)}")
+                print(f"{printable('.'.join(place), 160)}: {printable(description, 240)}")
     if not counts:
         print("The same." if options.all else "The same, leaving aside run ids, paths, clocks and log positions.")
         return 0
-    tally = ", ".join(f"{count} in {printable(part, 60)}" for part, count in counts.items())
+    by_part = ", ".join(f"{count} in {printable(part, 60)}" for part, count in counts.items())
     more = " --lines lists more." if max(counts.values()) > options.lines else ""
-    print(f"{counts.total()} difference(s): {tally}.{more}")
+    print(f"{counts.total()} difference(s): {by_part}.{more}")
     return DIFFERENT

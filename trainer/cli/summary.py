@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from restrike.checkpoints.connector import FORMAT
+from restrike.checkpoints.contents import StoredTensor, members
 from restrike.checkpoints.discovery import KEY
-from restrike.checkpoints.files import DamagedCheckpointError
-from restrike.cli.archive import StoredTensor, members, open_archive
+from restrike.checkpoints.store import DamagedCheckpointError
+from restrike.cli.reading import open_checkpoint
+from restrike.compat.serialization import SAFE_MODULES
 
 # What `torch.load(weights_only=True)` accepts beside torch's own names.
 _HARMLESS = ("builtins.bytearray", "builtins.complex")
@@ -14,15 +16,15 @@ _HARMLESS = ("builtins.bytearray", "builtins.complex")
 
 def summarize(path: str) -> dict[str, Any]:
     try:
-        with open_archive(path) as archive:
-            checkpoint = archive.content
+        with open_checkpoint(path) as contents:
+            checkpoint = contents.checkpoint
     except DamagedCheckpointError as error:
         return {"path": path, "integrity": "damaged", "problem": str(error)}
     kind = _kind(checkpoint)
     ranks = _at(checkpoint, KEY, "ranks") if kind == "restrike" else None
     return {
         "path": path,
-        "integrity": "intact" if archive.has_checksums else "unchecked",
+        "integrity": "intact" if contents.has_checksums else "unchecked",
         "kind": kind,
         "format": _at(checkpoint, KEY, "format"),
         "lightning_version": checkpoint.get("pytorch-lightning_version"),
@@ -32,9 +34,9 @@ def summarize(path: str) -> dict[str, Any]:
         "stage": _at(ranks, 0, "point", "stage"),
         "layout": {"ranks": len(ranks), "plugin": _at(ranks, 0, "plugin", "kind")} if ranks else None,
         "sources": [source for rank, state in enumerate(ranks or []) for source in _sources(rank, state)],
-        "bytes": archive.size,
+        "bytes": contents.size,
         "parts": {str(name): _size(part) for name, part in checkpoint.items()},
-        "objects": [name for name in archive.classes if not _is_harmless(name)],
+        "objects": [name for name in contents.classes if not _is_harmless(name)],
     }
 
 
@@ -67,20 +69,20 @@ def _sources(rank: int, state: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 def _size(part: Any) -> dict[str, int]:
     """Tensors that share memory are counted, but their bytes only once."""
-    tensors, records, seen, waiting = 0, {}, set(), [part]
+    tensors, storages, seen, waiting = 0, {}, set(), [part]
     while waiting:
         value = waiting.pop()
         if isinstance(value, StoredTensor):
             tensors += 1
-            records[value.record.filename] = value.record.file_size
+            storages[value.storage.name] = value.storage.size
         elif id(value) not in seen and (inside := members(value)):
             seen.add(id(value))
             waiting.extend(inside.values())
-    return {"tensors": tensors, "bytes": sum(records.values())}
+    return {"tensors": tensors, "bytes": sum(storages.values())}
 
 
 def _is_harmless(name: str) -> bool:
-    return name.rpartition(".")[0] in ("torch", "torch._utils", "torch.storage") or name in _HARMLESS
+    return name.rpartition(".")[0] in SAFE_MODULES or name in _HARMLESS
 
 
 def _at(value: Any, *keys: str | int) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import pairwise, zip_longest
 
+from restrike.comparison import ABSENT, unequal_members
 from restrike.testing.records import Attribute, Moment, Record, Snapshot, Stop
 
 _ABSENT = "not there"
@@ -56,10 +57,9 @@ def differences(expected: list[Moment], found: list[Moment]) -> Iterator[Differe
             yield Difference(where=places[0], name="what comes next", expected=places[0], found=places[1])
             return
         for is_logged, left, right in ((False, one.values, other.values), (True, one.logged, other.logged)):
-            for name in left | right:
-                texts = left.get(name, _ABSENT), right.get(name, _ABSENT)
-                if texts[0] != texts[1]:
-                    yield Difference(where=one.where, name=name, expected=texts[0], found=texts[1], is_logged=is_logged)
+            for (name,), *values in unequal_members(left, right):
+                texts = [_ABSENT if value is ABSENT else str(value) for value in values]
+                yield Difference(where=one.where, name=name, expected=texts[0], found=texts[1], is_logged=is_logged)
 
 
 def mismatches(unbroken: Record, other: Record, stop: Stop | None = None) -> list[Mismatch]:

@@ -1,0 +1,134 @@
+"""Verifies and reads the zip archive that `torch.save` writes, without running code from it."""
+
+import dataclasses
+import io
+import pickle
+import struct
+import zipfile
+from collections.abc import Callable, Iterable
+from functools import partial
+
+import torch
+
+from restrike.checkpoints.contents import Contents, Storage, StoredObject, StoredTensor
+from restrike.checkpoints.store import DamagedCheckpointError
+from restrike.compat import serialization
+
+_STORAGE_TYPES = {
+    f"torch.{name}Storage": getattr(torch, dtype)
+    for name, dtype in {
+        **{"Double": "float64", "Float": "float32", "Half": "float16", "BFloat16": "bfloat16", "Bool": "bool"},
+        **{"Long": "int64", "Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8"},
+        **{"ComplexDouble": "complex128", "ComplexFloat": "complex64"},
+    }.items()
+}
+_LOCAL_HEADER = struct.Struct("<26xHH")  # of a zip entry; it ends with the lengths of the two fields that follow
+_FOLDER_FLAG = 0x10  # among a zip entry's MS-DOS attributes
+
+
+class _UnknownDtypeError(ValueError):
+    """The file is intact, but a newer torch wrote it."""
+
+
+def verify_archive(path: str, file: io.BufferedReader) -> bool:
+    """Check the CRCs, which torch itself does not. False if it is no archive, as with torch's older format."""
+    if file.read(2) != b"PK" and not zipfile.is_zipfile(file):
+        return False
+    try:
+        with zipfile.ZipFile(file) as archive:
+            wrong = archive.testzip() if _has_checksums(archive) else None
+            # No checksum covers this flag, and torch leaves the tensor of an entry that has it uninitialised.
+            if any(entry.file_size and entry.external_attr & _FOLDER_FLAG for entry in archive.infolist()):
+                raise zipfile.BadZipFile("a record is marked as a folder")
+        file.seek(0)
+        serialization.check_torch_can_open(file)
+    except Exception as error:  # damaged bytes can trip a parser in any way
+        raise DamagedCheckpointError(path, error) from error
+    if wrong is not None:
+        raise DamagedCheckpointError(path, f"the checksum of {wrong} is wrong")
+    return True
+
+
+def read_archive(path: str, file: io.BufferedReader) -> Contents:
+    """Its tensors can be read for as long as `file` is open."""
+    try:
+        return _InertUnpickler(path, file).contents()
+    except _UnknownDtypeError:
+        raise
+    except Exception as error:  # damaged bytes can trip a parser in any way
+        raise DamagedCheckpointError(path, error) from error
+
+
+def _has_checksums(archive: zipfile.ZipFile) -> bool:
+    return any(entry.CRC for entry in archive.infolist())  # torch can be told to write none
+
+
+class _Dictionary(dict[object, object]):
+    """An OrderedDict, without the attribute in which torch keeps the versions of a state dict's layers."""
+
+    def __setstate__(self, state: object) -> None:
+        pass
+
+
+class _InertUnpickler(pickle.Unpickler):
+    def __init__(self, path: str, file: io.BufferedReader) -> None:
+        self._path, self._file, self._zip = path, file, zipfile.ZipFile(file)
+        name = next(name for name in self._zip.namelist() if name.endswith("/data.pkl"))
+        super().__init__(self._zip.open(name))
+        self._folder = name.removesuffix("data.pkl")
+        self._stand_ins: dict[str, type] = {}
+        self._builders: dict[str, Callable[..., object]] = {
+            serialization.REBUILD_TENSOR: _view,
+            serialization.REBUILD_TYPED_TENSOR: self._typed_view,
+            serialization.REBUILD_PARAMETER: lambda tensor, *_: tensor,
+            serialization.REBUILD_BYTES: lambda text, _: text.encode("latin-1"),
+            "torch.Size": tuple,
+            "collections.OrderedDict": _Dictionary,
+            "collections.Counter": _Dictionary,
+            "builtins.set": lambda items=(): sorted(items, key=repr),  # a set's order differs between processes
+        }
+
+    def contents(self) -> Contents:
+        checkpoint, size, has_checksums = self.load(), self._file.seek(0, io.SEEK_END), _has_checksums(self._zip)
+        return Contents(checkpoint=checkpoint, classes=sorted(self._stand_ins), size=size, has_checksums=has_checksums)
+
+    def find_class(self, module: str, name: str) -> Callable[..., object]:
+        full_name = f"{'builtins' if module == '__builtin__' else module}.{name}"
+        if build := self._builders.get(full_name):
+            return lambda *arguments: build(*arguments)  # a new function, since the file may set attributes on it
+        if full_name not in self._stand_ins:
+            self._stand_ins[full_name] = type(full_name, (StoredObject,), {"name": full_name})
+        return self._stand_ins[full_name]
+
+    def persistent_load(self, identity: tuple[str, type[StoredObject], str, str, int]) -> StoredTensor:
+        _, kind, key, _, count = identity
+        record = self._zip.getinfo(f"{self._folder}data/{key}")
+        storage = Storage(f"{self._path}/{record.filename}", record.file_size, partial(self._read, record))
+        if kind.name in _STORAGE_TYPES:
+            return StoredTensor(storage, _STORAGE_TYPES[kind.name], (count,))
+        return StoredTensor(storage, torch.uint8, (record.file_size,))
+
+    def _typed_view(
+        self, whole: StoredTensor, offset: int, shape: Iterable[int], stride: Iterable[int], *rest: StoredObject
+    ) -> StoredTensor:
+        """Newer types, such as float8, have no storage class. They are named after `requires_grad` and the hooks."""
+        dtype = vars(torch).get(rest[2].name.removeprefix("torch."))
+        if not isinstance(dtype, torch.dtype):
+            raise _UnknownDtypeError(f"{self._path} holds a {rest[2].name}, which this torch lacks. Upgrade torch.")
+        return _view(dataclasses.replace(whole, dtype=dtype), offset, shape, stride)
+
+    def _read(self, record: zipfile.ZipInfo, start: int, length: int) -> bytearray:
+        if not 0 <= start <= start + length <= record.file_size:
+            raise ValueError(f"{self._path} is damaged: a tensor lies outside its record. Use another file.")
+        if record.compress_type != zipfile.ZIP_STORED:
+            return bytearray(self._zip.read(record)[start : start + length])
+        # `zipfile` would read the record from its start, again for each of the tensors that share it.
+        self._file.seek(record.header_offset)
+        self._file.seek(sum(_LOCAL_HEADER.unpack(self._file.read(_LOCAL_HEADER.size))) + start, io.SEEK_CUR)
+        content = bytearray(length)
+        self._file.readinto(content)
+        return content
+
+
+def _view(whole: StoredTensor, offset: int, shape: Iterable[int], stride: Iterable[int], *_: object) -> StoredTensor:
+    return StoredTensor(whole.storage, whole.dtype, tuple(shape), tuple(stride), offset)

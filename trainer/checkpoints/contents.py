@@ -1,0 +1,89 @@
+"""A checkpoint as inert data: no class from it is imported, and a tensor is read only on request."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+
+@dataclass(frozen=True)
+class Storage:
+    """The stored bytes that one or more tensors are views of."""
+
+    name: str  # unique in the checkpoint
+    size: int
+    read: Callable[[int, int], bytearray]  # takes a start and a length
+
+
+@dataclass(frozen=True, eq=False)
+class StoredTensor:
+    storage: Storage
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    stride: tuple[int, ...] = (1,)
+    offset: int = 0
+
+    def __repr__(self) -> str:
+        return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
+
+    def read(self) -> torch.Tensor:
+        if math.prod(self.shape) == 0:
+            return torch.empty(self.shape, dtype=self.dtype)
+        width = torch.empty((), dtype=self.dtype).element_size()
+        span = 1 + sum((size - 1) * step for size, step in zip(self.shape, self.stride, strict=True))
+        content = self.storage.read(self.offset * width, span * width)
+        return torch.frombuffer(content, dtype=self.dtype).as_strided(self.shape, self.stride)
+
+
+class StoredObject:
+    """Stands in for any other object. `parts` holds the arguments, state and items that pickle would have given it."""
+
+    name: str
+    parts: dict[object, object]
+    _arguments: tuple[object, ...]
+    _items: list[object]
+
+    def __new__(cls, *arguments: object, **keywords: object) -> "StoredObject":
+        stored = super().__new__(cls)
+        stored.parts = {"arguments": list(arguments)} if arguments else {}
+        stored.parts.update(keywords.items())
+        stored._arguments, stored._items = arguments, []
+        return stored
+
+    def __call__(self, *arguments: object) -> "StoredObject":  # a method, which the file fetched with getattr
+        return type(self)(self, *arguments)
+
+    def __setstate__(self, state: object) -> None:
+        self.parts.update(state if isinstance(state, dict) else {"state": state})
+
+    def __setitem__(self, key: object, value: object) -> None:
+        self.parts[key] = value
+
+    def append(self, item: object) -> None:
+        self._items.append(item)
+        self.parts["items"] = self._items
+
+    add = append
+
+    def __repr__(self) -> str:
+        simple = [repr(one) if isinstance(one, str | int | float) else "..." for one in self._arguments]
+        return f"{self.name}({', '.join(simple)})"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contents:
+    checkpoint: Any  # what was saved, with a `StoredTensor` for each tensor and a `StoredObject` for each object
+    classes: list[str]  # the names of the classes and functions that it refers to
+    size: int  # in bytes
+    has_checksums: bool
+
+
+def members(value: object) -> dict[object, object] | None:
+    """What a container holds, by key or by position. None for anything else."""
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    return value.parts if isinstance(value, StoredObject) else None
