@@ -3,17 +3,21 @@
 import inspect
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial, wraps
 from typing import Any
 
 from restrike.checkpoints.background import check_can_save_in_background, wait_for_files
 from restrike.checkpoints.connector import CheckpointConnector
 from restrike.checkpoints.files import DurableCheckpointIO
-from restrike.compat.callbacks import expecting_files_beside
-from restrike.compat.install import install_checkpoint_io, install_facades
-from restrike.compat.lightning import RunningStage, check_namespace, flags_from_environment, is_overridden, pl
+from restrike.compat.callbacks import without_folder_warning
+from restrike.compat.compiler import uncompiled
+from restrike.compat.install import install_checkpoint_io
+from restrike.compat.lightning import CheckpointPath, check_namespace, flags_from_environment, is_overridden, pl
+from restrike.compat.loop import Loop
 from restrike.compat.signals import relaying_signals
+from restrike.compat.trainer import BaseTrainer
 from restrike.data.datamodule import PipelineDataModule
 from restrike.hardware import adopt_hardware, resolve_flags, use_module_plugin
 from restrike.interceptor import current_interceptor
@@ -23,7 +27,7 @@ from restrike.loops.optimization import taken_over_by
 from restrike.loops.prediction import PredictionLoop
 
 
-class Trainer(pl.Trainer):
+class Trainer(BaseTrainer):
     """Takes every argument of Lightning's Trainer, and resumes bit for bit.
 
         trainer = Trainer(max_epochs=10, callbacks=[ModelCheckpoint(every_n_train_steps=100, save_last=True)])
@@ -57,20 +61,18 @@ class Trainer(pl.Trainer):
         adopt_hardware(self, flags)
         # As they were given: Lightning resolves "auto" by what torch can see, which is not what JAX can.
         self._hardware_flags = {name: flags[name] for name in ("accelerator", "devices", "strategy")}
-        fit, validate, test, predict = install_facades(self)
-        for facade in (fit.validation, validate, test):
-            facade.loop = EvaluationLoop(facade)
-        predict.loop = PredictionLoop(predict)
-        self._training = fit.loop = FitLoop(fit, fit.validation.loop)
-        self._loops = [facade.loop for facade in (fit, fit.validation, validate, test, predict)]
-        self._checkpoints = CheckpointConnector(self, self._training, resume_data=resume_data)
-        self._checkpoint_connector = self._checkpoints
+        self._install_facades()
+        self._training = FitLoop(self.fit_loop, saves_in_background=async_checkpoints)
+        self.predict_loop.loop = PredictionLoop(self.predict_loop)
+        evaluation = [self._training.validation, EvaluationLoop(self.validate_loop), EvaluationLoop(self.test_loop)]
+        self._loops: list[Loop] = [self._training, *evaluation, self.predict_loop.loop]
+        self._checkpoints = CheckpointConnector(self, self._training.components, resume_data=resume_data)
+        self._checkpoints.install()
         self._files = DurableCheckpointIO()
         install_checkpoint_io(self, self._files)
         self.resume_from_checkpoint = resume_from_checkpoint
         if async_checkpoints:
             check_can_save_in_background(self.strategy)
-        self._training.saves_in_background = async_checkpoints
         current_interceptor().after_init(self)
 
     @property
@@ -80,7 +82,7 @@ class Trainer(pl.Trainer):
     @property
     def is_resuming(self) -> bool:
         """True from the loading of a checkpoint until training goes on, so also while start hooks are repeated."""
-        return self._training.resumption is not None
+        return self._training.state.checkpoint is not None
 
     @property
     def estimated_stepping_batches(self) -> int | float:
@@ -100,7 +102,7 @@ class Trainer(pl.Trainer):
         train_dataloaders: Any = None,
         val_dataloaders: Any = None,
         datamodule: pl.LightningDataModule | None = None,
-        ckpt_path: Any = None,
+        ckpt_path: CheckpointPath = None,
         weights_only: bool | None = None,
     ) -> None:
         """Train, as in Lightning. A `Pipeline` goes wherever a DataLoader does.
@@ -112,7 +114,7 @@ class Trainer(pl.Trainer):
         if ckpt_path is None:
             ckpt_path = self.resume_from_checkpoint
         self.resume_from_checkpoint = None
-        self._training.forget()
+        self._training.reset()
         fit_from = partial(
             self._enter, super().fit, model, train_dataloaders, val_dataloaders, datamodule, weights_only=weights_only
         )
@@ -133,7 +135,7 @@ class Trainer(pl.Trainer):
         return self._enter(super().predict, *args, **kwargs)
 
     @wraps(pl.Trainer.save_checkpoint)
-    def save_checkpoint(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
+    def save_checkpoint(self, filepath: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
         super().save_checkpoint(current_interceptor().save_path(filepath), *args, **kwargs)
 
     def wait_for_checkpoints(self) -> None:
@@ -142,7 +144,7 @@ class Trainer(pl.Trainer):
 
     def _enter(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         for thing in (*args, *kwargs.values()):
-            check_namespace(getattr(thing, "_orig_mod", thing))  # looks inside a `torch.compile` wrapper
+            check_namespace(uncompiled(thing))
             use_module_plugin(self, thing, self._hardware_flags, self._files)
         self._files.weights_only = kwargs.get("weights_only")
         if "weights_only" not in inspect.signature(stock).parameters:  # before Lightning 2.6
@@ -150,33 +152,26 @@ class Trainer(pl.Trainer):
         with relaying_signals(self):
             return stock(*args, **kwargs)
 
-    def _run(self, model: pl.LightningModule, ckpt_path: Any = None, *args: Any, **kwargs: Any) -> Any:
+    @contextmanager
+    def _around_run(self, model: pl.LightningModule, path: CheckpointPath) -> Iterator[CheckpointPath]:
         if _has_no_validation(getattr(self, "datamodule", None)) and not is_overridden("validation_step", model):
-            self._training.facade.ignore_validation_data(model)  # or Lightning would warn that the step is missing
+            self.fit_loop.ignore_validation_data(model)  # or Lightning would warn that the step is missing
         try:
-            ckpt_path = self._checkpoints.prepare(ckpt_path)
-            with expecting_files_beside(ckpt_path):
-                return super()._run(model, ckpt_path, *args, **kwargs)
+            path = self._checkpoints.prepare(path)
+            with without_folder_warning(path):
+                yield path
         finally:
             # After an error Lightning tears down only the active loop, and in a spawned rank none at all.
-            self._training.resumption = None
+            self._training.state.checkpoint = None
             for loop in self._loops:
                 loop.close()
 
-    @property
-    def _results(self) -> Any:
-        # Read several times a step, and Lightning's way to it goes through a chain of slow comparisons.
-        return self.fit_loop.epoch_loop._results if self.state.stage is RunningStage.TRAINING else super()._results
 
-    def _run_sanity_check(self) -> None:
-        if not self.is_resuming:  # the saved run has had its own
-            super()._run_sanity_check()
-
-
-def _has_no_validation(data: Any) -> bool:
-    hooks = ("val_dataloader", "val_pipeline")
-    plain = isinstance(data, PipelineDataModule) and not any(is_overridden(h, data, PipelineDataModule) for h in hooks)
-    return plain and data.val_pipeline() is None
+def _has_no_validation(data: pl.LightningDataModule | None) -> bool:
+    if not isinstance(data, PipelineDataModule):
+        return False
+    overridden = any(is_overridden(hook, data, PipelineDataModule) for hook in ("val_dataloader", "val_pipeline"))
+    return not overridden and data.val_pipeline() is None
 
 
 def _full_signature() -> inspect.Signature:

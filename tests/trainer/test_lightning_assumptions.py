@@ -20,7 +20,7 @@ ROOT = Path(__file__).parents[2]
 @pytest.mark.parametrize(
     ("name", "parameters"),
     [
-        ("no_grad_as_lightning_does", ["loop_run"]),
+        ("no_grad_context", ["loop_run"]),
         ("without_gradient_sync", ["strategy", "block"]),
         ("verify_dataloader_idx", ["hooks", "is_expected", "stage", "pl_module"]),
         ("request_loaders", ["data_source"]),

@@ -14,7 +14,7 @@ import torch
 from restrike.checkpoints.files import DurableCheckpointIO
 from restrike.checkpoints.snapshot import SnapshotBuffers, is_memory_view
 from restrike.checkpoints.store import Checkpoint, CheckpointStore
-from restrike.compat.callbacks import foreseeing_files, saver_needs_file_at_once
+from restrike.compat.callbacks import counting_pending_writes, reads_file_after_saving
 from restrike.compat.lightning import is_overridden, pl
 from restrike.compat.loggers import uploads_checkpoints
 
@@ -38,7 +38,7 @@ class BackgroundCheckpointIO(pl.plugins.CheckpointIO):
 
     def save_checkpoint(self, checkpoint: Checkpoint, path: str | Path, storage_options: object = None) -> None:
         trainer = self._trainer
-        if saver_needs_file_at_once(trainer, path) or any(map(uploads_checkpoints, trainer.loggers)):
+        if reads_file_after_saving(trainer, path) or any(map(uploads_checkpoints, trainer.loggers)):
             self.wait()
             return self._store.save_checkpoint(checkpoint, path, storage_options=storage_options)
         # `save_last` and further callbacks save one state several times in a row.
@@ -114,7 +114,7 @@ def saving_in_background(trainer: pl.Trainer) -> Iterator[BackgroundCheckpointIO
     store = strategy.checkpoint_io
     background = strategy.checkpoint_io = BackgroundCheckpointIO(trainer, store)
     try:
-        with foreseeing_files(trainer, background.will_exist):
+        with counting_pending_writes(trainer, background.will_exist):
             yield background
     finally:
         strategy.checkpoint_io = store

@@ -2,8 +2,6 @@
 
 import copy
 import os
-import re
-import sys
 import uuid
 import warnings
 from functools import partial
@@ -11,41 +9,42 @@ from typing import Any
 
 from restrike.checkpoints import discovery
 from restrike.checkpoints.background import wait_for_files
-from restrike.checkpoints.discovery import KEY
-from restrike.checkpoints.redistribution import redistributed
-from restrike.checkpoints.resumption import Resumption
 from restrike.checkpoints.safety import unsafe_objects
-from restrike.compat import ranks
 from restrike.compat.access import signals_of
-from restrike.compat.callbacks import found_batch_sizes, model_checkpoint_memory, monitor_states, set_finders_aside
-from restrike.compat.lightning import StockCheckpointConnector, TrainerFn, WarningCache, pl, rank_zero_info
-from restrike.data.sources import ResumeError, ResumeWarning
-from restrike.loops.fit import FitLoop
-from restrike.plugins import TrainingTypePlugin
-from restrike.state import encoding
+from restrike.compat.callbacks import FINDERS, callbacks_of
+from restrike.compat.compiler import reached_recompile_limit
+from restrike.compat.lightning import CheckpointDict, CheckpointPath, TrainerFn, WarningCache, pl, rank_zero_info
+from restrike.compat.trainer import BaseCheckpointConnector
+from restrike.data.errors import ResumeError, ResumeWarning
+from restrike.state.component import Restore
+from restrike.state.fit_state import LoadedCheckpoint
+from restrike.state.log_files import continue_versions, keep_existing_logs
+from restrike.state.manager import StateManager
+from restrike.state.migrations import migrate
+from restrike.state.schema import FORMAT, KEY, RankState, RunState
 
-FORMAT = 1
 AUTO = "auto"
 SIGNAL_FILE = "last-interrupted.ckpt"  # `ckpt_path="last"` takes the newest file whose name starts with "last"
 
 
-class CheckpointConnector(StockCheckpointConnector):
-    def __init__(self, trainer: pl.Trainer, loop: FitLoop, *, resume_data: bool) -> None:
+class CheckpointConnector(BaseCheckpointConnector):
+    def __init__(self, trainer: pl.Trainer, state: StateManager, *, resume_data: bool) -> None:
         super().__init__(trainer)
-        self._loop = loop
+        self._state = state
         self._resume_data = resume_data
         self._tuning = False
         self._searched = False  # whether this run was started with ckpt_path="auto"
         self._explicit_folders: list[str] = []
         self._run = uuid.uuid4().hex  # a resumed run takes over the saved one's
-        self._found_batch_sizes: dict[str, Any] | None = None
-        self._finders: list[Any] = []
+        self._search_error: Exception | None = None
+        self._finders: list[pl.Callback] = []  # left out of a resumed run's `on_fit_start`
         self._warnings = WarningCache()
 
-    def prepare(self, ckpt_path: Any) -> Any:
-        """Resolve "auto" on rank 0, and guard the logs. To be called before the loggers and callbacks are set up."""
+    def prepare(self, ckpt_path: CheckpointPath) -> CheckpointPath:
+        """Resolve "auto" on rank 0, and keep the existing logs. Call it before loggers and callbacks are set up."""
         trainer, fitting = self.trainer, self.trainer.state.fn == TrainerFn.FITTING
         self._searched = isinstance(ckpt_path, str) and ckpt_path == AUTO
+        self._search_error = None
         self._explicit_folders = discovery.explicit_folders(trainer)
         if hasattr(trainer.strategy, "set_world_ranks"):
             trainer.strategy.set_world_ranks()  # a spawned process does not know its rank yet
@@ -55,9 +54,9 @@ class CheckpointConnector(StockCheckpointConnector):
             except (ResumeError, OSError) as error:
                 if trainer.world_size == 1:
                     raise
-                ckpt_path = error  # raised on every rank once they are connected; they would wait for this one
+                self._search_error = error  # raised on every rank once they are connected, or they would wait
         if ckpt_path and fitting:
-            self._loop.history.protect()
+            keep_existing_logs(self._state.fit)
         return ckpt_path
 
     def _search(self, fitting: bool) -> str | None:
@@ -68,7 +67,7 @@ class CheckpointConnector(StockCheckpointConnector):
             rank_zero_info('ckpt_path="auto" found no checkpoint, so training starts afresh.')
             return None
         if fitting:
-            self._loop.history.continue_in_place(found.logs)
+            continue_versions(self.trainer, found.logs)
         return found.path
 
     def save_on_signal(self) -> None:
@@ -82,17 +81,17 @@ class CheckpointConnector(StockCheckpointConnector):
         wait_for_files(trainer, on_every_rank=True)
         rank_zero_info(f'Stopped by a signal. Resume from {paths[0]}, or with ckpt_path="auto".')
 
-    def dump_checkpoint(self, weights_only: bool | None = False) -> dict[str, Any]:
+    def dump_checkpoint(self, weights_only: bool | None = False) -> CheckpointDict:
         checkpoint = super().dump_checkpoint(bool(weights_only))
         if not weights_only:
-            checkpoint[KEY] = self._our_part()
+            checkpoint[KEY] = self._run_state()
         if self.trainer.is_global_zero and (unsafe := unsafe_objects(checkpoint)):
             self._warnings.warn(
                 f"This checkpoint will load only with weights_only=False, because it holds {', '.join(unsafe)}. Keep "
                 "only tensors and plain Python values there, or allow the type: torch.serialization.add_safe_globals.",
                 category=ResumeWarning,
             )
-        if not weights_only and _compiler_gave_up():
+        if not weights_only and reached_recompile_limit():
             self._warnings.warn(
                 "torch.compile has reached its limit of recompilations, and now runs some code eagerly. A resumed run "
                 "would reach it at another step, and so not be bit for bit. Keep numbers that change, such as "
@@ -102,95 +101,65 @@ class CheckpointConnector(StockCheckpointConnector):
         return checkpoint
 
     def restore(self, *args: Any, **kwargs: Any) -> None:
-        """The Tuner's way back to the weights and counters from before its trials. That is no resume."""
+        """Only the Tuner calls this, to undo its trials. That is not a resume."""
         wait_for_files(self.trainer, on_every_rank=True)
         self._tuning = True
         try:
             super().restore(*args, **kwargs)
         finally:
-            self._tuning, self._loop.resumption = False, None
+            self._tuning, self._state.fit.checkpoint = False, None
 
-    def resume_start(self, checkpoint_path: Any = None, *args: Any, **kwargs: Any) -> None:
+    def resume_start(self, checkpoint_path: CheckpointPath = None, *args: Any, **kwargs: Any) -> None:
         if self._searched and not self._tuning:
-            checkpoint_path = self.trainer.strategy.broadcast(checkpoint_path)
-            if isinstance(checkpoint_path, Exception):
-                raise checkpoint_path
+            checkpoint_path, error = self.trainer.strategy.broadcast((checkpoint_path, self._search_error))
+            if error is not None:
+                raise error
         if self._tuning and "weights_only" in kwargs:
             kwargs["weights_only"] = False  # this process wrote the file a moment ago
-        super().resume_start(checkpoint_path, *args, **kwargs)
-        checkpoint, path = self._loaded_checkpoint, str(checkpoint_path)
-        self._loop.resumption = None
-        if not checkpoint or self._tuning or self.trainer.state.fn != TrainerFn.FITTING:
-            return
-        saved = self._for_this_rank(checkpoint[KEY], path) if KEY in checkpoint else None
-        self._found_batch_sizes = saved["found_batch_sizes"] if saved else {}
-        restore_again = partial(self._restore_again, _untouched_copy(checkpoint) if saved else {})
-        self._loop.resumption = Resumption(saved, path=path, resume_data=self._resume_data, restore_again=restore_again)
+        super().resume_start(checkpoint_path, *args, **kwargs)  # type: ignore[arg-type]
+        resumes = self.loaded and not self._tuning and self.trainer.state.fn == TrainerFn.FITTING
+        self._state.fit.checkpoint = self._for_this_rank(self.loaded, str(checkpoint_path)) if resumes else None
 
     def restore_callbacks(self) -> None:
         super().restore_callbacks()
-        if self._found_batch_sizes is not None:
-            self._finders = set_finders_aside(self.trainer, self._found_batch_sizes)
-            self._found_batch_sizes = None
+        if self._state.fit.checkpoint:
+            # Their search in `on_fit_start` would throw the checkpoint away.
+            self._finders = list(callbacks_of(self.trainer, FINDERS))
+            self.trainer.callbacks = [one for one in callbacks_of(self.trainer) if one not in self._finders]  # type: ignore[attr-defined]
+            self._state.restore(Restore.WITH_CALLBACKS)
 
     def restore_training_state(self) -> None:
         self.trainer.callbacks[:0], self._finders = self._finders, []  # type: ignore[attr-defined]
         super().restore_training_state()
 
-    def _restore_again(self, checkpoint: dict[str, Any]) -> None:
-        self._loaded_checkpoint = checkpoint
+    def _reload(self, checkpoint: CheckpointDict) -> None:
+        self.loaded = checkpoint
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # all were given the first time
             self.restore_model()
             self.restore_datamodule()
-            self.restore_callbacks()
-        self._loaded_checkpoint = {}
+            super().restore_callbacks()
+        self.loaded = {}
 
-    def _our_part(self) -> dict[str, Any]:
-        loop, trainer = self._loop, self.trainer
-        # After an error on one rank, the others are not here to be asked.
+    def _run_state(self) -> RunState:
+        trainer = self.trainer
+        # After an error on one rank, the others will not join a collective.
         others_are_gone = trainer.world_size > 1 and trainer.interrupted and signals_of(trainer).agreed is None
-        if loop.loaders is None or others_are_gone:
-            return {"format": FORMAT, "run": self._run, "progress": [], "logs": [], "ranks": []}
-        event, strategy = loop.validation.event or loop.event, trainer.strategy
-        saver = event.current.owner if event and event.current else None
-        state = {
-            **loop.bookmark.state_dict(),
-            "model_checkpoints": model_checkpoint_memory(trainer, saver, event.name if event else None),
-            "found_batch_sizes": found_batch_sizes(trainer),
-            "monitors": {} if trainer.is_global_zero else monitor_states(trainer),
-            "plugin": {
-                "kind": type(strategy).__name__,
-                "state": strategy.state_dict() if isinstance(strategy, TrainingTypePlugin) else {},
-            },
-        }
-        return {
-            "format": FORMAT,
-            "run": self._run,
-            "progress": loop.bookmark.progress(),
-            "logs": [{key: one[key] for key in ("kind", "version")} for one in state["point"]["history"]],
-            "ranks": ranks.gather(trainer, encoding.encode(state)),
-        }
+        if self._state.fit.loaders is None or others_are_gone:
+            return RunState(format=FORMAT, run=self._run, progress=[], logs=[], ranks=[])
+        return self._state.state_dict(self._run)
 
-    def _for_this_rank(self, ours: dict[str, Any], path: str) -> dict[str, Any] | None:
-        if ours["format"] > FORMAT:
-            raise ResumeError(
-                f"{path} has format {ours['format']}, from a newer Restrike; this one reads up to format {FORMAT}. "
-                "Upgrade Restrike."
-            )
-        self._run, saved = ours["run"], ours["ranks"]
-        if len(saved) == self.trainer.world_size:
-            return encoding.decode(saved[self.trainer.global_rank])
-        return redistributed(encoding.decode(saved), self.trainer) if saved else None
+    def _for_this_rank(self, checkpoint: CheckpointDict, path: str) -> LoadedCheckpoint:
+        own = RankState(components={}, truncation=None)
+        if KEY in checkpoint:
+            saved = migrate(checkpoint[KEY], path)
+            self._run = saved["run"]
+            own = self._state.for_this_rank(saved["ranks"]) if saved["ranks"] else own
+        reload = partial(self._reload, _untouched_copy(checkpoint) if own["components"] else {})
+        return LoadedCheckpoint(path=path, resume_data=self._resume_data, reload=reload, **own)
 
 
-def _compiler_gave_up() -> bool:
-    dynamo = sys.modules.get("torch._dynamo.utils")
-    reasons = dynamo.counters.get("unimplemented", ()) if dynamo else ()
-    return any(re.search("(recompile|cache_size).limit", reason) for reason in reasons)
-
-
-def _untouched_copy(checkpoint: dict[str, Any]) -> dict[str, Any]:
+def _untouched_copy(checkpoint: CheckpointDict) -> CheckpointDict:
     """Load hooks may edit the checkpoint, or keep its tensors and change them later. Weights are only read."""
-    pristine = {key: value for key, value in checkpoint.items() if key not in (KEY, "state_dict", "optimizer_states")}
-    return {**checkpoint, **copy.deepcopy(pristine), "state_dict": copy.copy(checkpoint.get("state_dict"))}
+    small = {key: value for key, value in checkpoint.items() if key not in (KEY, "state_dict", "optimizer_states")}
+    return {**checkpoint, **copy.deepcopy(small), "state_dict": copy.copy(checkpoint.get("state_dict"))}

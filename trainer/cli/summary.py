@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
-from restrike.checkpoints.connector import FORMAT
 from restrike.checkpoints.contents import StoredTensor, members
 from restrike.checkpoints.discovery import KEY
 from restrike.checkpoints.store import DamagedCheckpointError
 from restrike.cli.reading import open_checkpoint
 from restrike.compat.serialization import SAFE_MODULES
+from restrike.state.schema import FORMAT
 
 # What `torch.load(weights_only=True)` accepts beside torch's own names.
 _HARMLESS = ("builtins.bytearray", "builtins.complex")

@@ -1,5 +1,5 @@
-"""What stock callbacks and the Tuner see of our loops, and what our loops see of Lightning's internals.
+"""Every use of the private names of Lightning, torchmetrics and torch, outside data loaders.
 
-Each facade is a stock loop object that keeps Lightning's counters under Lightning's names, and hands the running to
-one of our loops. Those loops use only the public names here.
+Stock callbacks and the Tuner read and write the internals of Lightning's loops. So each of our loops has a facade
+here: a stock loop object that keeps Lightning's counters under Lightning's names, and hands the running to our loop.
 """

@@ -3,17 +3,16 @@
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from operator import itemgetter
-from typing import Any
+from typing import TypeVar
 
 from torch.utils.data import DataLoader
 
 from restrike.compat import lightning
 from restrike.compat.lightning import CombinedLoader, pl
-from restrike.compat.signals import Signals
-from restrike.data.sources.workers import is_torchdata
+from restrike.compat.signals import SignalConnector
 
+T = TypeVar("T")
 HOOK_NAME_ATTRIBUTE = "_current_fx_name"  # on the module; `self.log` reads it
 
 
@@ -21,12 +20,13 @@ def shards_loaders(trainer: pl.Trainer) -> bool:
     return trainer._accelerator_connector.use_distributed_sampler
 
 
-def rebuildable(loader: Any) -> Any:
+def rebuildable(loader: T) -> T:
     """Lightning rebuilds a loader from the arguments that it saw, and fails if `batch_size` was given by position.
 
     Without that record, it goes by the attributes.
     """
-    keeps_its_arguments = type(loader).__init__ is DataLoader.__init__ or is_torchdata(loader)
+    is_torchdata = type(loader).__module__.startswith("torchdata.stateful_dataloader")
+    keeps_its_arguments = type(loader).__init__ is DataLoader.__init__ or is_torchdata
     if not keeps_its_arguments or len(vars(loader).get("__pl_saved_args", ())) <= 1:
         return loader
     loader = copy.copy(loader)
@@ -34,12 +34,12 @@ def rebuildable(loader: Any) -> Any:
     return loader
 
 
-def signals_of(trainer: pl.Trainer) -> Signals:
+def signals_of(trainer: pl.Trainer) -> SignalConnector:
     return trainer._signal_connector  # type: ignore[return-value]
 
 
 def awaited_signals(trainer: pl.Trainer) -> list[int]:
-    return signals_of(trainer).awaited
+    return signals_of(trainer).handled
 
 
 def save_on_signal(trainer: pl.Trainer) -> None:
@@ -67,24 +67,20 @@ class _Length:
         """It has no workers to stop."""
 
 
-def assembler_of(loaders: CombinedLoader) -> Callable[[list[Any]], Any]:
+def assembler_of(loaders: CombinedLoader) -> Callable[[list[object]], object]:
     """A function that puts one batch of each loader into the structure that the user gave the loaders in."""
     if loaders.flattened and loaders.iterables is loaders.flattened[0]:
         return itemgetter(0)
-    return partial(_unflatten, loaders._spec)
+    return lambda batches: lightning.unflatten(batches, loaders._spec)
 
 
-def _unflatten(spec: Any, batches: list[Any]) -> Any:
-    return lightning.unflatten(batches, spec)
-
-
-def transfer_as_lightning_does(trainer: pl.Trainer, to_device: Callable[..., Any], batch: Any, index: int) -> Any:
+def transfer_with_hooks(trainer: pl.Trainer, to_device: Callable[..., object], batch: object, index: int) -> object:
     batch = trainer.precision_plugin.convert_input(batch)
     batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=index)
     return to_device(batch, dataloader_idx=index)
 
 
-def lightning_optimizers(trainer: pl.Trainer) -> list[Any]:
+def lightning_optimizers(trainer: pl.Trainer) -> list[pl.core.optimizer.LightningOptimizer]:
     return trainer.strategy._lightning_optimizers
 
 

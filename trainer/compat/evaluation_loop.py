@@ -1,12 +1,21 @@
 """The facades of validation, testing and prediction."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypedDict, TypeVar
 
 from restrike.compat import lightning
 from restrike.compat.lightning import RunningStage, TrainerFn
+from restrike.compat.logger_connector import Metrics
 from restrike.compat.loop import BatchCounting, LoopFacade
 from restrike.compat.results import Results
+
+T = TypeVar("T")
+
+
+class EvaluationCounters(TypedDict):
+    has_run: bool
+    logged_batches: dict[int, int]  # the loggers' step, for each loader
+    reload_epoch: float
 
 
 class EvaluationFacade(LoopFacade, BatchCounting, lightning.StockEvaluationLoop):
@@ -15,15 +24,12 @@ class EvaluationFacade(LoopFacade, BatchCounting, lightning.StockEvaluationLoop)
         self._results = Results(stock.trainer, training=False)  # type: ignore[assignment]
         self.stage, self.trainer_fn = stock._stage, stock._trainer_fn
 
-    def reset(self) -> None:
-        self.loop.start_pass()
-
     def teardown(self) -> None:
         self.loop.close()
         self._results.cpu()
 
-    @lightning.no_grad_as_lightning_does
-    def without_gradients(self, work: Callable[[], Any]) -> Any:
+    @lightning.no_grad_context
+    def without_gradients(self, work: Callable[[], T]) -> T:
         return work()
 
     def set_limits(self, limits: list[int | float]) -> None:
@@ -34,7 +40,7 @@ class EvaluationFacade(LoopFacade, BatchCounting, lightning.StockEvaluationLoop)
     def reload_is_due(self) -> bool:
         return self._should_reload_val_dl
 
-    def note_reload(self) -> None:
+    def record_reload(self) -> None:
         self._last_val_dl_reload_epoch = self.trainer.current_epoch
 
     def begin_pass(self) -> None:
@@ -46,32 +52,29 @@ class EvaluationFacade(LoopFacade, BatchCounting, lightning.StockEvaluationLoop)
         self.logs.update_eval_step_metrics(self._seen_batches_per_dataloader[dataloader_idx])
         self._seen_batches_per_dataloader[dataloader_idx] += 1
 
-    def print_results(self, results: list[dict[str, Any]]) -> None:
+    def print_results(self, results: list[Metrics]) -> None:
         self._print_results(results, self.stage.value)
 
-    def memory(self) -> dict[str, Any]:
+    def counters(self) -> EvaluationCounters:
         return {
             "has_run": self._has_run,
             "logged_batches": dict(self._seen_batches_per_dataloader),
             "reload_epoch": self._last_val_dl_reload_epoch,
         }
 
-    def recall(self, memory: dict[str, Any]) -> None:
-        self._has_run, self._last_val_dl_reload_epoch = memory["has_run"], memory["reload_epoch"]
-        self._seen_batches_per_dataloader.update(memory["logged_batches"])
+    def load_counters(self, counters: EvaluationCounters) -> None:
+        self._has_run, self._last_val_dl_reload_epoch = counters["has_run"], counters["reload_epoch"]
+        self._seen_batches_per_dataloader.update(counters["logged_batches"])
 
 
 class PredictionFacade(LoopFacade, BatchCounting, lightning.StockPredictionLoop):
     stage, trainer_fn = RunningStage.PREDICTING, TrainerFn.PREDICTING
 
-    def reset(self) -> None:
-        self.loop.start_pass()
-
     def teardown(self) -> None:
         self.loop.close()
 
-    @lightning.no_grad_as_lightning_does
-    def without_gradients(self, work: Callable[[], Any]) -> Any:
+    @lightning.no_grad_context
+    def without_gradients(self, work: Callable[[], T]) -> T:
         return work()
 
     def begin_pass(self) -> None:
@@ -84,7 +87,7 @@ class PredictionFacade(LoopFacade, BatchCounting, lightning.StockPredictionLoop)
         if not self.return_predictions:
             self._predictions = []
 
-    def keep(self, prediction: Any, dataloader_idx: int) -> None:
+    def keep(self, prediction: object, dataloader_idx: int) -> None:
         self._predictions[dataloader_idx].append(prediction)
 
     def recorded_indices(self, dataloader_idx: int) -> list[list[int]]:

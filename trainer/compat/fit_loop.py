@@ -3,13 +3,18 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal, TypedDict
 
 from restrike.compat import lightning
 from restrike.compat.evaluation_loop import EvaluationFacade
 from restrike.compat.lightning import RunningStage, TrainerFn, pl
 from restrike.compat.loop import BatchCounting, LoopFacade
 from restrike.compat.results import Results
+
+
+class FitCounters(TypedDict):
+    stock: dict[str, Any]  # the `state_dict` of Lightning's loops
+    plugin_updates: int | None
 
 
 class _EpochFacade(lightning.StockEpochLoop):
@@ -24,7 +29,7 @@ class _EpochFacade(lightning.StockEpochLoop):
 class FitFacade(LoopFacade, BatchCounting, lightning.StockFitLoop):
     stage, trainer_fn = RunningStage.TRAINING, TrainerFn.FITTING
     epoch_loop: _EpochFacade
-    carries_gradients = False  # restored ones, which the next batch must add to whatever its number
+    keeps_gradients = False  # restored ones, which the next batch must add to whatever its number
 
     def __init__(self, stock: lightning.StockFitLoop) -> None:
         super().__init__(stock.trainer, stock.min_epochs, stock.max_epochs)
@@ -32,14 +37,11 @@ class FitFacade(LoopFacade, BatchCounting, lightning.StockFitLoop):
         self.epoch_loop._results = Results(stock.trainer, training=True)  # type: ignore[assignment]
         self.epoch_loop.val_loop = EvaluationFacade(stock.epoch_loop.val_loop)
 
-    def reset(self) -> None:
-        """The Tuner calls this; each run of our loop starts clean anyway."""
-
     def teardown(self) -> None:
         self.loop.close()
         self.epoch_loop.teardown()
 
-    def on_save_checkpoint(self) -> dict[str, Any]:
+    def on_save_checkpoint(self) -> dict[str, object]:
         return {}  # the loaders' states go under our own key
 
     def load_stock_loader_states(self) -> None:
@@ -57,7 +59,7 @@ class FitFacade(LoopFacade, BatchCounting, lightning.StockFitLoop):
     def reload_is_due(self) -> bool:
         return bool(self._should_reload_train_dl)
 
-    def note_reload(self, epoch: int) -> None:
+    def record_reload(self, epoch: int) -> None:
         self._last_train_dl_reload_epoch = epoch
 
     def ignore_validation_data(self, module: pl.LightningModule) -> None:
@@ -100,17 +102,17 @@ class FitFacade(LoopFacade, BatchCounting, lightning.StockFitLoop):
     # Batches.
 
     @property
-    def batch_progress(self) -> Any:
+    def batch_progress(self) -> lightning.BatchProgress:
         return self.epoch_loop.batch_progress
 
     def batch_ready(self) -> None:
         steps = self.epoch_loop
         if steps.plugin_updates is not None and not getattr(self.trainer.strategy, "takes_over_optimization", False):
-            steps.plugin_updates = None  # a checkpoint may be from a plugin that did
+            steps.plugin_updates = None  # restored from a run whose plugin took over optimization
         steps.batch_progress.increment_ready()
 
     @property
-    def data_is_used_up(self) -> bool:
+    def is_exhausted(self) -> bool:
         batches = self.epoch_loop.batch_progress
         return batches.is_last_batch or batches.current.ready == self.max_batches
 
@@ -175,7 +177,7 @@ class FitFacade(LoopFacade, BatchCounting, lightning.StockFitLoop):
 
     # Resuming.
 
-    def counters(self, *, without_open_batch: bool = False) -> dict[str, Any]:
+    def counters(self, *, without_open_batch: bool = False) -> FitCounters:
         counters = self.state_dict()
         if without_open_batch:
             batches = counters["epoch_loop.batch_progress"]
@@ -184,12 +186,12 @@ class FitFacade(LoopFacade, BatchCounting, lightning.StockFitLoop):
                 batches[scope] = dict.fromkeys(batches[scope], batches[scope]["completed"])
         return {"stock": counters, "plugin_updates": self.epoch_loop.plugin_updates}
 
-    def load_counters(self, counters: dict[str, Any]) -> None:
+    def load_counters(self, counters: FitCounters) -> None:
         self.load_state_dict(counters["stock"])
         self._restarting = True
         self.epoch_loop.plugin_updates = counters["plugin_updates"]
 
-    def resumed(self) -> None:
+    def end_restart(self) -> None:
         for loop in (self, self.epoch_loop, self.validation):
             loop._restarting = loop._resuming_from_checkpoint = False
 
@@ -197,26 +199,26 @@ class FitFacade(LoopFacade, BatchCounting, lightning.StockFitLoop):
         for name, value in vars(self.batch_progress.current).items():
             setattr(self.batch_progress.current, name, value + shift)
 
-    def abandon_open_epoch(self) -> None:
+    def restart_epoch(self) -> None:
         """Make the counters say that the present epoch has not begun."""
         self.epoch_progress.total.reset_on_restart()
         self.epoch_progress.current.reset_on_restart()
         self.batch_progress.total.completed = self.batch_progress.total.ready = self.batch_progress.total.processed
         self._catch_up_logger_step()
 
-    def settle_stock_counters(self) -> str:
-        """Read from a stock checkpoint's counters where it was saved: "batch end", "batch" or "between epochs"."""
+    def infer_stage(self) -> Literal["batch end", "batch", "between epochs"]:
+        """Where a stock checkpoint was saved, by its counters. Those of work that was unfinished are set back."""
         epochs: Any = self.epoch_progress.current
         batches = self.batch_progress.current
         if epochs.started > epochs.processed and batches.completed < batches.processed:
             return "batch end"
-        if epochs.started > epochs.processed and not self.data_is_used_up:
+        if epochs.started > epochs.processed and not self.is_exhausted:
             self.batch_progress.reset_on_restart()
             self._catch_up_logger_step()
             return "batch"
         for counter in (epochs, self.epoch_progress.total):
             counter.completed = max(counter.started, counter.processed, counter.completed)  # type: ignore[union-attr]
-        self.abandon_open_epoch()
+        self.restart_epoch()
         return "between epochs"
 
     def _catch_up_logger_step(self) -> None:

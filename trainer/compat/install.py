@@ -1,25 +1,15 @@
-"""Puts our loops, hardware and file handling into a Trainer that Lightning has built."""
+"""Puts our hardware and file handling into a Trainer that Lightning has built."""
 
 from typing import Any
 
-from restrike.compat.evaluation_loop import EvaluationFacade, PredictionFacade
-from restrike.compat.fit_loop import FitFacade
+import torch
+
 from restrike.compat.lightning import pl
-from restrike.compat.logger_connector import Logs
-from restrike.compat.signals import Signals
 
 
-def install_facades(trainer: pl.Trainer) -> tuple[FitFacade, EvaluationFacade, EvaluationFacade, PredictionFacade]:
-    trainer._logger_connector = Logs(trainer)
-    trainer._signal_connector = Signals(trainer)
-    fit = trainer.fit_loop = FitFacade(trainer.fit_loop)
-    validate = trainer.validate_loop = EvaluationFacade(trainer.validate_loop)
-    test = trainer.test_loop = EvaluationFacade(trainer.test_loop)
-    predict = trainer.predict_loop = PredictionFacade(trainer, trainer.predict_loop.inference_mode)
-    return fit, validate, test, predict
-
-
-def install_hardware(trainer: pl.Trainer, accelerator: Any, strategy: pl.strategies.Strategy) -> list[Any]:
+def install_hardware(
+    trainer: pl.Trainer, accelerator: pl.accelerators.Accelerator, strategy: pl.strategies.Strategy
+) -> list[int | torch.device | str]:
     """Swap in an accelerator and a strategy, and give the devices that the flags chose."""
     connector = trainer._accelerator_connector
     connector.accelerator = strategy.accelerator = accelerator
@@ -29,7 +19,7 @@ def install_hardware(trainer: pl.Trainer, accelerator: Any, strategy: pl.strateg
     return connector._parallel_devices
 
 
-def install_checkpoint_io(trainer: pl.Trainer, files: Any) -> None:
+def install_checkpoint_io(trainer: pl.Trainer, files: pl.plugins.CheckpointIO) -> None:
     """Unless the user has given their own, or the strategy writes its files in its own way."""
     strategy = trainer.strategy
     if strategy._checkpoint_io is None and type(strategy).checkpoint_io is pl.strategies.Strategy.checkpoint_io:

@@ -1,8 +1,9 @@
-"""The one door to Lightning: picks its namespace, and names everything private that Restrike takes from it."""
+"""The only module that imports Lightning. It picks the namespace, and gives public names to private parts."""
 
 import importlib
 import os
 import sys
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 NAMESPACES = ("pytorch_lightning", "lightning.pytorch")
@@ -29,11 +30,14 @@ if TYPE_CHECKING:
 else:
     pl = importlib.import_module(NAMESPACE)
 
-    def __getattr__(name: str) -> Any:
+    def __getattr__(name: str) -> type:
         if name != "LightningCLI":  # which is slow to import, and only the command line needs it
             raise AttributeError(name)
         return importlib.import_module(f"{NAMESPACE}.cli").LightningCLI
 
+
+CheckpointDict = dict[str, Any]
+CheckpointPath = str | os.PathLike[str] | None
 
 _loops, _data = pl.loops, pl.trainer.connectors.data_connector
 
@@ -42,12 +46,14 @@ StockFitLoop = pl.loops.fit_loop._FitLoop
 StockEpochLoop = pl.loops.training_epoch_loop._TrainingEpochLoop
 StockEvaluationLoop = pl.loops.evaluation_loop._EvaluationLoop
 StockPredictionLoop = pl.loops.prediction_loop._PredictionLoop
+BatchProgress = pl.loops.progress._BatchProgress
 ModuleModes = pl.utilities.model_helpers._ModuleMode
-no_grad_as_lightning_does = _loops.utilities._no_grad_context
+no_grad_context = _loops.utilities._no_grad_context
 without_gradient_sync = _loops.utilities._block_parallel_sync_behavior
 verify_dataloader_idx = _loops.utilities._verify_dataloader_idx_requirement
 
 # Setting up loaders.
+DataSource = pl.trainer.connectors.data_connector._DataLoaderSource
 request_loaders = _data._request_dataloader
 check_iterable = _data._check_dataloader_iterable
 turn_off_shuffling = _data._resolve_overfit_batches
@@ -89,7 +95,8 @@ is_param_in_hook_signature = pl.utilities.signature_utils.is_param_in_hook_signa
 move_data_to_device = pl.utilities.move_data_to_device
 rank_zero_info = pl.utilities.rank_zero.rank_zero_info
 rank_zero_warn = pl.utilities.rank_zero.rank_zero_warn
-WEIGHT_AVERAGING: tuple[type, ...] = tuple(filter(None, [getattr(pl.callbacks, "WeightAveraging", None)]))  # 2.5.5+
+# Empty before Lightning 2.5.5.
+WEIGHT_AVERAGING: tuple[type[pl.Callback], ...] = tuple(filter(None, [getattr(pl.callbacks, "WeightAveraging", None)]))
 
 
 def check_namespace(thing: object) -> None:
@@ -99,6 +106,10 @@ def check_namespace(thing: object) -> None:
             f"{type(thing).__name__} is built on `{OTHER_NAMESPACE}`, but Restrike was loaded with `{NAMESPACE}`. "
             f"Set RESTRIKE_LIGHTNING={OTHER_NAMESPACE} in the environment, or import everything from `{NAMESPACE}`."
         )
+
+
+def takes_dataloader_iter(step: Callable[..., object]) -> bool:
+    return is_param_in_hook_signature(step, "dataloader_iter", explicit=True)
 
 
 def results_of(trainer: pl.Trainer) -> Any:

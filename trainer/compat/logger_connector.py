@@ -1,19 +1,29 @@
-"""The part of the facade that deals with Lightning's logger connector, which hands logged values on."""
+"""Replaces Lightning's logger connector, which hands logged values to callbacks, loggers and the bar."""
 
 from collections import deque
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, TypedDict
 
 import torch
 
 from restrike.compat import lightning, ranks
-from restrike.compat.results import Results
+from restrike.compat.lightning import pl
+from restrike.compat.results import EntryState, Results
 
 _VIEWS = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
-_MOST_AWAITED = 100
+_MAX_PENDING = 100
+
+Metrics = dict[str, torch.Tensor]
 
 
-class Awaited(Protocol):
+class LoggedState(TypedDict):
+    results: dict[str, dict[str, EntryState]]  # for training, and for validation
+    views: dict[str, Metrics]
+    first_batch: bool | None
+    hook: str | None
+
+
+class PendingValues(Protocol):
     """Values of one or more steps, which a device may still be computing."""
 
     def is_ready(self) -> bool: ...
@@ -21,48 +31,48 @@ class Awaited(Protocol):
     def log_to(self, results: Results) -> None: ...
 
 
-class Logs(lightning.StockLoggerConnector):
-    def __init__(self, trainer: Any) -> None:
+class LoggerConnector(lightning.StockLoggerConnector):
+    def __init__(self, trainer: pl.Trainer) -> None:
         super().__init__(trainer)
-        self._awaited: deque[tuple[Results, Awaited]] = deque()
-        self._is_behind = False  # whether the latest training step's values have yet to reach the views
+        self._pending: deque[tuple[Results, PendingValues]] = deque()
+        self._views_are_stale = False  # they do not yet show the latest training step
         self.data_wait: Callable[[], float] | None = None  # during an epoch
-        self._for_the_bar: dict[str, float] = {}
+        self._bar_only: dict[str, float] = {}
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "data_wait": None}
 
-    def log_later(self, values: Awaited) -> None:
-        """Log the present step's values once somebody reads them. The bar alone makes do with those that are ready."""
-        self._awaited.append((self._present_results, values))
-        if len(self._awaited) > _MOST_AWAITED:
-            self._catch_up(wait=False)
+    def log_later(self, values: PendingValues) -> None:
+        """Log the present step's values once somebody reads them. The bar shows only those that are ready."""
+        self._pending.append((self._active_results, values))
+        if len(self._pending) > _MAX_PENDING:
+            self._log_pending(wait=False)
 
     @property
-    def callback_metrics(self) -> dict[str, Any]:
-        self._catch_up()
+    def callback_metrics(self) -> Metrics:
+        self._log_pending()
         return super().callback_metrics
 
     @property
-    def logged_metrics(self) -> dict[str, Any]:
-        self._catch_up()
+    def logged_metrics(self) -> Metrics:
+        self._log_pending()
         return super().logged_metrics
 
     @property
-    def progress_bar_metrics(self) -> dict[str, Any]:
-        self._catch_up(wait=False)
+    def progress_bar_metrics(self) -> dict[str, float]:
+        self._log_pending(wait=False)
         metrics = _as_numbers(super().progress_bar_metrics)
-        return {**self._for_the_bar, **metrics} if self._for_the_bar else metrics
+        return {**self._bar_only, **metrics} if self._bar_only else metrics
 
-    def show_data_wait(self, bar_hook: Callable[..., Any], *args: Any) -> None:
-        """Only the bar sees it among the metrics: it is no result of the run, and differs in every one."""
-        self._for_the_bar = {} if self.data_wait is None else {"data_wait": round(self.data_wait(), 2)}
+    def show_data_wait(self, bar_hook: Callable[..., object], *args: object) -> None:
+        """Call the bar with `data_wait` among the metrics. Nothing else sees it, as it differs in every run."""
+        self._bar_only = {} if self.data_wait is None else {"data_wait": round(self.data_wait(), 2)}
         try:
             bar_hook(*args)
         finally:
-            self._for_the_bar = {}
+            self._bar_only = {}
 
-    def start_training_batch(self, batch: Any) -> None:
+    def start_training_batch(self, batch: object) -> None:
         self._first_loop_iter = self._first_loop_iter is None
         results = self._training_results
         results.batch, results.batch_size, results.dataloader_idx = batch, None, None
@@ -72,25 +82,25 @@ class Logs(lightning.StockLoggerConnector):
         trainer: Any = self.trainer
         results = self._training_results
         results.batch = results.batch_size = None
-        self._is_behind = True
+        self._views_are_stale = True
         if trainer.loggers and (self.should_update_logs or trainer.fast_dev_run):
-            self._catch_up()
+            self._log_pending()
             self.update_train_step_metrics()
 
-    def leave_training_batches(self) -> None:
-        """Before another stage takes over: from there, the last step's values could no longer be reached."""
-        self._catch_up()
-        if self._is_behind:
-            self._is_behind = False
-            self._show(self._training_results)
+    def flush_training_step(self) -> None:
+        """Update the views now. Once another stage runs, they would be updated from that stage's results."""
+        self._log_pending()
+        if self._views_are_stale:
+            self._views_are_stale = False
+            self._update_views(self._training_results)
 
     def epoch_end_reached(self) -> None:
-        self.leave_training_batches()
+        self.flush_training_step()
         super().epoch_end_reached()
 
     def teardown(self) -> None:
-        self._awaited.clear()  # any that are left belong to a run that failed
-        self.leave_training_batches()
+        self._pending.clear()  # any that are left belong to a run that failed
+        self.flush_training_step()
         super().teardown()
 
     @property
@@ -103,28 +113,28 @@ class Logs(lightning.StockLoggerConnector):
             return bool((steps._batches_that_stepped + 1) % interval < updates or trainer.should_stop)
         return super().should_update_logs
 
-    def weigh_step(self, share: float, *, alone: bool = False) -> None:
-        results = self._present_results
-        results.share, results.alone = share, alone
+    def set_loss_weight(self, weight: float, *, uneven: bool = False) -> None:
+        results = self._active_results
+        results.loss_weight, results.uneven = weight, uneven
 
-    def leave_loader(self, dataloader_idx: int | None) -> dict[str, Any]:
+    def end_loader(self, dataloader_idx: int | None) -> Metrics:
         """The epoch's values for the evaluation loader that has just ended."""
         self.epoch_end_reached()
         if self.trainer.world_size > 1:
-            self.weigh_step(1.0)
-            results = self._present_results
+            self.set_loss_weight(1.0)
+            results = self._active_results
             results.dataloader_idx = dataloader_idx
-            results.align(ranks.gather(self.trainer, results.present_options()))
+            results.align(ranks.gather(self.trainer, results.active_options()))
         return self.update_eval_epoch_metrics()
 
-    def leave_last_loader(self) -> None:
+    def end_last_loader(self) -> None:
         self._evaluation_epoch_end()
 
     def return_to_training(self) -> None:
         self._first_loop_iter = False
 
-    def state_dict(self) -> dict[str, Any]:
-        self.leave_training_batches()
+    def state_dict(self) -> LoggedState:
+        self.flush_training_step()
         _as_numbers(self._progress_bar_metrics)
         return {
             "results": {stage: results.state_dict() for stage, results in self._fit_results().items()},
@@ -133,22 +143,22 @@ class Logs(lightning.StockLoggerConnector):
             "hook": self._current_fx,
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: LoggedState) -> None:
         for stage, results in self._fit_results().items():
             results.load_state_dict(state["results"][stage])
         for name, view in state["views"].items():
             setattr(self, name, lightning.move_data_to_device(dict(view), self.trainer.strategy.root_device))
         self._first_loop_iter, self._current_fx = state["first_batch"], state["hook"]
 
-    def _catch_up(self, *, wait: bool = True) -> None:
+    def _log_pending(self, *, wait: bool = True) -> None:
         results = None
-        while self._awaited and (wait or self._awaited[0][1].is_ready()):
-            results, values = self._awaited.popleft()
+        while self._pending and (wait or self._pending[0][1].is_ready()):
+            results, values = self._pending.popleft()
             values.log_to(results)
         if results is not None:
-            self._show(results)
+            self._update_views(results)
 
-    def _show(self, results: Results) -> None:
+    def _update_views(self, results: Results) -> None:
         views = results.metrics(on_step=True)
         self._callback_metrics.update(views["callback"])
         self._logged_metrics.update(views["log"])
@@ -159,12 +169,12 @@ class Logs(lightning.StockLoggerConnector):
         return self.trainer.fit_loop.epoch_loop._results  # type: ignore[return-value]
 
     @property
-    def _present_results(self) -> Results:
+    def _active_results(self) -> Results:
         return lightning.results_of(self.trainer)
 
-    def _fit_results(self) -> dict[str, Any]:
-        epochs = self.trainer.fit_loop.epoch_loop
-        return {"training": epochs._results, "validation": epochs.val_loop._results}
+    def _fit_results(self) -> dict[str, Results]:
+        validation = self.trainer.fit_loop.epoch_loop.val_loop._results
+        return {"training": self._training_results, "validation": validation}  # type: ignore[dict-item]
 
 
 def _as_numbers(shown: dict[str, Any]) -> dict[str, Any]:

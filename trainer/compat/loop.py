@@ -2,43 +2,45 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
-
-import torch
+from typing import Any, Protocol
 
 from restrike.compat import lightning
+from restrike.compat.compiler import logging_outside_graphs
 from restrike.compat.lightning import CombinedLoader, pl
-from restrike.compat.logger_connector import Logs
+from restrike.compat.logger_connector import LoggerConnector
 
 
-@contextmanager
-def _logging_outside_graphs(module: pl.LightningModule) -> Iterator[None]:
-    """Lightning puts a compiled module's steps on the instance. Its `log` goes there too: tracing that fails."""
-    needed = module._compiler_ctx is not None and hasattr(torch, "compiler")
-    names = [name for name in ("log", "log_dict") if needed and name not in vars(module)]
-    vars(module).update({name: torch.compiler.disable(getattr(module, name)) for name in names})
-    try:
-        yield
-    finally:
-        for name in names:
-            del vars(module)[name]
+class Loop(Protocol):
+    """One of our loops, as its facade calls it."""
+
+    def run(self) -> object: ...
+
+    def set_up_data(self) -> None: ...
+
+    def start_pass(self) -> None:
+        """For Lightning's `reset`."""
+
+    def close(self) -> None: ...
 
 
 class LoopFacade:
     trainer: pl.Trainer
-    loop: Any
-    _data_source: Any
+    loop: Loop
+    _data_source: lightning.DataSource
     _combined_loader: CombinedLoader | None
 
     def run(self) -> Any:
-        with _logging_outside_graphs(self.trainer.lightning_module):
+        with logging_outside_graphs(self.trainer.lightning_module):
             return self.loop.run()
 
     def setup_data(self) -> None:
         self.loop.set_up_data()
 
+    def reset(self) -> None:
+        self.loop.start_pass()
+
     @property
-    def loader_origin(self) -> Any:
+    def loader_origin(self) -> lightning.DataSource:
         return self._data_source
 
     @property
@@ -51,7 +53,7 @@ class LoopFacade:
         self._combined_loader = loaders
 
     @property
-    def logs(self) -> Logs:
+    def logs(self) -> LoggerConnector:
         return self.trainer._logger_connector  # type: ignore[return-value]
 
     @contextmanager
@@ -66,14 +68,14 @@ class LoopFacade:
     def load_stock_loader_states(self) -> None:
         """Only the fit loop is given any."""
 
-    def announce_epoch_to_samplers(self) -> None:
+    def set_sampler_epochs(self) -> None:
         assert self.loaders is not None
         for loader in self.loaders.flattened:
             lightning.set_sampler_epoch(loader, self.trainer.current_epoch)
 
 
 class BatchCounting:
-    batch_progress: Any
+    batch_progress: Any  # its counters are of another type in each loop
 
     def batch_ready(self) -> None:
         self.batch_progress.increment_ready()

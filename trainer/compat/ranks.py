@@ -1,26 +1,20 @@
-"""The little that the loops need to say between ranks. With one process, none of it costs anything."""
+"""Collectives for flags and Python objects. With one process they cost nothing."""
 
-from typing import Any
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
 from restrike.compat.lightning import pl
-from restrike.data.sources import Shard
+
+T = TypeVar("T")
 
 
-def shard_of(trainer: pl.Trainer) -> Shard:
-    layout = trainer.distributed_sampler_kwargs
-    if not layout:
-        return Shard()
-    return Shard(rank=layout["rank"], count=layout["num_replicas"], from_first_rank=trainer.strategy.broadcast)
-
-
-def gather(trainer: pl.Trainer, value: Any) -> list[Any]:
+def gather(trainer: pl.Trainer, value: T) -> list[T]:
     """Every rank's `value`, in the order of ranks."""
     if not _is_connected(trainer):
         return [value]
-    values: list[Any] = [None] * trainer.world_size
+    values = [value] * trainer.world_size
     with torch.inference_mode(False):  # gloo's threads cannot write to inference tensors
         dist.all_gather_object(values, value, group=getattr(trainer.strategy, "host_group", None))
     return values

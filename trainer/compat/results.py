@@ -2,7 +2,7 @@
 
 import math
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import torch
 from torchmetrics import Metric
@@ -16,7 +16,7 @@ from restrike.compat.lightning import (
 )
 
 NEUTRAL = {"mean": 0.0, "sum": 0.0, "max": -math.inf, "min": math.inf}
-_REDUCTIONS: dict[Any, str] = {
+_REDUCTIONS: dict[object, str] = {
     **{name: name for name in NEUTRAL},
     **{getattr(torch, name): name for name in NEUTRAL},
     **{"avg": "mean", sum: "sum", max: "max", min: "min"},
@@ -39,15 +39,23 @@ class Options(NamedTuple):
     sync: bool
 
 
+class EntryState(TypedDict):
+    meta: dict[str, Any]  # the fields of `Options`
+    total: torch.Tensor | None
+    weight: int | float
+    latest: torch.Tensor | None
+    computed: torch.Tensor | None
+
+
 class Entry:
     """One logged name: a torchmetrics metric, or a running reduction of tensors."""
 
     def __init__(self, meta: Options, metric: Metric | None = None) -> None:
         self.meta = meta
         self.metric = metric
-        self.group: Any = None
-        self.shared = True  # with all other ranks
-        self.borrowed = False  # made from a checkpoint or another rank, not by this process's own call
+        self.group: object = None
+        self.loss_weightd = True  # with all other ranks
+        self.is_placeholder = False  # made from a checkpoint or another rank, not by this process's own call
         self.clear()
         self.has_reset = False
         suffix = f"/dataloader_idx_{meta.dataloader_idx}" * (
@@ -61,8 +69,8 @@ class Entry:
     def clear(self) -> None:
         self.total: torch.Tensor | None = None
         self.weight: int | float = 0
-        self.latest: Any = None
-        self.computed: Any = None
+        self.latest: torch.Tensor | None = None
+        self.computed: torch.Tensor | None = None
         self.has_reset = True
 
     def add(self, value: torch.Tensor, weight: int | float) -> None:
@@ -76,10 +84,10 @@ class Entry:
             total = total.to(value.device)
         self.total = total + value if reduction in ("mean", "sum") else getattr(torch, reduction)(total, value)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> EntryState:
         latest = self.latest if isinstance(self.latest, torch.Tensor) else None
-        values = {"total": self.total, "weight": self.weight, "latest": latest, "computed": self.computed}
-        return {"meta": self.meta._asdict(), **values}
+        meta = self.meta._asdict()
+        return EntryState(meta=meta, total=self.total, weight=self.weight, latest=latest, computed=self.computed)
 
 
 class Results(dict[str, Entry]):
@@ -89,14 +97,15 @@ class Results(dict[str, Entry]):
         super().__init__()
         self._trainer = trainer
         self.training = training
-        self.batch: Any = None
+        self.batch: object = None
         self.batch_size: int | None = None
         self.dataloader_idx: int | None = None
-        self.share = 1.0  # this rank's weight in the present step; 0 in a filler, which counts for nothing
-        self.alone = False  # whether some rank may have no batch for the present step
-        self.diverted: list[Any] | None = None  # takes the calls while a step is traced, and has no values yet
+        self.loss_weight = 1.0  # of this rank in the present step; 0 for a filler batch
+        self.uneven = False  # whether some rank may have no batch for the present step
+        # While a step is traced there are no values yet, so its calls are only recorded here.
+        self.diverted: list[tuple[Options, torch.Tensor | Metric, int | None]] | None = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return dict.__new__, (type(self),), vars(self), None, iter(self.items())
 
     def log(
@@ -108,11 +117,11 @@ class Results(dict[str, Entry]):
         logger: bool = True,
         on_step: bool = False,
         on_epoch: bool = True,
-        reduce_fx: Any = "mean",
+        reduce_fx: object = "mean",
         enable_graph: bool = False,
         sync_dist: bool = False,
-        sync_dist_fn: Any = None,
-        sync_dist_group: Any = None,
+        sync_dist_fn: object = None,
+        sync_dist_group: object = None,
         add_dataloader_idx: bool = True,
         batch_size: int | None = None,
         metric_attribute: str | None = None,
@@ -120,7 +129,7 @@ class Results(dict[str, Entry]):
     ) -> None:
         loader = self.dataloader_idx
         how, sync = (prog_bar, logger, on_step, on_epoch), sync_dist and not rank_zero_only
-        key, meta = _described(
+        key, meta = _key_and_options(
             fx, name, how, reduce_fx, enable_graph, add_dataloader_idx, loader, metric_attribute, sync
         )
         if self.diverted is not None:
@@ -133,12 +142,12 @@ class Results(dict[str, Entry]):
             return
         value = _as_float(value.detach() if value.requires_grad and not enable_graph else value, meta)
         if on_step:
-            entry.latest = self._step_value(entry, value) if meta.sync and not self.alone else value
-        if on_epoch and self.share:
+            entry.latest = self._step_value(entry, value) if meta.sync and not self.uneven else value
+        if on_epoch and self.loss_weight:
             entry.add(value, self._weight(batch_size) if meta.reduction == "mean" else 1)
 
-    def metrics(self, on_step: bool) -> dict[str, dict[str, Any]]:
-        views: dict[str, dict[str, Any]] = {"callback": {}, "log": {}, "pbar": {}}
+    def metrics(self, on_step: bool) -> dict[str, dict[str, torch.Tensor]]:
+        views: dict[str, dict[str, torch.Tensor]] = {"callback": {}, "log": {}, "pbar": {}}
         for entry in self.values():
             meta = entry.meta
             if entry.has_reset or meta.dataloader_idx != self.dataloader_idx:
@@ -176,40 +185,40 @@ class Results(dict[str, Entry]):
                     setattr(entry, name, value.cpu())
         return self
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, EntryState]:
         return {key: entry.state_dict() for key, entry in self.items() if not entry.has_reset}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, EntryState]) -> None:
         self.clear()
         device = self._trainer.strategy.root_device
         for key, saved in state.items():
-            if entry := self._borrow(key, Options(**saved["meta"])):
-                for name in ("total", "weight", "latest", "computed"):
-                    value = saved[name]
-                    setattr(entry, name, value.to(device) if isinstance(value, torch.Tensor) else value)
+            if entry := self._add_placeholder(key, Options(**saved["meta"])):
+                for name, value in saved.items():
+                    if name != "meta":
+                        setattr(entry, name, value.to(device) if isinstance(value, torch.Tensor) else value)
 
-    def present_options(self) -> dict[str, Options]:
+    def active_options(self) -> dict[str, Options]:
         return {key: entry.meta for key, entry in self.items() if not entry.has_reset and entry.shared}
 
     def align(self, every_ranks_options: list[dict[str, Options]]) -> None:
         """Hold the same entries in the same order as all ranks, as reducing needs, even after no batch at all."""
-        had_no_batch = not any(meta.dataloader_idx == self.dataloader_idx for meta in self.present_options().values())
+        had_no_batch = not any(meta.dataloader_idx == self.dataloader_idx for meta in self.active_options().values())
         for options in every_ranks_options:
             for key, meta in options.items():
                 entry = self.pop(key, None)
                 if entry is not None:
                     self[key] = entry
                 if (entry is None or entry.has_reset) and (meta.sync or meta.metric_attribute or had_no_batch):
-                    self._borrow(key, meta)
+                    self._add_placeholder(key, meta)
 
-    def _borrow(self, key: str, meta: Options) -> Entry | None:
+    def _add_placeholder(self, key: str, meta: Options) -> Entry | None:
         metric = None
         if meta.metric_attribute is not None:
             metric = dict(self._trainer.lightning_module.named_modules()).get(meta.metric_attribute)
             if not isinstance(metric, Metric):
                 return None
         entry = self[key] = Entry(meta, metric)
-        entry.borrowed = True
+        entry.is_placeholder = True
         return entry
 
     def _entry(self, key: str, meta: Options) -> Entry:
@@ -217,7 +226,7 @@ class Results(dict[str, Entry]):
         if entry is None or (entry.meta is not meta and entry.meta != meta):
             if not meta.on_step and not meta.on_epoch:
                 raise MisconfigurationException("`self.log(on_step=False, on_epoch=False)` is not useful.")
-            if entry is not None and not entry.borrowed:
+            if entry is not None and not entry.is_placeholder:
                 raise MisconfigurationException(
                     f"You called `self.log({meta.name}, ...)` twice in `{meta.fx}` with different arguments. This is "
                     "not allowed"
@@ -226,7 +235,7 @@ class Results(dict[str, Entry]):
             if earlier is not None and earlier.meta.reduction == meta.reduction:
                 entry.total, entry.weight = earlier.total, earlier.weight
             self[key] = entry
-        entry.borrowed = False
+        entry.is_placeholder = False
         return entry
 
     def _weight(self, batch_size: int | None) -> int:
@@ -238,11 +247,11 @@ class Results(dict[str, Entry]):
 
     def _step_value(self, entry: Entry, value: torch.Tensor) -> torch.Tensor:
         reduction = entry.meta.reduction
-        if not self.share:
+        if not self.loss_weight:
             value = torch.full_like(value, NEUTRAL[reduction])
-        return self._over_ranks(entry, value * self.share if reduction == "mean" else value, reduction)
+        return self._over_ranks(entry, value * self.loss_weight if reduction == "mean" else value, reduction)
 
-    def _epoch_value(self, entry: Entry) -> Any:
+    def _epoch_value(self, entry: Entry) -> torch.Tensor | None:
         if entry.computed is None:
             entry.computed = self._reduced(entry) if entry.metric is None else entry.metric.compute()
         return entry.computed
@@ -277,25 +286,24 @@ if hasattr(torch, "compiler"):
 
 
 @lru_cache(maxsize=4096)
-def _described(
+def _key_and_options(
     fx: str,
     name: str,
     how: tuple[bool, bool, bool, bool],
-    reduce_fx: Any,
+    reduce_fx: object,
     enable_graph: bool,
     add_dataloader_idx: bool,
     loader: int | None,
     metric_attribute: str | None,
     sync: bool,
 ) -> tuple[str, Options]:
-    """The key and the options of a call's entry."""
     suffix = f".{loader}" if add_dataloader_idx and loader is not None else ""
     return f"{fx}.{name}{suffix}", Options(
         fx + suffix, name, *how, _reduction(reduce_fx), enable_graph, add_dataloader_idx, loader, metric_attribute, sync
     )
 
 
-def _reduction(reduce_fx: Any) -> str:
+def _reduction(reduce_fx: object) -> str:
     if reduction := _REDUCTIONS.get(reduce_fx.lower() if isinstance(reduce_fx, str) else reduce_fx):
         return reduction
     raise MisconfigurationException(
@@ -316,8 +324,10 @@ def _as_float(value: torch.Tensor, meta: Options) -> torch.Tensor:
     return value.to(dtype)
 
 
-def _rows_in(batch: Any) -> int:
+def _rows_in(batch: object) -> int:
     """Lightning's count, found sooner for the usual flat batch of tensors."""
-    members = batch.values() if type(batch) is dict else batch if type(batch) in (list, tuple) else (batch,)
+    members = (
+        batch.values() if type(batch) is dict else batch if type(batch) is list or type(batch) is tuple else [batch]
+    )
     rows = {member.shape[0] if type(member) is torch.Tensor and member.ndim else 0 for member in members}
     return rows.pop() if len(rows) == 1 and 0 not in rows else extract_batch_size(batch)

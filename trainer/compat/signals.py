@@ -1,11 +1,11 @@
-"""The part of the facade that deals with signals. A handler only notes its signal; the loops act on it."""
+"""Replaces Lightning's signal connector. A handler only records its signal; the loops act on it between batches."""
 
 import contextlib
 import os
 import signal
 import subprocess
 from collections.abc import Iterator
-from typing import Any
+from types import FrameType
 
 import torch.multiprocessing
 
@@ -20,7 +20,7 @@ class Preempted(lightning.SIGTERMException):
         super().__init__(128 + number)
 
 
-class Signals(lightning.StockSignalConnector):
+class SignalConnector(lightning.StockSignalConnector):
     def __init__(self, trainer: pl.Trainer) -> None:
         super().__init__(trainer)
         self.agreed: int | None = None  # the signal that all ranks know of
@@ -28,12 +28,13 @@ class Signals(lightning.StockSignalConnector):
 
     @property
     def requeue_signal(self) -> int | None:
-        cluster: Any = self.trainer._accelerator_connector.cluster_environment
-        requeues = isinstance(cluster, lightning.SLURMEnvironment) and cluster.auto_requeue
-        return cluster.requeue_signal if requeues else None
+        cluster = self.trainer._accelerator_connector.cluster_environment
+        return (
+            cluster.requeue_signal if isinstance(cluster, lightning.SLURMEnvironment) and cluster.auto_requeue else None
+        )
 
     @property
-    def awaited(self) -> list[int]:
+    def handled(self) -> list[int]:
         """In order of precedence. SLURM follows its warning with SIGTERM."""
         numbers = [self.requeue_signal, signal.SIGTERM, signal.SIGINT]
         return [int(number) for number in dict.fromkeys(numbers) if number is not None]
@@ -41,7 +42,7 @@ class Signals(lightning.StockSignalConnector):
     def register_signal_handlers(self) -> None:
         self.received_sigterm, self.agreed, self._received = False, None, set()
         self._original_handlers = {}
-        for number in self.awaited:
+        for number in self.handled:
             present = signal.getsignal(number)
             if isinstance(present, _Relay):  # inherited by a forked rank
                 present = present.earlier[number]
@@ -52,18 +53,18 @@ class Signals(lightning.StockSignalConnector):
                 taken = number == signal.SIGTERM or not self._has_already_handler(number)
             if taken:
                 self._original_handlers[number] = present
-                self._register_signal(number, self._note)
+                self._register_signal(number, self._record)
 
     def agree(self) -> None:
-        """Make a signal to any rank, and any rank's wish to stop, known to all. Every rank must call this."""
+        """Make a signal to any rank, and any rank's `should_stop`, known to all. Every rank must call this."""
         trainer = self.trainer
         if trainer.world_size == 1 and not (self._received or self.received_sigterm):
             return
         received = self._received | ({signal.SIGTERM} if self.received_sigterm else set())
         trainer.should_stop, *flags = ranks.any_rank(
-            trainer, trainer.should_stop, *(n in received for n in self.awaited)
+            trainer, trainer.should_stop, *(n in received for n in self.handled)
         )
-        self.agreed = next((number for number, flag in zip(self.awaited, flags, strict=True) if flag), None)
+        self.agreed = next((number for number, flag in zip(self.handled, flags, strict=True) if flag), None)
 
     def exit(self) -> None:
         """Once all ranks have saved."""
@@ -79,7 +80,7 @@ class Signals(lightning.StockSignalConnector):
             self._original_handlers[signal.SIGTERM] = signal.SIG_IGN
         raise Preempted(self.agreed)
 
-    def _note(self, number: int, frame: Any) -> None:
+    def _record(self, number: int, frame: FrameType | None) -> None:
         self._received.add(number)
         if number == signal.SIGINT:
             # A rank that waits for the others runs no Python, so only the system can stop it at once.
@@ -93,12 +94,12 @@ class Signals(lightning.StockSignalConnector):
 
 
 class _Relay:
-    def __init__(self, launcher: Any, numbers: list[int]) -> None:
+    def __init__(self, launcher: lightning.SpawnLauncher, numbers: list[int]) -> None:
         self._launcher, self._parent = launcher, os.getpid()
         self.earlier = {number: signal.getsignal(number) for number in numbers}
         self.received: list[int] = []
 
-    def __call__(self, number: int, frame: Any) -> None:
+    def __call__(self, number: int, frame: FrameType | None) -> None:
         if os.getpid() != self._parent:  # a forked rank that has no handler of its own for this
             os._exit(128 + number)
         if number == signal.SIGINT and number in self.received:
@@ -116,15 +117,15 @@ def relaying_signals(trainer: pl.Trainer) -> Iterator[None]:
     if not isinstance(launcher, lightning.SpawnLauncher):
         yield
         return
-    assert isinstance(signals, Signals)
-    relay = _Relay(launcher, signals.awaited)
+    assert isinstance(signals, SignalConnector)
+    relay = _Relay(launcher, signals.handled)
     earlier, received = relay.earlier, relay.received
     try:
         for number in earlier:
             signals._register_signal(number, relay)
         yield
     except torch.multiprocessing.ProcessExitedException as error:
-        if error.exit_code - 128 in signals.awaited or (received and -error.exit_code in signals.awaited):
+        if error.exit_code - 128 in signals.handled or (received and -error.exit_code in signals.handled):
             raise Preempted(received[0] if received else error.exit_code - 128) from None
         raise
     finally:

@@ -1,9 +1,10 @@
-"""Lightning's own progress bars, redrawn by the clock. Told of every batch, they cost more than a small model."""
+"""Lightning's own progress bars, redrawn by the clock. Called for every batch, they cost more than a small model."""
 
+import math
 from collections.abc import Callable
 from time import monotonic
-from typing import Any
 
+from restrike.compat.callbacks import STOCK_BARS
 from restrike.compat.lightning import RICH_BAR_GOES_BY_TIME, pl
 from restrike.loops.hooks import Event, Listener
 
@@ -11,31 +12,51 @@ SECONDS_BETWEEN_REDRAWS = 0.1
 _TQDM, _RICH = pl.callbacks.TQDMProgressBar, pl.callbacks.RichProgressBar
 
 
-class PacedBar:
+class ThrottledBar:
     """Takes the bar's place among the listeners of a batch-end event. A bar with a hook of its own keeps its place."""
 
     def __init__(self, batch_end: Event) -> None:
-        self._draw: Callable[..., Any] | None = None
+        self._draw: Callable[..., object] | None = None
         self._due = 0.0
-        self._skipped: tuple[int, ...] | None = None
+        self._undrawn: tuple[int, ...] | None = None
         for number, listener in enumerate(batch_end.listeners):
             if _can_skip_batches(listener.owner, batch_end.name):
                 self._draw, batch_end.listeners[number] = listener.call, Listener(listener.owner, self._batch_ended)
 
     def catch_up(self) -> None:
         """Show the last batch, whatever the time."""
-        place, self._skipped = self._skipped, None
-        if place is not None and self._draw is not None:
-            self._draw(None, None, *place)
+        indices, self._undrawn = self._undrawn, None
+        if indices is not None and self._draw is not None:
+            self._draw(None, None, *indices)
             self._due = monotonic() + SECONDS_BETWEEN_REDRAWS
 
-    def _batch_ended(self, outputs: Any, batch: Any, *place: int) -> None:
-        self._skipped = place
+    def _batch_ended(self, outputs: object, batch: object, *indices: int) -> None:
+        self._undrawn = indices
         if monotonic() >= self._due:
             self.catch_up()
 
 
-def _can_skip_batches(owner: Any, hook: str) -> bool:
+def position_bar(trainer: pl.Trainer, batches_done: int) -> None:
+    """Start the bar at `batches_done`, with a rate that counts only the batches run from here on."""
+    bar = trainer.progress_bar_callback
+    if not isinstance(bar, STOCK_BARS) or not bar.is_enabled:
+        return
+    left = bar.total_train_batches
+    if trainer.max_epochs == -1 and trainer.max_steps > 0:  # then Lightning's total is the steps that are left
+        takes_over = getattr(trainer.strategy, "takes_over_optimization", False)
+        rate = trainer.strategy.updates_per_batch if takes_over else 1 / trainer.accumulate_grad_batches  # type: ignore[attr-defined]
+        left = math.ceil(round((trainer.max_steps - trainer.global_step) / rate, 6))
+    total = min(trainer.num_training_batches, batches_done + left)
+    if isinstance(bar, pl.callbacks.TQDMProgressBar):
+        meter = bar.train_progress_bar
+        meter.total = None if total == float("inf") else total
+        meter.n = meter.initial = meter.last_print_n = batches_done
+        meter.refresh()
+    elif bar.progress is not None and bar.train_progress_bar_id is not None:
+        bar.progress.reset(bar.train_progress_bar_id, total=total, completed=batches_done)
+
+
+def _can_skip_batches(owner: object, hook: str) -> bool:
     if isinstance(owner, _RICH) and RICH_BAR_GOES_BY_TIME:
         stock: type = _RICH
     elif isinstance(owner, _TQDM) and owner.refresh_rate == 1:  # else it draws at multiples, which we might pass over

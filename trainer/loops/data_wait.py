@@ -5,8 +5,8 @@ from time import perf_counter
 from restrike.compat.lightning import PossibleUserWarning, rank_zero_warn
 from restrike.data.sources.fetcher import BatchFetcher
 
-_HIGH_SHARE = 0.3
-_LEAST_SECONDS = 1.0  # of waiting; less is not worth anybody's time, and may be no more than the workers' start
+_HIGH_FRACTION = 0.3
+_MIN_SECONDS = 1.0  # of waiting; less is not worth anybody's time, and may be no more than the workers' start
 
 
 class DataWait:
@@ -21,17 +21,17 @@ class DataWait:
     def pause(self) -> None:
         self._seconds, self._since = self._elapsed(), None
 
-    def go_on(self) -> None:
+    def resume(self) -> None:
         self._since = perf_counter()
 
-    def share(self) -> float:
+    def fraction(self) -> float:
         return min(self._waited() / max(self._elapsed(), 1e-9), 1.0)
 
     def hint_if_high(self) -> None:
-        if self.share() >= _HIGH_SHARE and self._waited() >= _LEAST_SECONDS:
+        if self.fraction() >= _HIGH_FRACTION and self._waited() >= _MIN_SECONDS:
             rank_zero_warn(
-                f"Training spent {self.share():.0%} of this epoch waiting for data ({self._waited():.1f} s). To load "
-                "faster, give a DataLoader more `num_workers` and `persistent_workers=True`, or a Pipeline more "
+                f"Training spent {self.fraction():.0%} of this epoch waiting for data ({self._waited():.1f} s). To "
+                "load faster, give a DataLoader more `num_workers` and `persistent_workers=True`, or a Pipeline more "
                 "`num_threads` and `ops.Decode(cache_bytes=...)`.",
                 category=PossibleUserWarning,
             )

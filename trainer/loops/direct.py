@@ -4,7 +4,6 @@ Where nobody has overridden any of them, all that they do is call a few hooks, a
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -56,19 +55,21 @@ class DirectStep:
         self._before_optimizer_step = Event(trainer, "on_before_optimizer_step")
         self._clip = Event(trainer, "configure_gradient_clipping", "module")
 
-    def backward(self, loss: torch.Tensor, optimizer: Any) -> None:
+    def backward(self, loss: torch.Tensor, optimizer: torch.optim.Optimizer) -> None:
         self._before_backward(loss)
         loss.backward()
         self._after_backward()
 
-    def optimizer_step(self, epoch: int, batch_idx: int, wrapped: Any, closure: Callable[[], Any]) -> None:
+    def optimizer_step(
+        self, epoch: int, batch_idx: int, wrapped: pl.core.optimizer.LightningOptimizer, closure: Callable[[], object]
+    ) -> None:
         trainer, optimizer = self._trainer, wrapped.optimizer
 
-        def closure_and_clipping() -> Any:
+        def closure_and_clipping() -> object:
             loss = closure()
             self._before_optimizer_step(optimizer)
             if trainer.gradient_clip_val:
                 self._clip(optimizer, trainer.gradient_clip_val, trainer.gradient_clip_algorithm)
             return loss
 
-        optimizer.step(closure=closure_and_clipping)
+        optimizer.step(closure=closure_and_clipping)  # type: ignore[call-overload]

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sized
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -18,8 +17,10 @@ from restrike.data.sources import EvaluationSource, Source, training_source
 from restrike.data.sources.fetcher import BatchFetcher
 from restrike.data.sources.shield import Shield
 from restrike.loops.hooks import is_profiled, profile
-from restrike.loops.reshaping import is_absent, reshaped
-from restrike.state.randomness import as_random_as, capture_randomness
+from restrike.loops.reshaping import is_absent, reshaped, shard_of
+from restrike.state.data import LoadersState
+from restrike.state.fit_state import Loaders
+from restrike.state.randomness import LoaderRequest, capture_randomness, with_randomness
 
 # As Lightning's profilers name them.
 _FETCH_ACTIONS = {
@@ -30,31 +31,20 @@ _FETCH_ACTIONS = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
-class Loaders:
-    fetcher: BatchFetcher
-    limits: list[int | float]  # the same on every rank
-    common: list[int | float]  # how many batches of each loader every rank is sure to have
-    request: dict[str, Any]  # the epoch and random state in which the user's `*_dataloader()` ran
-
-    def all_ranks_have(self, batch_idx: int, dataloader_idx: int) -> bool:
-        return batch_idx < self.common[dataloader_idx]
-
-
 def set_up_loaders(
-    facade: LoopFacade, stage: RunningStage, trainer_fn: TrainerFn, saved: dict[str, Any] | None = None
+    facade: LoopFacade, stage: RunningStage, trainer_fn: TrainerFn, saved: LoadersState | None = None
 ) -> Loaders:
     """With `saved`, the loaders are asked for as in the saved run: a subset drawn at random comes out the same."""
     if saved is None:
-        request = {"epoch": facade.trainer.current_epoch, "random": capture_randomness(facade.trainer)}
+        request = LoaderRequest(epoch=facade.trainer.current_epoch, random=capture_randomness(facade.trainer))
         return _set_up(facade, stage, trainer_fn, request, [])
-    request, kinds = saved["request"], [source["kind"] for source in saved["feed"]["sources"]]
-    with as_random_as(facade.trainer, request["random"]), facade.as_in_epoch(request["epoch"]):
+    request, kinds = saved["request"], [source["kind"] for source in saved["fetcher"]["sources"]]
+    with with_randomness(facade.trainer, request["random"]), facade.as_in_epoch(request["epoch"]):
         return _set_up(facade, stage, trainer_fn, request, kinds)
 
 
 def _set_up(
-    facade: LoopFacade, stage: RunningStage, trainer_fn: TrainerFn, request: dict[str, Any], saved_kinds: list[str]
+    facade: LoopFacade, stage: RunningStage, trainer_fn: TrainerFn, request: LoaderRequest, saved_kinds: list[str]
 ) -> Loaders:
     trainer, prefix, training = facade.trainer, str(stage.dataloader_prefix), stage == RunningStage.TRAINING
     given = lightning.request_loaders(facade.loader_origin)
@@ -68,7 +58,7 @@ def _set_up(
     combined.limits = limits
     facade.load_stock_loader_states()
 
-    shard = ranks.shard_of(trainer)
+    shard = shard_of(trainer)
     sources: list[Source] = [
         training_source(loader, name, shard, dict(enumerate(saved_kinds)).get(number))
         if training

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from contextlib import nullcontext
-from typing import Any
 
 import torch
 
@@ -13,7 +12,8 @@ from restrike.loops.direct import DirectStep, can_go_direct
 from restrike.loops.hooks import Event
 from restrike.plugins import StepResult, TrainingTypePlugin
 
-_AS_IT_IS = nullcontext()
+_UNCHANGED = nullcontext()
+StepOutputs = dict[str, object]  # what the `on_train_batch_end` hooks get
 
 
 def taken_over_by(trainer: pl.Trainer) -> TrainingTypePlugin | None:
@@ -33,12 +33,12 @@ class AutomaticOptimization:
         self._before_zero_grad = Event(trainer, "on_before_zero_grad")
         self._zero_grad = Event(trainer, "optimizer_zero_grad", "module")
 
-    def __call__(self, arguments: tuple[Any, ...], batch_idx: int) -> Any:
+    def __call__(self, arguments: tuple[object, ...], batch_idx: int) -> object:
         trainer, facade = self._trainer, self._facade
-        outputs: list[dict[str, Any]] = []
+        outputs: list[StepOutputs] = []
 
-        def closure(*_: Any, **__: Any) -> Any:
-            with _AS_IT_IS if torch.is_grad_enabled() else torch.enable_grad():
+        def closure(*_: object, **__: object) -> object:
+            with _UNCHANGED if torch.is_grad_enabled() else torch.enable_grad():
                 outputs.append(self._forward_and_backward(arguments, batch_idx))
             return outputs[-1].get("loss")
 
@@ -63,20 +63,20 @@ class AutomaticOptimization:
         if accumulation != 1 and batch_idx % accumulation == 0:
             self._clear_gradients(self._trainer.optimizers[0], batch_idx)
 
-    def _clear_gradients(self, optimizer: Any, batch_idx: int) -> None:
-        if not self._facade.carries_gradients:
+    def _clear_gradients(self, optimizer: torch.optim.Optimizer, batch_idx: int) -> None:
+        if not self._facade.keeps_gradients:
             self._before_zero_grad(optimizer)
             self._zero_grad(self._trainer.current_epoch, batch_idx, optimizer)
             self._facade.count_zero_grad()
 
-    def _forward_and_backward(self, arguments: tuple[Any, ...], batch_idx: int) -> dict[str, Any]:
+    def _forward_and_backward(self, arguments: tuple[object, ...], batch_idx: int) -> StepOutputs:
         trainer, facade = self._trainer, self._facade
         optimizer, accumulation = trainer.optimizers[0], trainer.accumulate_grad_batches
         loss, extra = self._loss_and_extra(self._training_step(*arguments))
         trainer.strategy.post_training_step()
         if loss is not None and accumulation != 1:
             loss = loss / accumulation
-        outputs = {} if loss is None else {"loss": loss.detach().clone(), **extra}
+        outputs: StepOutputs = {} if loss is None else {"loss": loss.detach().clone(), **extra}
         if facade.skips_backward:
             return outputs
         if batch_idx % accumulation == 0:
@@ -85,7 +85,7 @@ class AutomaticOptimization:
             self._backward(loss, optimizer)
         return outputs
 
-    def _loss_and_extra(self, output: Any) -> tuple[torch.Tensor | None, dict[str, Any]]:
+    def _loss_and_extra(self, output: object) -> tuple[torch.Tensor | None, StepOutputs]:
         if isinstance(output, torch.Tensor):
             return output, {}
         if isinstance(output, Mapping):
@@ -113,7 +113,7 @@ class ManualOptimization:
         self._facade = facade
         self._training_step = Event(facade.trainer, "training_step", "strategy")
 
-    def __call__(self, arguments: tuple[Any, ...], batch_idx: int) -> Any:
+    def __call__(self, arguments: tuple[object, ...], batch_idx: int) -> object:
         with self._facade.counting_manual_steps():
             output = self._training_step(*arguments)
             self._facade.trainer.strategy.post_training_step()
@@ -133,7 +133,7 @@ class PluginOptimization:
         self._facade = facade
         self._plugin = plugin
 
-    def __call__(self, arguments: tuple[Any, ...], batch_idx: int) -> Any:
+    def __call__(self, arguments: tuple[object, ...], batch_idx: int) -> object:
         with as_hook(self._facade.trainer, "training_step"):  # so that `self.log` works in the steps that it runs
             result = self._plugin.optimize(arguments[0], batch_idx)
         if not isinstance(result, StepResult) or result.updates < 0:

@@ -10,9 +10,10 @@ from restrike.compat.evaluation_loop import PredictionFacade
 from restrike.compat.lightning import ModuleModes, WarningCache, move_data_to_device, pl, verify_dataloader_idx
 from restrike.data import PipelineIterator
 from restrike.loops.hooks import Event
-from restrike.loops.loaders import Loaders, set_up_loaders
+from restrike.loops.loaders import set_up_loaders
 from restrike.loops.preemption import agree_and_stop_if_signalled
 from restrike.loops.steps import BatchEvents, StepSignature
+from restrike.state.fit_state import Loaders
 
 
 class PredictionLoop:

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from restrike.compat import lightning, ranks
+from restrike.compat import lightning
 from restrike.compat.access import rebuildable, shards_loaders
 from restrike.compat.lightning import RunningStage, TrainerFn, pl
 from restrike.data import Pipeline, PipelineIterator
@@ -16,6 +16,13 @@ from restrike.plugins import TrainingTypePlugin
 
 _Recipe = Pipeline | DALIPipeline
 _Iterator = PipelineIterator | DALIIterator
+
+
+def shard_of(trainer: pl.Trainer) -> Shard:
+    layout = trainer.distributed_sampler_kwargs
+    if not layout:
+        return Shard()
+    return Shard(rank=layout["rank"], count=layout["num_replicas"], from_first_rank=trainer.strategy.broadcast)
 
 
 def is_absent(loader: Any) -> bool:
@@ -59,7 +66,7 @@ def _recording(batches: Any) -> Any:
 
 
 def _sharded(trainer: pl.Trainer, loader: Any, stage: RunningStage) -> Any:
-    shard = ranks.shard_of(trainer) if shards_loaders(trainer) else Shard()
+    shard = shard_of(trainer) if shards_loaders(trainer) else Shard()
     training = stage == RunningStage.TRAINING
     if isinstance(loader, _Recipe | _Iterator):
         return _own_iterator(trainer, loader, shard, training)

@@ -1,9 +1,11 @@
 """Steps the learning-rate schedulers under automatic optimization."""
 
-from typing import Any, Literal
+from typing import Literal
+
+import torch
 
 from restrike.compat.fit_loop import FitFacade
-from restrike.compat.lightning import MisconfigurationException, rank_zero_warn
+from restrike.compat.lightning import MisconfigurationException, pl, rank_zero_warn
 from restrike.loops.hooks import Event
 
 
@@ -33,9 +35,9 @@ class Schedulers:
                 self._step(config.scheduler, monitored)
                 self._facade.count_scheduler_step()
 
-    def _monitored_value(self, config: Any) -> Any:
+    def _monitored_value(self, config: pl.utilities.types.LRSchedulerConfig) -> torch.Tensor | None:
         metrics = self._trainer.callback_metrics
-        if (value := metrics.get(config.monitor)) is not None:
+        if (value := metrics.get(str(config.monitor))) is not None:
             return value
         missing = f"ReduceLROnPlateau conditioned on metric {config.monitor} which is not available"
         if config.strict:

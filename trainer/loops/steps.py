@@ -2,16 +2,21 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 
-from restrike.compat.access import transfer_as_lightning_does
-from restrike.compat.lightning import is_param_in_hook_signature, move_data_to_device, pl, rank_zero_warn
+from restrike.compat.access import transfer_with_hooks
+from restrike.compat.lightning import (
+    is_param_in_hook_signature,
+    move_data_to_device,
+    pl,
+    rank_zero_warn,
+    takes_dataloader_iter,
+)
 from restrike.data.sources.fetcher import BatchFetcher
-from restrike.loops.bars import PacedBar
-from restrike.loops.hooks import Event, ListenerWatch, is_profiled
+from restrike.loops.bars import ThrottledBar
+from restrike.loops.hooks import Event, HookWatcher, is_profiled
 from restrike.plugins import TrainingTypePlugin
 
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
@@ -22,7 +27,7 @@ class StepSignature:
     def __init__(self, module: pl.LightningModule, step_name: str) -> None:
         step = getattr(module, step_name)
         self._name = step_name
-        self.takes_iterator = is_param_in_hook_signature(step, "dataloader_iter", explicit=True)
+        self.takes_iterator = takes_dataloader_iter(step)
         self._takes_batch_idx = is_param_in_hook_signature(step, "batch_idx", min_args=2)
 
     def warn_if_experimental(self) -> None:
@@ -32,7 +37,7 @@ class StepSignature:
                 "experimental and the behavior is subject to change."
             )
 
-    def arguments(self, fetcher: BatchFetcher, hook_arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    def arguments(self, fetcher: BatchFetcher, hook_arguments: tuple[object, ...]) -> tuple[object, ...]:
         """The step's arguments, from the batch hooks': `(batch, batch_idx)`, and perhaps `dataloader_idx`."""
         if self.takes_iterator:
             return (fetcher,)
@@ -40,26 +45,26 @@ class StepSignature:
 
 
 class BatchEvents:
-    """An evaluation or prediction batch's transfer and two events, and the bar that hears the second."""
+    """An evaluation or prediction batch's transfer and two events, with the bar throttled."""
 
-    def __init__(self, trainer: pl.Trainer, word: str) -> None:
-        self._trainer, self._word = trainer, word
-        self._watch = ListenerWatch(trainer)
+    def __init__(self, trainer: pl.Trainer, prefix: str) -> None:
+        self._trainer, self._prefix = trainer, prefix
+        self._watcher = HookWatcher(trainer)
         self._resolve()
 
     def refresh(self) -> None:
-        if self._watch.has_news():
+        if self._watcher.changed():
             self.bar.catch_up()
             self._resolve()
 
     def _resolve(self) -> None:
         self.transfer = batch_transfer(self._trainer)
-        self.start = Event(self._trainer, f"on_{self._word}_batch_start")
-        self.end = Event(self._trainer, f"on_{self._word}_batch_end")
-        self.bar = PacedBar(self.end)
+        self.start = Event(self._trainer, f"on_{self._prefix}_batch_start")
+        self.end = Event(self._trainer, f"on_{self._prefix}_batch_end")
+        self.bar = ThrottledBar(self.end)
 
 
-def batch_transfer(trainer: pl.Trainer) -> Callable[[Any, int], Any]:
+def batch_transfer(trainer: pl.Trainer) -> Callable[[object, int], object]:
     """A function of `(batch, dataloader_idx)` that gives the batch as the step should see it."""
     strategy = trainer.strategy
     customised = (
@@ -70,7 +75,7 @@ def batch_transfer(trainer: pl.Trainer) -> Callable[[Any, int], Any]:
         or strategy.root_device.type != "cpu"
     )
     if customised:
-        return partial(transfer_as_lightning_does, trainer, Event(trainer, "batch_to_device", "strategy"))
+        return partial(transfer_with_hooks, trainer, Event(trainer, "batch_to_device", "strategy"))
     return _to_host
 
 
@@ -83,15 +88,15 @@ def has_transfer_hooks(trainer: pl.Trainer) -> bool:
     )
 
 
-def _to_host(batch: Any, dataloader_idx: int) -> Any:
-    kind = type(batch)
-    if kind is torch.Tensor:
+def _to_host(batch: object, dataloader_idx: int) -> object:
+    """As `move_data_to_device`, which is several times slower on the usual containers."""
+    if type(batch) is torch.Tensor:
         return batch.cpu()
-    if kind is np.ndarray:
+    if type(batch) is np.ndarray:
         return batch
     # New containers, as in Lightning: a step that edits its batch must not edit the loader's.
-    if kind is list or kind is tuple:
-        return kind([_to_host(member, dataloader_idx) for member in batch])
-    if kind is dict:
+    if type(batch) is list or type(batch) is tuple:
+        return type(batch)([_to_host(member, dataloader_idx) for member in batch])
+    if type(batch) is dict:
         return {key: _to_host(member, dataloader_idx) for key, member in batch.items()}
     return move_data_to_device(batch, torch.device("cpu"))

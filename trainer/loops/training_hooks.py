@@ -1,17 +1,24 @@
-"""Everything that a training batch calls, resolved once."""
+"""The hooks of training. Those of a batch are resolved once for many batches."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from restrike.compat.callbacks import ModelCheckpoint, save_if_stepped_over
 from restrike.compat.fit_loop import FitFacade
-from restrike.compat.lightning import WarningCache
-from restrike.loops.bars import PacedBar
+from restrike.compat.lightning import WarningCache, pl
+from restrike.loops.bars import ThrottledBar
 from restrike.loops.hooks import Event, Listener, is_profiled, profile
 from restrike.loops.optimization import AutomaticOptimization, ManualOptimization, PluginOptimization, taken_over_by
 from restrike.loops.schedulers import Schedulers
 from restrike.loops.steps import StepSignature, batch_transfer
+
+
+def train_start(trainer: pl.Trainer) -> Event:
+    return Event(trainer, "on_train_start", "callbacks", "module", "strategy")
+
+
+def epoch_start(trainer: pl.Trainer) -> Event:
+    return Event(trainer, "on_train_epoch_start")
 
 
 class TrainingHooks:
@@ -21,8 +28,8 @@ class TrainingHooks:
         self.transfer = batch_transfer(trainer)
         self.schedulers = Schedulers(facade)
         self.batch_start = Event(trainer, "on_train_batch_start", "callbacks", "module", "strategy")
-        self.batch_end = Event(trainer, "on_train_batch_end", "all but savers", "module", "savers")
-        self.bar = PacedBar(self.batch_end)
+        self.batch_end = Event(trainer, "on_train_batch_end", "non-savers", "module", "savers")
+        self.bar = ThrottledBar(self.batch_end)
         self.has_other_ranks = trainer.world_size > 1
         self._profiled = partial(profile, trainer, "run_training_batch") if is_profiled(trainer) else None
         self._automatic = AutomaticOptimization(facade, warnings)
@@ -31,9 +38,11 @@ class TrainingHooks:
         self._by_plugin = None
         if plugin := taken_over_by(trainer):
             self._by_plugin = PluginOptimization(facade, plugin)
-            self.batch_end.listeners = [_minding_jumps(facade, listener) for listener in self.batch_end.listeners]
+            self.batch_end.listeners = [
+                _with_multiple_updates(facade, listener) for listener in self.batch_end.listeners
+            ]
 
-    def optimize(self, arguments: tuple[Any, ...], batch_idx: int) -> Any:
+    def optimize(self, arguments: tuple[object, ...], batch_idx: int) -> object:
         optimization = self._by_plugin or (self._automatic if self._module.automatic_optimization else self._manual)
         if self._profiled is None:
             return optimization(arguments, batch_idx)
@@ -46,12 +55,13 @@ class TrainingHooks:
             self._automatic.skip(batch_idx)
 
 
-def _minding_jumps(facade: FitFacade, listener: Listener) -> Listener:
+def _with_multiple_updates(facade: FitFacade, listener: Listener) -> Listener:
+    """Makes a ModelCheckpoint also save when a batch of several updates steps over its interval."""
     if not isinstance(listener.owner, ModelCheckpoint):
         return listener
-    return Listener(listener.owner, partial(_save_also_after_jump, facade, listener.owner, listener.call))
+    return Listener(listener.owner, partial(_call_and_save, facade, listener.owner, listener.call))
 
 
-def _save_also_after_jump(facade: FitFacade, callback: ModelCheckpoint, hook: Callable[..., Any], *args: Any) -> None:
+def _call_and_save(facade: FitFacade, callback: ModelCheckpoint, hook: Callable[..., object], *args: object) -> None:
     hook(*args)
     save_if_stepped_over(facade.trainer, callback, facade.steps_in_batch)

@@ -7,20 +7,23 @@ import numpy as np
 import torch
 
 _TAG = "restrike.type"
-_AS_THEY_ARE = (bool, int, float, str, type(None))
-_FACTORIES: dict[str | None, Any] = {None: None, **{kind.__name__: kind for kind in (list, set, dict, int, float)}}
+_SCALARS = (bool, int, float, str, type(None))
+_FACTORIES: dict[str | None, type | None] = {
+    None: None,
+    **{kind.__name__: kind for kind in (list, set, dict, int, float)},
+}
 _LONG = 256  # from here on a list of integers is smaller, and much faster to load, as a tensor
 
 
 def encode(value: Any) -> Any:
     """A copy that shares no tensor with `value`. What cannot be rewritten is kept as it is."""
     kind = type(value)
-    if kind in _AS_THEY_ARE:
+    if kind in _SCALARS:
         return value
     if isinstance(value, torch.Tensor):
         return value.detach().to("cpu", copy=True)
     if kind in (dict, OrderedDict):
-        if all(type(key) in _AS_THEY_ARE and key != _TAG for key in value):
+        if all(type(key) in _SCALARS and key != _TAG for key in value):
             return kind((key, encode(member)) for key, member in value.items())
         return {_TAG: "dict", "items": encode(list(value.items()))}
     if kind is Counter:
@@ -71,12 +74,12 @@ def decode(value: Any) -> Any:
             return array.copy() if tag == "array" else array[()]
 
 
-def is_plain(value: Any) -> bool:
+def is_encodable(value: object) -> bool:
     """Whether `value` is only numbers, strings, tensors and arrays, in lists, tuples and dicts."""
-    if type(value) in (list, tuple, dict):
-        return all(map(is_plain, value.items() if isinstance(value, dict) else value))
+    if type(value) is list or type(value) is tuple or type(value) is dict:
+        return all(map(is_encodable, value.items() if isinstance(value, dict) else value))
     is_array = isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "OV"
-    return is_array or type(value) in _AS_THEY_ARE or isinstance(value, torch.Tensor)
+    return is_array or type(value) in _SCALARS or isinstance(value, torch.Tensor)
 
 
 def _byte_tensor(data: bytes) -> torch.Tensor:

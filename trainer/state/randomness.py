@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TypedDict
+
+import torch
 
 from restrike.accelerators.selection import accelerator_of
 from restrike.compat.lightning import pl
@@ -10,32 +12,62 @@ from restrike.data.sources import generators, random_state
 from restrike.data.sources.parts import parts_of
 
 
-def capture_randomness(trainer: pl.Trainer) -> dict[str, Any]:
-    return {
-        "host": random_state.capture(),
-        "device": accelerator_of(trainer).get_random_state(trainer.strategy.root_device),
-        "owned": {path: generators.get_state(generator) for path, generator in _owned_generators(trainer)},
-    }
+class GlobalState(TypedDict):
+    host: random_state.RandomState
+    device: torch.Tensor | None
 
 
-def restore_randomness(trainer: pl.Trainer, state: dict[str, Any]) -> None:
+class Randomness(GlobalState):
+    owned: dict[str, object]  # by the generator's path in the module, the data module or the training loader
+
+
+class LoaderRequest(TypedDict):
+    """The epoch and the random state in which the user's `*_dataloader()` ran."""
+
+    epoch: int
+    random: Randomness
+
+
+def capture_global(trainer: pl.Trainer) -> GlobalState:
+    device = accelerator_of(trainer).get_random_state(trainer.strategy.root_device)
+    return GlobalState(host=random_state.capture(), device=device)
+
+
+def restore_global(trainer: pl.Trainer, state: GlobalState) -> None:
     random_state.restore(state["host"])
     if state["device"] is not None:
         accelerator_of(trainer).set_random_state(state["device"], trainer.strategy.root_device)
+
+
+def capture_owned(trainer: pl.Trainer) -> dict[str, object]:
+    return {path: generators.get_state(generator) for path, generator in _owned_generators(trainer)}
+
+
+def restore_owned(trainer: pl.Trainer, states: dict[str, object]) -> None:
     for path, generator in _owned_generators(trainer):
-        if path in state["owned"]:
-            generators.set_state(generator, state["owned"][path])
+        if path in states:
+            generators.set_state(generator, states[path])
+
+
+def capture_randomness(trainer: pl.Trainer) -> Randomness:
+    return Randomness(**capture_global(trainer), owned=capture_owned(trainer))
+
+
+def restore_randomness(trainer: pl.Trainer, state: Randomness) -> None:
+    restore_global(trainer, state)
+    restore_owned(trainer, state["owned"])
 
 
 @contextmanager
-def as_random_as(trainer: pl.Trainer, state: dict[str, Any]) -> Iterator[None]:
+def with_randomness(trainer: pl.Trainer, state: Randomness) -> Iterator[None]:
+    """Draw from `state` inside, and leave the generators as they were."""
     present = capture_randomness(trainer)
     restore_randomness(trainer, state)
     yield
     restore_randomness(trainer, present)
 
 
-def _owned_generators(trainer: pl.Trainer) -> Iterator[tuple[str, Any]]:
+def _owned_generators(trainer: pl.Trainer) -> Iterator[tuple[str, object]]:
     owners = {"module": trainer.lightning_module, "datamodule": getattr(trainer, "datamodule", None)}
     # Private attributes lead into the network and back to the trainer.
     members = {

@@ -2,58 +2,54 @@
 
 import os
 import uuid
-from typing import Any
+from collections.abc import Iterator
+from typing import TypeVar
 
 import fsspec
 
 from restrike.compat import loggers
 from restrike.compat.lightning import pl
-from restrike.compat.loggers import CSVLogger, TensorBoardLogger
+from restrike.compat.loggers import CSVLogger, FileLogger
 from restrike.durable import write_durably
+from restrike.state.component import Component
+from restrike.state.fit_state import FitState
+from restrike.state.schema import LoggerVersion
 
 _CSV = "metrics.csv"
 _EVENTS = "tfevents"  # TensorBoard reads every file with this in its name
 
 
-class History:
-    """A position is how many lines `metrics.csv` had, or how many bytes each event file had."""
+class LogPosition(LoggerVersion):
+    folder: str
+    sizes: dict[str, int]  # by file: the lines of `metrics.csv`, or the bytes of an event file
 
-    def __init__(self, trainer: pl.Trainer) -> None:
-        self._trainer = trainer
+
+Saved = TypeVar("Saved", bound=LoggerVersion)
+
+
+class LogFiles(Component[list[LogPosition]]):
+    incidental = ""
+
+    def __init__(self, fit: FitState) -> None:
+        super().__init__(fit)
         self._counted: dict[str, tuple[bytes, int, int]] = {}  # by path: header, bytes read, lines in them
-        self._earlier_events: dict[str, list[str]] = {}
 
-    def position(self) -> list[dict[str, Any]]:
+    def state_dict(self) -> list[LogPosition]:
         positions = []
-        for logger in self._loggers():
+        for logger in _file_loggers(self.trainer):
             loggers.flush(logger)
             folder = _folder(logger)
             sizes = self._csv_lines(folder) if isinstance(logger, CSVLogger) else _event_sizes(folder)
-            positions.append({"kind": _kind(logger), "version": logger.version, "folder": folder, "sizes": sizes})
+            positions.append(LogPosition(kind=_kind(logger), version=logger.version, folder=folder, sizes=sizes))
         return positions
 
-    def continue_in_place(self, saved: list[dict[str, Any]]) -> None:
-        """Go on in the saved run's `version_N`, instead of starting the next one."""
-        for logger, position in self._pairs(saved):
-            filesystem, root = fsspec.core.url_to_fs(logger.root_dir)
-            if position is not None and filesystem.isdir(f"{root}/version_{position['version']}"):
-                loggers.continue_version(logger, position["version"])
-
-    def protect(self) -> None:
-        """Before the loggers open their files."""
-        for logger in self._loggers():
-            loggers.keep_history(logger)
-            self._earlier_events[_folder(logger)] = list(_event_sizes(_folder(logger)))
-
-    def rewind(self, saved: list[dict[str, Any]]) -> None:
-        """Leave in each logger's folder what had been logged at `saved`. What came later moves to `superseded/`."""
+    def load_state_dict(self, state: list[LogPosition]) -> None:
+        """Leave in each logger's folder what had been logged by then. What came later moves to `superseded/`."""
         self._counted.clear()
-        for logger, position in self._pairs(saved):
-            if position is None:
-                continue
+        for logger, position in _pairs(self.trainer, state):
             loggers.flush(logger)
             folder, sizes = _folder(logger), position["sizes"]
-            present = [_CSV] if isinstance(logger, CSVLogger) else self._earlier_events.get(folder, [])
+            present = [_CSV] if isinstance(logger, CSVLogger) else self.fit.earlier_event_files.get(folder, [])
             for name in dict.fromkeys([*present, *sizes]):
                 mine = _read(f"{folder}/{name}")
                 # A folder that was moved holds its own history. A new version gets a copy of the old one's.
@@ -62,13 +58,9 @@ class History:
             if isinstance(logger, CSVLogger):
                 loggers.read_columns(logger.experiment)
 
-    def _loggers(self) -> list[Any]:
-        present = self._trainer.loggers if self._trainer.is_global_zero else []
-        return [logger for logger in present if isinstance(logger, CSVLogger | TensorBoardLogger)]
-
-    def _pairs(self, saved: list[dict[str, Any]]) -> list[tuple[Any, dict[str, Any] | None]]:
-        by_kind = {kind: iter([one for one in saved if one["kind"] == kind]) for kind in ("csv", "tensorboard")}
-        return [(logger, next(by_kind[_kind(logger)], None)) for logger in self._loggers()]
+    @staticmethod
+    def versions(state: list[LogPosition]) -> list[LoggerVersion]:
+        return [LoggerVersion(kind=position["kind"], version=position["version"]) for position in state]
 
     def _csv_lines(self, folder: str) -> dict[str, int]:
         filesystem, path = fsspec.core.url_to_fs(f"{folder}/{_CSV}")
@@ -85,11 +77,37 @@ class History:
         return {_CSV: self._counted[path][2]}
 
 
-def _kind(logger: Any) -> str:
+def continue_versions(trainer: pl.Trainer, saved: list[LoggerVersion]) -> None:
+    """Go on in the saved run's `version_N`, instead of starting the next one."""
+    for logger, position in _pairs(trainer, saved):
+        filesystem, root = fsspec.core.url_to_fs(logger.root_dir)
+        if filesystem.isdir(f"{root}/version_{position['version']}"):
+            loggers.continue_version(logger, position["version"])
+
+
+def keep_existing_logs(fit: FitState) -> None:
+    """Call it before the loggers open their files, which would delete `metrics.csv` and add an event file."""
+    for logger in _file_loggers(fit.facade.trainer):
+        loggers.keep_history(logger)
+        fit.earlier_event_files[_folder(logger)] = list(_event_sizes(_folder(logger)))
+
+
+def _file_loggers(trainer: pl.Trainer) -> list[FileLogger]:
+    return [logger for logger in trainer.loggers if trainer.is_global_zero and isinstance(logger, FileLogger)]
+
+
+def _pairs(trainer: pl.Trainer, saved: list[Saved]) -> Iterator[tuple[FileLogger, Saved]]:
+    """The n-th logger of a kind, with the n-th saved position of that kind."""
+    for kind in ("csv", "tensorboard"):
+        present = [logger for logger in _file_loggers(trainer) if _kind(logger) == kind]
+        yield from zip(present, [position for position in saved if position["kind"] == kind], strict=False)
+
+
+def _kind(logger: FileLogger) -> str:
     return "csv" if isinstance(logger, CSVLogger) else "tensorboard"
 
 
-def _folder(logger: Any) -> str:
+def _folder(logger: FileLogger) -> str:
     return str(logger.log_dir) if "://" in str(logger.log_dir) else os.path.abspath(logger.log_dir)
 
 

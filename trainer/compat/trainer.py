@@ -1,0 +1,62 @@
+"""Base classes that turn the private methods which our Trainer and its checkpoint connector need into hooks."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+from restrike.compat.evaluation_loop import EvaluationFacade, PredictionFacade
+from restrike.compat.fit_loop import FitFacade
+from restrike.compat.lightning import CheckpointDict, CheckpointPath, RunningStage, StockCheckpointConnector, pl
+from restrike.compat.logger_connector import LoggerConnector
+from restrike.compat.signals import SignalConnector
+
+
+class BaseCheckpointConnector(StockCheckpointConnector):
+    @property
+    def loaded(self) -> CheckpointDict:
+        """What the `restore_*` methods read."""
+        return self._loaded_checkpoint
+
+    @loaded.setter
+    def loaded(self, checkpoint: CheckpointDict) -> None:
+        self._loaded_checkpoint = checkpoint
+
+    def install(self) -> None:
+        self.trainer._checkpoint_connector = self
+
+
+class BaseTrainer(pl.Trainer):
+    """Lightning's Trainer, with our facades and connectors in place of its loops and connectors."""
+
+    fit_loop: FitFacade
+    validate_loop: EvaluationFacade
+    test_loop: EvaluationFacade
+    predict_loop: PredictionFacade
+
+    def _install_facades(self) -> None:
+        self._logger_connector = LoggerConnector(self)
+        self._signal_connector = SignalConnector(self)
+        self.fit_loop = FitFacade(self.fit_loop)
+        self.validate_loop = EvaluationFacade(self.validate_loop)
+        self.test_loop = EvaluationFacade(self.test_loop)
+        self.predict_loop = PredictionFacade(self, self.predict_loop.inference_mode)
+
+    @property
+    def is_resuming(self) -> bool:
+        raise NotImplementedError
+
+    def _around_run(self, model: pl.LightningModule, path: CheckpointPath) -> AbstractContextManager[CheckpointPath]:
+        """Encloses `fit`, `validate`, `test` and `predict` in each rank, and gives the checkpoint to load."""
+        raise NotImplementedError
+
+    def _run(self, model: pl.LightningModule, ckpt_path: CheckpointPath = None, *args: Any, **kwargs: Any) -> Any:
+        with self._around_run(model, ckpt_path) as path:
+            return super()._run(model, path, *args, **kwargs)  # type: ignore[arg-type]
+
+    def _run_sanity_check(self) -> None:
+        if not self.is_resuming:  # the saved run has had its own
+            super()._run_sanity_check()
+
+    @property
+    def _results(self) -> Any:
+        # Read several times a step, and Lightning finds it through a chain of slow comparisons.
+        return self.fit_loop.epoch_loop._results if self.state.stage is RunningStage.TRAINING else super()._results

@@ -1,0 +1,96 @@
+"""One piece of saved state, and the row of the table that says how it is handled."""
+
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum, Flag, auto
+from typing import Any, ClassVar, Generic, TypeVar
+
+from restrike.data.errors import ResumeWarning
+from restrike.state.fit_state import FitState
+
+State = TypeVar("State")
+
+
+class Scope(Enum):
+    """How the ranks' states relate, which decides what a resume on another number of ranks does."""
+
+    PER_RANK = auto()  # each rank has its own; a new rank starts from a copy of an old one's
+    REPLICATED = auto()  # only rank 0's is saved, and every rank loads it
+    SHARDED = auto()  # each rank has a part of one whole, which `reshard` divides again
+
+
+class Restore(Flag):
+    """When `load_state_dict` is called. Within one phase, components load in the order of the table."""
+
+    WITH_CALLBACKS = auto()  # before `on_fit_start`
+    BEFORE_DATA = auto()  # before the loaders are set up
+    BEFORE_HOOKS = auto()  # before `on_train_start` and `on_train_epoch_start` are called again
+    AFTER_HOOKS = auto()
+    LAST = auto()  # once nothing else will run before training does
+    AROUND_HOOKS = BEFORE_HOOKS | AFTER_HOOKS  # the hooks see the state, and what they do to it is undone
+
+
+class Capture(Flag):
+    """When `state_dict` is called. `StateManager` explains the snapshots."""
+
+    SNAPSHOT = auto()  # in every snapshot, and at a save that uses none
+    SAVE = auto()  # at the save itself, also if the save uses an earlier snapshot
+    TRUNCATION = auto()  # only in the snapshot of an epoch that a limit ends early
+    BEFORE_VALIDATION = auto()  # with SNAPSHOT: validation changes it for a while, so it is never saved from there
+
+
+class Component(ABC, Generic[State]):
+    """Saves and restores one piece of a run. Each run of the fit loop makes its own instance.
+
+    The state may hold tensors, NumPy arrays, and plain Python values and containers.
+    """
+
+    #: A regular expression for the places in the state, each with a leading dot, that differ between two executions
+    #: of one run, such as paths and clocks. `restrike diff` passes over them. The empty one means the whole state.
+    incidental: ClassVar[str | None] = None
+
+    def __init__(self, fit: FitState) -> None:
+        self.fit, self.trainer = fit, fit.facade.trainer
+
+    @abstractmethod
+    def state_dict(self) -> State:
+        """It may be kept and written later, so it must not share anything that training goes on to change."""
+
+    @abstractmethod
+    def load_state_dict(self, state: State) -> None: ...
+
+    def reshard(self, states: list[State]) -> State:
+        """This rank's state, given those of all ranks of a run that had another number of them."""
+        return states[self.trainer.global_rank % len(states)]
+
+    def inherited(self, states: list[State]) -> list[State]:
+        """For `reshard`: the old ranks' states that fall to this rank. Each goes to exactly one, so some get none."""
+        return states[self.trainer.global_rank :: self.trainer.world_size]
+
+    def warn_if_inexact(self, state: State) -> None:
+        """Called once, when all state is restored."""
+
+    @classmethod
+    def describe(cls, state: State) -> Mapping[str, object]:
+        """Facts for `restrike inspect`. Tensors are not loaded for it, so only plain values can be read."""
+        return {}
+
+
+@dataclass(frozen=True)
+class Row:
+    key: str
+    component: type[Component[Any]]
+    scope: Scope = Scope.PER_RANK
+    restore: Restore = Restore.AFTER_HOOKS
+    capture: Capture = Capture.SNAPSHOT
+    per_epoch: bool = False  # not restored if `resume_data=False` starts the epoch again
+
+    def __post_init__(self) -> None:
+        if self.scope is Scope.SHARDED and self.component.reshard is Component.reshard:
+            raise TypeError(f"{self.component.__name__} is sharded but has no `reshard`. Define it, or use PER_RANK.")
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, ResumeWarning, stacklevel=2)

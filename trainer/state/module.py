@@ -1,0 +1,71 @@
+"""What training leaves on the module that its `state_dict` does not hold."""
+
+import functools
+
+import torch
+
+from restrike.compat.lightning import is_overridden, takes_dataloader_iter
+from restrike.state.component import Component
+from restrike.state.fit_state import FitState
+
+_CLEARING_HOOKS = ("optimizer_step", "optimizer_zero_grad")
+_SHARDING_STRATEGIES = ("FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy")
+
+
+class Gradients(Component[dict[str, torch.Tensor]]):
+    """The gradients that a later update may still use."""
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        if not self._are_in_use() or type(self.trainer.strategy).__name__ in _SHARDING_STRATEGIES:
+            return {}
+        parameters = self.trainer.lightning_module.named_parameters()
+        return {name: parameter.grad for name, parameter in parameters if parameter.grad is not None}
+
+    def load_state_dict(self, state: dict[str, torch.Tensor]) -> None:
+        self.fit.has_saved_gradients = bool(state)
+        for name, parameter in self.trainer.lightning_module.named_parameters():
+            if name in state:
+                saved = state[name].to(parameter.device, parameter.dtype)
+                # The parameter's own memory format, as autograd would have made it.
+                parameter.grad = saved.clone() if saved.is_sparse else torch.empty_like(parameter).copy_(saved)
+
+    def reshard(self, states: list[dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
+        """Every rank gets the mean, which is what the next update takes."""
+        names = dict.fromkeys(name for state in states for name in state)
+        parts = {name: [state[name] for state in states if name in state] for name in names}
+        return {name: functools.reduce(torch.add, terms) / len(states) for name, terms in parts.items()}
+
+    def _are_in_use(self) -> bool:
+        facade, module, every = self.fit.facade, self.trainer.lightning_module, self.trainer.accumulate_grad_batches
+        if not module.automatic_optimization or any(is_overridden(hook, module) for hook in _CLEARING_HOOKS):
+            return True  # the user decides when they are cleared
+        batches = facade.batch_progress.current
+        if facade.accumulating or (batches.ready > batches.processed and facade.batch_idx % every):
+            return True
+        # Lightning gives a step that takes the iterator the previous batch's index, and so clears its gradients late.
+        return every != 1 and takes_dataloader_iter(module.training_step)
+
+
+class Modes(Component[dict[str, bool]]):
+    """The `requires_grad` and `training` flags that have changed since the run started."""
+
+    def __init__(self, fit: FitState) -> None:
+        super().__init__(fit)
+        self._initial = self._flags()
+
+    def state_dict(self) -> dict[str, bool]:
+        return {name: value for name, value in self._flags().items() if self._initial.get(name, value) != value}
+
+    def load_state_dict(self, state: dict[str, bool]) -> None:
+        module = self.trainer.lightning_module
+        for name, parameter in module.named_parameters():
+            parameter.requires_grad = state.get(f"requires_grad {name}", parameter.requires_grad)
+        for name, submodule in module.named_modules():
+            submodule.training = state.get(f"training {name}", submodule.training)
+
+    def _flags(self) -> dict[str, bool]:
+        module = self.trainer.lightning_module
+        return {
+            **{f"requires_grad {name}": parameter.requires_grad for name, parameter in module.named_parameters()},
+            **{f"training {name}": submodule.training for name, submodule in module.named_modules()},
+        }
