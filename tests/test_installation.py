@@ -17,6 +17,7 @@ def python(*arguments, **environment):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_a_wheel_from_a_git_url_runs_the_demo(tmp_path):
     python("-m", "pip", "wheel", "--no-deps", "--wheel-dir", "wheels", f"git+{ROOT.as_uri()}")
     python("-m", "pip", "install", "--no-deps", "--target", "site", *map(str, tmp_path.glob("wheels/*.whl")))

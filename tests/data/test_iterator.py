@@ -10,8 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from restrike.data import Pipeline, readers
+from support import sweeps
 
-quick = settings(derandomize=True, deadline=None, max_examples=80, database=None)
+quick = settings(derandomize=True, deadline=None, max_examples=sweeps.examples(80), database=None)
 policies = st.sampled_from(["partial", "drop", "fill"])
 
 

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from restrike import ResumeError
 from restrike.plugins import DDPPlugin
-from support import loaders
+from support import loaders, sweeps
 from support.ranks import ddp, on_ranks
 from support.runs import Recorder, assert_resumes_from_everywhere, run
 
@@ -40,11 +40,11 @@ class Wide(Synced):
     [
         (2, lambda: loaders.pipeline(SIZE, batch_size=3)),
         (2, lambda: DataLoader(loaders.Noisy(SIZE), batch_size=3, shuffle=True, num_workers=1)),
-        (2, lambda: DataLoader(loaders.Noisy(), batch_size=2, sampler=loaders.LazySampler())),
-        (2, lambda: loaders.torchdata(loaders.Counted(), shuffle=True)),
-        (3, lambda: loaders.pipeline(SIZE, batch_size=2)),
+        sweeps.slow(2, lambda: DataLoader(loaders.Noisy(), batch_size=2, sampler=loaders.LazySampler())),
+        sweeps.slow(2, lambda: loaders.torchdata(loaders.Counted(), shuffle=True)),
+        sweeps.slow(3, lambda: loaders.pipeline(SIZE, batch_size=2)),
         (3, lambda: DataLoader(loaders.Noisy(SIZE), batch_size=2, shuffle=True)),
-        (3, lambda: DataLoader(loaders.Noisy(), batch_sampler=loaders.RememberingBatchSampler())),
+        sweeps.slow(3, lambda: DataLoader(loaders.Noisy(), batch_sampler=loaders.RememberingBatchSampler())),
     ],
     ids=["2 pipeline", "2 workers", "2 sampler", "2 stateful", "3 pipeline", "3 shuffled", "3 batch sampler"],
 )
@@ -115,7 +115,7 @@ def part_of_a_run(count, rows, folder, resume=None):
     return whole
 
 
-@pytest.mark.parametrize(("before", "after"), [(2, 1), (1, 2), (2, 3)])
+@pytest.mark.parametrize(("before", "after"), [(2, 1), sweeps.slow(1, 2), (2, 3)])
 def test_another_number_of_ranks_with_the_global_batch_kept(before, after, tmp_path):
     unbroken = part_of_a_run(before, 6 // before, tmp_path / "unbroken")
     resumed = part_of_a_run(after, 6 // after, tmp_path / "resumed", resume=tmp_path / "unbroken")
@@ -140,7 +140,7 @@ def test_another_global_batch_goes_on_with_the_unconsumed_samples(tmp_path):
         assert after == before[12:]
 
 
-@pytest.mark.parametrize("source", ["lazy sampler", "stateful stream"])
+@pytest.mark.parametrize("source", ["lazy sampler", sweeps.slow("stateful stream")])
 def test_what_cannot_be_split_anew_is_refused_by_name(source, tmp_path):
     module = partial(Recorder, loaders.QUIET[source])
     path = on_ranks(2, lambda: run(module, tmp_path, max_epochs=1, **ddp(2)).saves[0][0])[0]

@@ -12,7 +12,8 @@ import pytest
 
 # A server that has imported everything once forks each rank, which saves seconds per rank.
 context = multiprocessing.get_context("forkserver")
-context.set_forkserver_preload(["torch._dynamo", "restrike.trainer"])
+# Lightning imports the three cloud file systems, where installed, when it first looks at a folder.
+context.set_forkserver_preload(["torch._dynamo", "restrike.trainer", "pytest", "adlfs", "gcsfs", "s3fs"])
 
 
 def free_port():

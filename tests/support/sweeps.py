@@ -3,6 +3,8 @@
 import os
 import random
 
+import pytest
+
 ALL = "RESTRIKE_TEST_ALL"  # in the environment, so that processes started by a test see it too
 
 
@@ -22,3 +24,8 @@ def sample(cases, count=2):
 def examples(count):
     """Hypothesis's `max_examples`: `count` under --all, else a quarter of it."""
     return count if exhaustive() else max(2, count // 4)
+
+
+def slow(*values):
+    """A case of `parametrize` that runs only under --all."""
+    return pytest.param(*values, marks=pytest.mark.slow)

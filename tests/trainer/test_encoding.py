@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from restrike.state import encoding
+from support import sweeps
 
 KEYS = st.text() | st.integers() | st.tuples(st.integers()) | st.just("restrike.type")
 LEAVES = st.one_of(
@@ -39,7 +40,7 @@ VALUES = st.recursive(
 )
 
 
-@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@settings(max_examples=sweeps.examples(150), derandomize=True, deadline=None, database=None)
 @given(VALUES)
 def test_state_comes_back_whole_under_weights_only(value):
     file = io.BytesIO()

@@ -30,6 +30,7 @@ def test_the_unified_namespace_is_used_when_the_user_imported_it():
     assert done.stdout.splitlines()[-1:] == ["5 True True"], done.stderr
 
 
+@pytest.mark.slow
 def test_the_variable_overrides():
     code = "import pytorch_lightning" + FIT.format(namespace="lightning.pytorch")
     done = python(code, RESTRIKE_LIGHTNING="lightning.pytorch")

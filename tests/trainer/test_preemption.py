@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from support import job
+from support import job, sweeps
 from support.ranks import context, free_port
 
 JOB = [sys.executable, job.__file__]
@@ -77,8 +77,10 @@ FORKED_RANKS = {"devices": 2, "strategy": "ddp_fork"}
         ({"signals": ["SIGINT"], "to": "group"}, {"workers": 1}, 130, 3),
         ({"signals": ["SIGTERM"], "hook": "on_validation_batch_start", "step": 10}, {}, 143, 10),
         ({"signals": ["SIGTERM"], "rank": 1}, {**FORKED_RANKS, "async_checkpoints": True}, 143, 3),
-        ({"signals": ["SIGTERM"], "rank": 1, "hook": "on_validation_batch_start", "step": 5}, FORKED_RANKS, 143, 5),
-        ({"signals": ["SIGINT"], "to": "group"}, {**FORKED_RANKS, "workers": 1}, 130, 3),
+        sweeps.slow(
+            {"signals": ["SIGTERM"], "rank": 1, "hook": "on_validation_batch_start", "step": 5}, FORKED_RANKS, 143, 5
+        ),
+        sweeps.slow({"signals": ["SIGINT"], "to": "group"}, {**FORKED_RANKS, "workers": 1}, 130, 3),
     ],
     ids=["with workers", "Ctrl-C", "in validation", "one rank, async", "one rank in validation", "Ctrl-C to ranks"],
 )
@@ -100,7 +102,7 @@ def test_a_signal_to_the_parent_of_spawned_ranks_is_passed_on(tmp_path):
     assert torch.load(next(tmp_path.rglob("last-interrupted.ckpt")), weights_only=True)["global_step"] >= 3
 
 
-@pytest.mark.parametrize("ckpt_path", ["auto", None])
+@pytest.mark.parametrize("ckpt_path", ["auto", sweeps.slow(None)])
 def test_slurm_requeues_and_the_job_finds_its_checkpoint(ckpt_path, tmp_path):
     scontrol = tmp_path / "scontrol"
     scontrol.write_text(f'#!/bin/sh\necho "$@" $(ls {tmp_path}/lightning_logs/*/checkpoints) >> {tmp_path}/asked\n')
@@ -119,6 +121,7 @@ def test_slurm_requeues_and_the_job_finds_its_checkpoint(ckpt_path, tmp_path):
     assert result(tmp_path) == {**result(tmp_path / "unbroken"), "first_step": 3}
 
 
+@pytest.mark.slow
 def test_ranks_that_the_script_started_itself_exit_together_and_resume_when_spawned(tmp_path):
     trouble = {"signals": ["SIGTERM"], "rank": 1}
     status, errors = finish(script(tmp_path, trouble=trouble, devices=2, strategy="ddp"))
@@ -128,11 +131,13 @@ def test_ranks_that_the_script_started_itself_exit_together_and_resume_when_spaw
     assert_same_as_unbroken(tmp_path, 3, **FORKED_RANKS)
 
 
+@pytest.mark.slow
 def test_a_dead_rank_ends_the_job_with_a_message(tmp_path):
     status, errors = finish(script(tmp_path, trouble={"signals": ["SIGKILL"]}, devices=2, strategy="ddp"))
     assert status != 0 and "Rank 1 is ending because another rank has died" in errors
 
 
+@pytest.mark.slow
 def test_two_torchrun_nodes_restart_after_a_killed_worker(tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1", "--max-restarts=3"]
     torchrun += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--local-addr=127.0.0.1"]
@@ -145,6 +150,7 @@ def test_two_torchrun_nodes_restart_after_a_killed_worker(tmp_path):
 
 def test_sigkill_at_random_moments():
     benchmark = Path(__file__).parents[2] / "benchmarks" / "kill_anywhere.py"
-    done = subprocess.run([sys.executable, benchmark, "--kills", "6"], capture_output=True, text=True)
-    assert done.returncode == 0 and "6 kills" in done.stdout, done.stdout + done.stderr
+    kills = "6" if sweeps.exhaustive() else "2"
+    done = subprocess.run([sys.executable, benchmark, "--kills", kills], capture_output=True, text=True)
+    assert done.returncode == 0 and f"{kills} kills" in done.stdout, done.stdout + done.stderr
     assert ", 0 with a checkpoint" not in done.stdout

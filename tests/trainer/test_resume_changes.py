@@ -16,11 +16,11 @@ from torch.utils.data import DataLoader, Subset
 
 from restrike import ResumeError, ResumeWarning, Trainer
 from restrike.data import Pipeline, ops, readers
-from support import loaders
+from support import loaders, sweeps
 from support.runs import BARE, QUIET, Recorder, run, samples
 
 
-@settings(max_examples=15, derandomize=True, deadline=None, database=None)
+@settings(max_examples=sweeps.examples(15), derandomize=True, deadline=None, database=None)
 @given(
     make=st.sampled_from([loaders.pipeline, loaders.shuffled, partial(loaders.shuffled, shuffle=False)]),
     sizes=st.lists(st.integers(1, 20), min_size=3, max_size=3),

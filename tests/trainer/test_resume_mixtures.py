@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from pytorch_lightning.utilities import CombinedLoader
 from torch.utils.data import DataLoader
 
-from support import loaders
+from support import loaders, sweeps
 from support.runs import Recorder, assert_resumes_from_everywhere, merged, run
 
 pytestmark = pytest.mark.filterwarnings("ignore:Found `dataloader_iter`")
@@ -81,7 +81,7 @@ def test_a_hook_that_ends_an_epoch_early(name, warns, tmp_path):
     assert_resumes_from_everywhere(feeding(EndsAnEpochEarly, [name]), tmp_path, warns=warns)
 
 
-@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@settings(max_examples=sweeps.examples(60), derandomize=True, deadline=None, database=None)
 @given(
     data=st.data(),
     module=st.sampled_from([Recorder, TakesTheIterator, EndsAnEpochEarly]),

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
-from support import loaders, ranks
+from support import loaders, ranks, sweeps
 from support.runs import Recorder, assert_resumes_from_everywhere, run
 
 BUSY = {"accumulate_grad_batches": 2, "val_check_interval": 3}
@@ -77,7 +77,7 @@ def test_reloaded_loaders_are_asked_for_as_they_were(every, tmp_path):
     assert_resumes_from_everywhere(Curriculum, tmp_path, reload_dataloaders_every_n_epochs=every, max_epochs=3)
 
 
-@settings(max_examples=25, derandomize=True, deadline=None, database=None)
+@settings(max_examples=sweeps.examples(25), derandomize=True, deadline=None, database=None)
 @given(
     data=st.data(),
     source=st.sampled_from(["pipeline", "shuffled", "lazy sampler", "stateful stream", "cycled"]),

@@ -10,7 +10,7 @@ from pytorch_lightning.plugins import MixedPrecision
 from torch import nn
 
 from restrike import Callback
-from support import loaders
+from support import loaders, sweeps
 from support.runs import EarlySaver, Recorder, assert_resumes_from_everywhere, merged, run
 
 needs_weight_averaging = pytest.mark.skipif(
@@ -116,7 +116,7 @@ def test_moving_average_in_the_modules_hook_resumes_from_a_model_checkpoint_file
 
     unbroken = run(Averaging, tmp_path, callbacks=callbacks, hooks=())
     assert unbroken.module.average.abs().sum() > 0
-    for step in range(1, 11):
+    for step in sweeps.sample(range(1, 11)):
         resumed = run(
             Averaging, tmp_path, resume=tmp_path / "files" / f"step={step}.ckpt", callbacks=callbacks, hooks=()
         )
@@ -331,7 +331,7 @@ def test_model_checkpoints_decide_as_in_the_unbroken_run(tmp_path):
     options = {"callbacks": callbacks, "hooks": (), "accumulate_grad_batches": 2}
     unbroken = run(Recorder, tmp_path, **options)
     (tmp_path / "all").rename(tmp_path / "kept")
-    for step in range(1, 7):
+    for step in sweeps.sample(range(1, 7)):
         resumed = run(Recorder, tmp_path, resume=tmp_path / "kept" / f"step={step}.ckpt", **options)
         trace = unbroken.module.trace
         assert resumed.module.trace == trace[trace.index(("saved", None, step)) + 1 :]

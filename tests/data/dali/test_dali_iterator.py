@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from restrike.data.dali import DALIPipeline
+from support import sweeps
 
 dali = pytest.importorskip("nvidia.dali")
 fn = dali.fn
@@ -45,7 +46,7 @@ def test_batches_equal_those_of_dalis_own_iterator(samples, last_batch, policy):
         assert [{"image": b["image"], "id": b["id"]} for b in epoch] == [plain(batch) for (batch,) in theirs]
 
 
-@settings(max_examples=40, derandomize=True, deadline=None, database=None)
+@settings(max_examples=sweeps.examples(40), derandomize=True, deadline=None, database=None)
 @given(
     size=st.integers(4, 14),
     batch_size=st.integers(1, 5),

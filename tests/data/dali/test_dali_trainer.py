@@ -11,6 +11,7 @@ from restrike.data import PipelineDataModule
 from restrike.data.dali import DALIPipeline
 from restrike.data.sources import ResumeError
 from restrike.plugins import IPUPlugin, SingleDevicePlugin
+from support import sweeps
 from support.loaders import Wrapper
 from support.ranks import ddp, on_ranks
 from support.runs import BARE, Recorder, assert_resumes_from_everywhere, run
@@ -75,6 +76,7 @@ def test_resumes_from_everywhere(samples, tmp_path, kind, last_batch, flags):
     assert len(set(first)) == len(set(second)) == len(second) == (7 if last_batch == "partial" else 6)
 
 
+@pytest.mark.slow
 def test_two_ranks_resume_and_see_each_sample_once(samples, tmp_path):
     data = samples(7)  # shards of 3 and 4, so one rank has no row in the last step
 
@@ -104,7 +106,7 @@ def test_two_ranks_resume_and_see_each_sample_once(samples, tmp_path):
         run(model, tmp_path, resume=tmp_path / "file" / "unbroken" / "0.ckpt")
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, sweeps.slow(2)])
 def test_jax_arrays_resume(samples, tmp_path, ranks):
     pytest.importorskip("jax")
     data = samples(10)

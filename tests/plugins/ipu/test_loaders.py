@@ -10,7 +10,7 @@ from pytorch_lightning.callbacks import LambdaCallback, TQDMProgressBar
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_collate
 
-from support import loaders
+from support import loaders, sweeps
 
 
 class Stream(IterableDataset):
@@ -51,7 +51,7 @@ KINDS = {
 
 @pytest.mark.filterwarnings("ignore:Training drops")
 @pytest.mark.parametrize("kind", KINDS)
-@settings(max_examples=6, deadline=None, derandomize=True, database=None)
+@settings(max_examples=sweeps.examples(6), deadline=None, derandomize=True, database=None)
 @given(st.tuples(*[st.integers(1, 3)] * 2, *[st.integers(1, 2)] * 2), st.integers(0, 25))
 def test_host_batches_follow_the_loaders_own_order(kind, numbers, extra):
     batch_size, iterations, accumulation, replicas = numbers

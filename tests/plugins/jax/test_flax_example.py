@@ -9,6 +9,7 @@ from restrike.testing import check_resume
 pytest.importorskip("flax")
 
 
+@pytest.mark.slow
 def test_the_example_learns_the_digits_and_resumes_exactly(tmp_path):
     main = runpy.run_path(str(Path(__file__).resolve().parents[3] / "examples" / "flax_digits.py"))["main"]
     unbroken = main(["--epochs=2", f"--out={tmp_path / 'unbroken'}"])

@@ -319,6 +319,7 @@ def test_a_trained_module_can_be_copied_and_pickled():
         assert plain(twin.params) == plain(module.params)
 
 
+@pytest.mark.slow
 def test_torch_users_do_not_import_jax():
     script = "import sys, restrike.plugins; from restrike import *; sys.exit('jax' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
