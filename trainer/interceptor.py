@@ -14,12 +14,13 @@ if TYPE_CHECKING:
     from restrike.compat.lightning import pl
 
 FilePath = str | os.PathLike[str]
+Flags = dict[str, Any]  # the Trainer's arguments
 
 
 class Interceptor:
     """The Trainer calls each of these. Here they change nothing."""
 
-    def flags(self, trainer: pl.Trainer, flags: dict[str, Any]) -> dict[str, Any]:
+    def flags(self, trainer: pl.Trainer, flags: Flags) -> Flags:
         """The arguments to build the Trainer with."""
         return flags
 

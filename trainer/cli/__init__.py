@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from restrike.cli import check_resume, diff, inspect, preview, stages
-from restrike.cli.errors import TROUBLE, is_refusal
+from restrike.cli.errors import BAD_INPUT, is_input_error
 from restrike.testing.report import printable
 
 _TOOLS = {
@@ -26,10 +26,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return options.run(options)
     except Exception as error:
-        if not is_refusal(error):
+        if not is_input_error(error):
             raise
         print(f"restrike {options.command}: error: {printable(str(error))}", file=sys.stderr)
-        return TROUBLE
+        return BAD_INPUT
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -1,8 +1,8 @@
 """Fetches the batch to preview, from a folder or from a config's data module."""
 
 import itertools
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -10,6 +10,10 @@ from restrike.cli.errors import InputError
 from restrike.cli.pictures import ImageBatch
 from restrike.cli.user_code import importable_user_code
 from restrike.data import Pipeline, PipelineIterator, ops, readers
+from restrike.data.types import Sample
+
+if TYPE_CHECKING:
+    from restrike.compat.lightning import pl
 
 _STAGES = {"train": "fit", "val": "validate", "test": "test", "predict": "predict"}
 _OTHER_SETTINGS = ("model", "trainer", "optimizer", "lr_scheduler", "ckpt_path", "weights_only", "verbose", "output")
@@ -41,7 +45,7 @@ def from_config(flags: Sequence[str], split: str, epoch: int, number: int) -> Im
         return from_loader(loader.pipeline if isinstance(loader, PipelineIterator) else loader, epoch, number)
 
 
-def from_loader(loader: Any, epoch: int, number: int) -> ImageBatch:
+def from_loader(loader: Pipeline | Iterable[object], epoch: int, number: int) -> ImageBatch:
     if isinstance(loader, Pipeline):
         return _from_pipeline(loader, epoch, number)
     if epoch:
@@ -53,13 +57,13 @@ def from_loader(loader: Any, epoch: int, number: int) -> ImageBatch:
         batch = dict(zip(("image", "label"), batch if isinstance(batch, list | tuple) else [batch], strict=False))
     if isinstance(target := batch.get("label"), Mapping):  # as a detector's, with `boxes` and `labels`
         batch = {"image": batch.get("image"), **target}
-    return ImageBatch(batch, classes=getattr(getattr(loader, "dataset", None), "classes", ()))
+    return ImageBatch(dict(batch), classes=getattr(getattr(loader, "dataset", None), "classes", ()))
 
 
 def _from_pipeline(pipeline: Pipeline, epoch: int, number: int) -> ImageBatch:
     box_formats = []
 
-    def note_box_format(sample: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
+    def note_box_format(sample: Sample, rng: np.random.Generator) -> Sample:
         box_formats.append(sample.get("box_format"))  # which a batch leaves out
         return sample
 
@@ -77,7 +81,7 @@ def _from_pipeline(pipeline: Pipeline, epoch: int, number: int) -> ImageBatch:
     )
 
 
-def _data_module(flags: Sequence[str]) -> Any:
+def _data_module(flags: Sequence[str]) -> "pl.LightningDataModule":
     """Builds the config's `data` and nothing else, so that no model is made and no hardware is asked for."""
     import jsonargparse
 

@@ -2,14 +2,17 @@
 
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import fsspec
+import jsonargparse
 import torch
 
 from restrike.cli import parsing
 from restrike.cli.errors import InputError
+from restrike.compat.callbacks import callbacks_of
 from restrike.compat.lightning import LightningCLI, pl, rank_zero_info, rank_zero_warn
 from restrike.data import PipelineDataModule  # noqa: F401 (a config may name an imported class without its module)
 from restrike.durable import write_durably
@@ -34,7 +37,7 @@ class ConfiguredTrainer(Trainer):
         plugins: A training-type plugin such as DDPPlugin, any of Lightning's plugins, or a list of them.
     """
 
-    # The parser goes by annotations. By Lightning's, "DDPPlugin" would be a string, and no member of `plugins`.
+    # The parser reads annotations. With Lightning's, "DDPPlugin" would stay a string and `plugins` would refuse it.
     def __init__(
         self,
         *,
@@ -46,9 +49,9 @@ class ConfiguredTrainer(Trainer):
 
 
 class ConfigRecord(pl.Callback):
-    """Keeps the settings beside the logs. A restart finds its file there, and no other file is ever replaced."""
+    """Saves the settings beside the logs, unless they are there already. It never replaces a file."""
 
-    def __init__(self, parser: Any, config: Any) -> None:
+    def __init__(self, parser: jsonargparse.ArgumentParser, config: jsonargparse.Namespace) -> None:
         self._yaml = parser.dump(config, skip_unset=False).encode()
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
@@ -87,13 +90,13 @@ class ConfiguredRun(LightningCLI):
                 run=False,
             )
 
-    def add_arguments_to_parser(self, parser: Any) -> None:
+    def add_arguments_to_parser(self, parser: jsonargparse.ArgumentParser) -> None:
         parser.add_argument("--ckpt_path", type=str | None, help='A checkpoint, or "auto" for this run\'s latest.')
         parser.add_argument("--weights_only", type=bool | None, help="Only with false may the checkpoint run code.")
         parser.add_argument("--output", type=str | None, help="For predict: a new file for the predictions.")
         parser.add_argument("--verbose", type=bool, default=True, help="For validate and test: print the results.")
 
-    def parse_arguments(self, parser: Any, args: Any) -> None:
+    def parse_arguments(self, parser: jsonargparse.ArgumentParser, args: Any) -> None:
         self.config = parser.parse_args(args)  # Lightning would warn that `sys.argv` has arguments too
 
     def before_instantiate_classes(self) -> None:
@@ -106,25 +109,25 @@ class ConfiguredRun(LightningCLI):
     def run(self) -> None:
         config = self.config
         arguments = {"datamodule": self.datamodule, "ckpt_path": config.ckpt_path, "weights_only": config.weights_only}
+        start = partial(getattr(self.trainer, self._stage), self.model, **arguments)
         if self._stage == "fit":
-            return self.trainer.fit(self.model, **arguments)
+            return start()
         if config.ckpt_path is None:
             rank_zero_warn("No --ckpt_path was given, so the model runs with the weights that it was built with.")
         if self._stage == "predict":
-            return self._predict(config.output, arguments)
-        getattr(self.trainer, self._stage)(self.model, verbose=config.verbose, **arguments)
+            return self._predict(config.output, start)
+        start(verbose=config.verbose)
 
-    def _predict(self, output: str | None, arguments: dict[str, Any]) -> None:
+    def _predict(self, output: str | None, predict: Callable[..., object]) -> None:
         trainer = self.trainer
-        writers = [one for one in trainer.callbacks if isinstance(one, pl.callbacks.BasePredictionWriter)]  # type: ignore[attr-defined]
-        if output is None and not writers:
+        if output is None and not callbacks_of(trainer, pl.callbacks.BasePredictionWriter):
             rank_zero_warn("The predictions will not be kept. Pass --output FILE, or add a BasePredictionWriter.")
         paths = [] if output is None else _paths_by_rank(output, trainer.world_size)
         for path in paths:
             filesystem, name = fsspec.core.url_to_fs(path)
             if filesystem.exists(name):
                 raise InputError(f"{path} exists already. Remove it, or choose another --output.")
-        predictions = trainer.predict(self.model, return_predictions=bool(paths), **arguments)
+        predictions = predict(return_predictions=bool(paths))
         if paths:
             write_durably(paths[trainer.global_rank], lambda file: torch.save(predictions, file))
             rank_zero_info(f"Wrote the predictions to {', '.join(paths)}.")

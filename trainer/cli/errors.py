@@ -1,11 +1,11 @@
-"""Tells bad input, which gets a message, from a fault in code, which gets its traceback."""
+"""Separates bad input, which gets a one-line message, from a fault in code, which gets its traceback."""
 
 import pickle
 import sys
 import traceback
 
-TROUBLE = 2  # the exit status
-_REFUSALS = (ImportError, OSError, RuntimeError, TypeError, ValueError, pickle.UnpicklingError)
+BAD_INPUT = 2  # the exit status
+_INPUT_ERRORS = (ImportError, OSError, RuntimeError, TypeError, ValueError, pickle.UnpicklingError)
 _LIBRARIES = sys.stdlib_module_names | {
     *("restrike", "pytorch_lightning", "lightning", "lightning_fabric", "lightning_utilities"),
     *("fsspec", "jsonargparse", "msgspec", "numpy", "simplejpeg", "torch", "yaml"),
@@ -16,11 +16,11 @@ class InputError(ValueError):
     """Something is wrong with the arguments, or with a file that they name."""
 
 
-def is_refusal(error: BaseException) -> bool:
+def is_input_error(error: BaseException) -> bool:
     if isinstance(error, InputError):
         return True
     lightning = sys.modules.get("restrike.compat.lightning")
-    kinds = (*_REFUSALS, lightning.MisconfigurationException) if lightning else _REFUSALS
+    kinds = (*_INPUT_ERRORS, lightning.MisconfigurationException) if lightning else _INPUT_ERRORS
     return isinstance(error, kinds) and not _passed_through_users_code(error)
 
 

@@ -1,4 +1,4 @@
-"""Surrounds jsonargparse, and cuts its report on a bad setting down to the setting and the cause."""
+"""Shortens jsonargparse's report on a bad setting to the setting and the cause."""
 
 import contextlib
 import re
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import jsonargparse
 
-from restrike.cli.errors import InputError, is_refusal
+from restrike.cli.errors import InputError, is_input_error
 from restrike.compat.lightning import NAMESPACE, OTHER_NAMESPACE
 
 _KEY = re.compile(r'Parser key "(.+?)":\s*')
@@ -14,7 +14,7 @@ _CLASS = re.compile(r"Problem with given class_path '.+':$")
 _UNION = "Does not validate against any of the Union subtypes"
 _FILLER = (_UNION, "Subtypes:", "Errors:", "Given value", "Expected a path but", "Expected a <class 'NoneType'>")
 _EXPECTED = re.compile(r"Expected an? (?:<class '(?:[\w.]+\.)?(\w+)'>|typing\.Literal(.+))(?:\. Got value.*)?$")
-_CURES = {
+_ADVICE = {
     "does not correspond to a subclass": (
         f"Name one built on `{NAMESPACE}`, or if all are built on `{OTHER_NAMESPACE}`, "
         f"set RESTRIKE_LIGHTNING={OTHER_NAMESPACE}."
@@ -43,19 +43,19 @@ def reading_config() -> Iterator[None]:
     except ValueError as error:
         if not str(error).startswith(_UNION):
             raise
-        if is_refusal(error):
+        if is_input_error(error):
             raise InputError(_explained(str(error))) from None
         raise RuntimeError("A class that the config names failed. Its error is the first one above.") from error
 
 
 def _explained(report: str) -> str:
     setting, cause = _deepest_cause(report)
-    cure = next((cure for sign, cure in _CURES.items() if sign in cause), None)
-    return (f"{setting}: " if setting else "") + (f"{cause.rstrip('.')}. {cure}" if cure else cause)
+    advice = next((advice for sign, advice in _ADVICE.items() if sign in cause), None)
+    return (f"{setting}: " if setting else "") + (f"{cause.rstrip('.')}. {advice}" if advice else cause)
 
 
 def _deepest_cause(report: str) -> tuple[str, str]:
-    """The report is an indented tree of each type that each value might have had. The meant one got furthest."""
+    """The report is a tree of every type that was tried for each value. The deepest is the one the user meant."""
     if _UNION not in report and not _KEY.match(report):
         return "", report
     headings: list[tuple[int, str | None]] = []  # the indent, and the key if it names one

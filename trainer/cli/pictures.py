@@ -1,6 +1,6 @@
 """Turns a batch, as a model would get it, back into pictures that a person can look at."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +8,8 @@ import numpy as np
 
 from restrike.cli.errors import InputError
 from restrike.data.boxes import to_corners
+from restrike.data.ops import Normalize
+from restrike.data.types import Batch
 from restrike.data.values import is_tensor
 
 _CHANNELS = (1, 3, 4)
@@ -34,7 +36,12 @@ class ImageBatch:
     """`classes` gives a name for each label, and `normalize` is the op to undo."""
 
     def __init__(
-        self, fields: Mapping[str, Any], *, classes: Any = (), box_format: str | None = None, normalize: Any = None
+        self,
+        fields: Batch,
+        *,
+        classes: Iterable[object] = (),
+        box_format: str | None = None,
+        normalize: Normalize | None = None,
     ) -> None:
         self._fields = {name: _on_the_host(value) for name, value in fields.items()}
         self._classes = classes if isinstance(classes, Mapping) else dict(enumerate(classes))
@@ -50,7 +57,11 @@ class ImageBatch:
         if "boxes" in self._fields and box_format is None:
             raise InputError("The batch has `boxes`, but its reader does not say how to read them. Pass --box-format.")
         return [
-            Picture(pixels=pixels, caption=self._caption(row), marks=self._marks(row, box_format) if box_format else [])
+            Picture(
+                pixels=pixels,
+                caption=self._caption(row),
+                marks=self._marks(row, box_format) if box_format else [],
+            )
             for row, pixels in enumerate(self._pixels(self._images[:most]))
         ]
 
@@ -93,7 +104,7 @@ class ImageBatch:
             if np.isfinite(corners).all() and (labels is None or labels[number] >= 0) and boxes[number].any()
         ]
 
-    def _name(self, label: Any) -> str:
+    def _name(self, label: object) -> str:
         values = np.asarray(label)
         if values.size != 1:
             return np.array2string(values.reshape(-1), precision=2, threshold=6) if values.ndim == 1 else ""
@@ -107,7 +118,7 @@ def _on_the_host(value: Any) -> Any:
     return value
 
 
-def _images_of(fields: Mapping[str, Any], *, channels_first: bool) -> np.ndarray:
+def _images_of(fields: Batch, *, channels_first: bool) -> np.ndarray:
     """As [rows, height, width, channels]."""
     if "image" not in fields:
         raise InputError(f"The batch has the fields {list(fields)}. Name the one to draw `image`.")

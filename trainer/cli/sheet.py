@@ -18,7 +18,7 @@ _LEAST_SIDE, _MOST_SIDE = 160, 512  # of a tile's longer side
 _GAP, _CAPTION_HEIGHT, _BACKGROUND = 6, 20, 32
 _FONT, _FONT_SCALE = cv2.FONT_HERSHEY_SIMPLEX, 0.42
 _MASK_OPACITY = 0.45
-# A PNG text chunk, right after the header, by which a sheet is told from the user's own images.
+# A PNG text chunk, right after the header, that distinguishes a preview from the user's own images.
 _HEADER_END = 33
 _TEXT = b"tEXtSoftware\0restrike preview"
 _STAMP = (len(_TEXT) - 4).to_bytes(4, "big") + _TEXT + zlib.crc32(_TEXT).to_bytes(4, "big")

@@ -6,7 +6,6 @@ import importlib
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import yaml
 
@@ -29,13 +28,13 @@ def importable_user_code(flags: Sequence[str]) -> Iterator[None]:
         sys.path.remove(folder)
 
 
-def _class_paths(flags: Sequence[str]) -> list[Any]:
-    """Those of the model and the data module, as far as a glance at the flags and the files shows them."""
-    glance = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    glance.add_argument("-c", "--config", nargs="?", action="append", default=[])
+def _class_paths(flags: Sequence[str]) -> list[object]:
+    """Those of the model and the data module, as far as the flags and the files show them without the full parser."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("-c", "--config", nargs="?", action="append", default=[])
     for key in ("model", "data"):
-        glance.add_argument(f"--{key}", f"--{key}.class_path", nargs="?")
-    given = glance.parse_known_args(flags)[0]
+        parser.add_argument(f"--{key}", f"--{key}.class_path", nargs="?")
+    given = parser.parse_known_args(flags)[0]
     configs = [_mapping_in(path) for path in given.config]
     paths = []
     for key in ("model", "data"):
@@ -49,7 +48,7 @@ def _class_paths(flags: Sequence[str]) -> list[Any]:
     return paths
 
 
-def _mapping_in(path: str | None) -> dict[str, Any]:
+def _mapping_in(path: str | None) -> dict[str, object]:
     """Refuses a file that is not YAML settings, since the parser's own error would not name it."""
     if not path or not os.path.isfile(path):
         return {}

@@ -8,7 +8,6 @@ import os
 import signal
 import warnings
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,9 +16,10 @@ from torch import nn
 from restrike import Callback, LightningModule, Trainer, seed_everything
 from restrike.compat.lightning import NAMESPACE, pl
 from restrike.data import Pipeline, PipelineDataModule, ops, readers
+from restrike.data.types import Sample
 
 
-def random_shift(sample: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
+def random_shift(sample: Sample, rng: np.random.Generator) -> Sample:
     return {**sample, "image": np.roll(sample["image"], rng.integers(-1, 2, size=2), axis=(0, 1))}
 
 
@@ -39,19 +39,19 @@ class Digits(LightningModule):
         correct = self.net(batch["image"]).argmax(dim=1) == batch["label"]
         self.log("accuracy", correct.float().mean(), prog_bar=True, batch_size=len(correct))
 
-    def configure_optimizers(self) -> Any:
+    def configure_optimizers(self) -> pl.utilities.types.OptimizerLRScheduler:
         optimizer = torch.optim.AdamW(self.parameters())
         steps = int(self.trainer.estimated_stepping_batches)
         scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=steps)
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
 
-class Saboteur(Callback):
+class Killer(Callback):
     def __init__(self, kill_at: int | None) -> None:
         self.kill_at = kill_at
         self.first: dict[str, int] = {}
 
-    def on_train_batch_start(self, trainer: pl.Trainer, module: LightningModule, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(self, trainer: pl.Trainer, module: LightningModule, batch: object, batch_idx: int) -> None:
         self.first = self.first or {"first_epoch": trainer.current_epoch, "first_batch": batch_idx}
         if trainer.global_step == self.kill_at:
             os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
@@ -64,12 +64,12 @@ def train(images: Path, output: Path, kill_at: int | None, resume: bool) -> None
         train=Pipeline(readers.file(images / "train"), [*load, random_shift, normalize], batch_size=32, shuffle=True),
         val=Pipeline(readers.file(images / "val"), [*load, normalize], batch_size=128),
     )
-    saboteur, saver = Saboteur(kill_at), pl.callbacks.ModelCheckpoint(output, every_n_train_steps=25, save_last=True)
-    callbacks = [saboteur, pl.callbacks.TQDMProgressBar(refresh_rate=15), saver]
+    killer, saver = Killer(kill_at), pl.callbacks.ModelCheckpoint(output, every_n_train_steps=25, save_last=True)
+    callbacks = [killer, pl.callbacks.TQDMProgressBar(refresh_rate=15), saver]
     trainer = Trainer(accelerator="cpu", max_epochs=6, callbacks=callbacks, logger=False, enable_model_summary=False)
     trainer.fit(model := Digits(), datamodule=data, ckpt_path=output / "last.ckpt" if resume else None)
     weights = hashlib.sha256(b"".join(value.numpy().tobytes() for value in model.state_dict().values())).hexdigest()
-    result = {"accuracy": trainer.callback_metrics["accuracy"].item(), "weights": weights, **saboteur.first}
+    result = {"accuracy": trainer.callback_metrics["accuracy"].item(), "weights": weights, **killer.first}
     (output / "result.json").write_text(json.dumps(result))
 
 

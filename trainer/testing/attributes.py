@@ -8,9 +8,8 @@ import sys
 import sysconfig
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset
@@ -19,47 +18,48 @@ from restrike.compat.callbacks import callbacks_of
 from restrike.compat.lightning import pl
 from restrike.data import Pipeline, PipelineIterator
 from restrike.data.dali import DALIIterator
-from restrike.testing.records import Attribute, Home, Snapshot
+from restrike.testing.records import Attribute, Role, Snapshot
 from restrike.testing.values import describe, kind_of, members, size_of
 
-MAX_VALUES = 100_000  # the nearest to the module, the callbacks and the data come first
+MAX_VALUES = 100_000  # those nearest to the module, the callbacks and the data are read first
 _MAX_DEPTH = 12
-# Their private attributes are their own to restore, and whatever they got wrong would show in the run.
+# These restore their own private attributes, and a mistake there would show in the run's results.
 _FRAMEWORKS = {"restrike", "torch", "torchdata", "torchmetrics", "lightning", "lightning_fabric", "pytorch_lightning"}
-# Handles, and the insides of other programs.
+# Objects from these packages are handles or belong to other programs, so they are not searched.
 _OPAQUE = {"_pytest", "asyncio", "concurrent", "logging", "multiprocessing", "nvidia", "queue", "threading", "tqdm"}
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _DAY = 24 * 3600
 
-Member = tuple[str, Any, Home]
+Member = tuple[str, object, Role]  # its path, its value, and the role of its owner
 
 
-def snapshot(trainer: Any) -> Snapshot:
+def snapshot(trainer: pl.Trainer) -> Snapshot:
     walk, tracer = _Walk(), sys.gettrace()
-    sys.settrace(None)  # the run's watch has nothing to see here, and would make this several times as slow
+    sys.settrace(None)  # tracing would make this several times as slow
     try:
         walk.visit(_roots(trainer))
-        while walk.namespaces:  # last, so that an object goes by its role and not by the global that holds it
+        while walk.namespaces:  # globals come last, so that an object is named after its owner if it has one
             walk.visit(walk.namespaces.popleft())
     finally:
         sys.settrace(tracer)
     return walk.found
 
 
-def _roots(trainer: Any) -> list[Member]:
+def _roots(trainer: pl.Trainer) -> list[Member]:
     callbacks = [one for one in callbacks_of(trainer) if not _is_framework(type(one))]
     schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
-    owners: dict[Home, list[Any]] = {
+    datamodule = getattr(trainer, "datamodule", None)
+    owners: dict[Role, list[object]] = {
         "module": [trainer.lightning_module],
         "callback": callbacks,
-        "datamodule": [] if trainer.datamodule is None else [trainer.datamodule],
+        "datamodule": [] if datamodule is None else [datamodule],
         "optimizer": [*trainer.optimizers, *schedulers],
     }
-    roots: dict[str, tuple[Any, Home]] = {}
-    for home, objects in owners.items():
+    roots: dict[str, tuple[object, Role]] = {}
+    for role, objects in owners.items():
         for owner in objects:
             name = type(owner).__name__
-            roots[f"{name}#{len(roots)}" if name in roots else name] = (owner, home)
+            roots[f"{name}#{len(roots)}" if name in roots else name] = (owner, role)
     roots.update(train_dataloader=(trainer.train_dataloader, "data"), val_dataloaders=(trainer.val_dataloaders, "data"))
     return [(name, *root) for name, root in roots.items()]
 
@@ -68,35 +68,35 @@ class _Walk:
     def __init__(self) -> None:
         self.found: Snapshot = {}
         self.namespaces: deque[list[Member]] = deque()
-        self._seen: dict[int, Any] = {}  # holds on to them, so that no id comes twice
+        self._seen: dict[int, object] = {}  # holding them keeps their ids unique
         self._classes: set[type] = set()
 
     def visit(self, roots: list[Member]) -> None:
         queue = deque((*root, _MAX_DEPTH) for root in roots)
         while queue and len(self.found) + len(self._seen) < MAX_VALUES:
-            path, value, home, depth = queue.popleft()
+            path, value, role, depth = queue.popleft()
             kind = kind_of(value)
             if kind is not None and not _is_time_of_day(value):
-                self.found.setdefault(path, Attribute(text=describe(value), kind=kind, home=home, size=size_of(value)))
+                self.found.setdefault(path, Attribute(text=describe(value), kind=kind, role=role, size=size_of(value)))
             if kind in (None, "collection") and depth and self._is_new(value):
-                queue.extend((*member, depth - 1) for member in self._members(path, value, home))
+                queue.extend((*member, depth - 1) for member in self._members(path, value, role))
 
-    def _is_new(self, value: Any) -> bool:
+    def _is_new(self, value: object) -> bool:
         is_new = id(value) not in self._seen
         self._seen[id(value)] = value
         return is_new
 
-    def _members(self, path: str, value: Any, home: Home) -> Iterator[Member]:
+    def _members(self, path: str, value: object, role: Role) -> Iterator[Member]:
         if kind_of(value) == "collection":
-            yield from ((path + key, member, home) for key, member in _objects_in(value))
+            yield from ((path + key, member, role) for key, member in _objects_in(value))
         elif isinstance(value, ModuleType):
             self._note_globals(vars(value))
         elif isinstance(value, type):
             self._note_class(value)
         elif isinstance(value, MethodType):
-            yield path, value.__self__, home
+            yield path, value.__self__, role
         elif isinstance(value, functools.partial):
-            yield from ((f"{path}.{name}", getattr(value, name), home) for name in ("func", "args", "keywords"))
+            yield from ((f"{path}.{name}", getattr(value, name), role) for name in ("func", "args", "keywords"))
         elif isinstance(value, FunctionType):
             if _is_users(value.__globals__):
                 self._note_globals(value.__globals__)
@@ -105,10 +105,10 @@ class _Walk:
             yield path, value.pipeline, "data"
         elif not isinstance(value, pl.Trainer | pl.loggers.Logger) and _package(type(value)) not in _OPAQUE:
             self._note_class(type(value))
-            yield from _attributes(path, value, "data" if isinstance(value, Dataset | DataLoader | Pipeline) else home)
+            yield from _attributes(path, value, "data" if isinstance(value, Dataset | DataLoader | Pipeline) else role)
 
     def _note_class(self, kind: type) -> None:
-        """Its own attributes, and by way of its methods the globals that they see."""
+        """Queues its class attributes. These include its methods, which lead on to their globals."""
         for base in (base for base in kind.__mro__ if base not in self._classes and not _is_framework(base)):
             methods = [inspect.unwrap(one) for one in vars(base).values() if isinstance(one, FunctionType)]
             is_users = any(_is_users(getattr(method, "__globals__", {})) for method in methods)
@@ -116,31 +116,31 @@ class _Walk:
                 self.namespaces.append([(f"{base.__name__}.{name}", one, "global") for name, one in _named(vars(base))])
             self._classes.add(base)
 
-    def _note_globals(self, namespace: dict[str, Any]) -> None:
+    def _note_globals(self, namespace: dict[str, object]) -> None:
         if _is_users(namespace) and self._is_new(namespace):
-            file = os.path.basename(namespace["__file__"])
+            file = os.path.basename(str(namespace["__file__"]))
             self.namespaces.append([(f"{file}:{name}", value, "global") for name, value in _named(namespace)])
 
 
-def _attributes(path: str, owner: Any, home: Home) -> Iterator[Member]:
+def _attributes(path: str, owner: object, role: Role) -> Iterator[Member]:
     if isinstance(owner, torch.nn.Module):
         layers = (*owner.named_children(), *owner.named_parameters(recurse=False))
-        yield from ((f"{path}.{name}", value, home) for name, value in layers)
+        yield from ((f"{path}.{name}", value, role) for name, value in layers)
         yield from ((f"{path}.{name}", value, "buffer") for name, value in owner.named_buffers(recurse=False))
     if isinstance(owner, pl.LightningModule | pl.LightningDataModule):
-        yield f"{path}.hparams", owner.hparams, home
+        yield f"{path}.hparams", owner.hparams, role
     slots = [name for base in type(owner).__mro__ for name in vars(base).get("__slots__", ())]
     values = {name: getattr(owner, name, None) for name in slots} | dict(getattr(owner, "__dict__", {}))
     used = _names_used_by(owner.__class__)
     for name, value in _named(values):
         if used is None or name in used or not name.startswith("_"):
-            yield f"{path}.{name}", value, home
+            yield f"{path}.{name}", value, role
         elif type(owner).__module__.startswith("restrike.data.readers") and kind_of(value) is None:
-            yield f"{path}.{name}", value, home  # the user's data set
+            yield f"{path}.{name}", value, role  # the user's data set
 
 
-def _objects_in(collection: Any, depth: int = 3) -> Iterator[tuple[str, Any]]:
-    """Its plain members are in the collection's own text."""
+def _objects_in(collection: object, depth: int = 3) -> Iterator[tuple[str, object]]:
+    """The objects and generators in it. The collection's own text covers its other members."""
     for key, member in members(collection):
         kind = kind_of(member)
         if kind in (None, "generator"):
@@ -149,11 +149,11 @@ def _objects_in(collection: Any, depth: int = 3) -> Iterator[tuple[str, Any]]:
             yield from ((key + inner_key, inner) for inner_key, inner in _objects_in(member, depth - 1))
 
 
-def _named(namespace: Any) -> list[tuple[str, Any]]:
+def _named(namespace: Mapping[str, object]) -> list[tuple[str, object]]:
     return [(name, value) for name, value in list(namespace.items()) if not str(name).startswith("__")]
 
 
-def _closure(function: FunctionType) -> Iterator[tuple[str, Any]]:
+def _closure(function: FunctionType) -> Iterator[tuple[str, object]]:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # a variable that has no value yet
             yield name, cell.cell_contents
@@ -186,12 +186,12 @@ def _is_framework(kind: type) -> bool:
     return _package(kind) in _FRAMEWORKS
 
 
-def _is_users(namespace: dict[str, Any]) -> bool:
+def _is_users(namespace: dict[str, object]) -> bool:
     file, package = namespace.get("__file__"), str(namespace.get("__name__")).partition(".")[0]
     installed = not isinstance(file, str) or file.startswith(_INSTALLED) or "site-packages" in file
     return not installed and package not in _FRAMEWORKS
 
 
-def _is_time_of_day(value: Any) -> bool:
-    """Other clocks give themselves away by differing between two unbroken runs; whole seconds may not."""
-    return type(value) in (int, float) and time.time() - _DAY < value < time.time() + _DAY
+def _is_time_of_day(value: object) -> bool:
+    """Other clocks are recognised by differing between two unbroken runs, but a time in whole seconds may not."""
+    return (type(value) is int or type(value) is float) and time.time() - _DAY < value < time.time() + _DAY

@@ -1,14 +1,14 @@
-"""Runs a set-up unbroken, resumes it from several stops, and judges what differs."""
+"""Runs a set-up unbroken, resumes it from several stops, and reports what differs."""
 
-import dataclasses
 import os
 import secrets
 import shutil
 import tempfile
+import weakref
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from restrike.testing import report, runner
 from restrike.testing.comparison import (
@@ -18,7 +18,7 @@ from restrike.testing.comparison import (
     is_among,
     likeliest_first,
     mismatches,
-    unsteady_attributes,
+    unstable_attributes,
 )
 from restrike.testing.processes import Program
 from restrike.testing.records import Job, Record, Stop
@@ -50,7 +50,7 @@ def check_resume(
             the path of a script or of a YAML config for `restrike fit`, each run of which gets a new process.
         arguments: The command line of the script or the config.
         epochs: How many epochs are run.
-        batches: How many batches an epoch is cut to. By default two updates and two batches more.
+        batches: How many batches an epoch is limited to. By default two updates and two batches more.
         ignore: Attributes, logged values and parts of a batch that may differ, named as in the report.
 
     Raises:
@@ -67,13 +67,13 @@ def check_resume(
     label, perform = _performer(train, [str(argument) for argument in arguments])
     with tempfile.TemporaryDirectory(prefix="restrike-check-") as folder:
         job = Job(folder=Path(folder).resolve(), epochs=epochs, batches=batches, seed=secrets.randbits(32))
-        result = _Check(label, perform, job, ignore).judge()
+        result = _Check(label, perform, job, ignore).run()
     if result.verdict != "exact":
         raise ResumeDiverged(result)
     return result
 
 
-def _performer(train: Any, arguments: list[str]) -> tuple[str, Perform]:
+def _performer(train: object, arguments: list[str]) -> tuple[str, Perform]:
     if isinstance(train, str | os.PathLike):
         if not os.path.isfile(train):
             raise CannotCheck(f"There is no file {str(train)!r}. Pass the path of a training script or a YAML config.")
@@ -85,7 +85,7 @@ def _performer(train: Any, arguments: list[str]) -> tuple[str, Perform]:
         )
     if arguments:
         raise TypeError(f"arguments={arguments!r} are for a script. Bind a function's own with functools.partial.")
-    modules: list[Any] = []
+    modules: list[weakref.ref[object]] = []
     label = f"{train.__name__}()" if hasattr(train, "__name__") else "the function"
     return label, lambda job: [runner.perform(Run(job=job, earlier_modules=modules), train)]
 
@@ -97,15 +97,15 @@ class _Check:
         self._not_restored: dict[str, None] = {}
         self._clocks: dict[str, None] = {}
         self._warnings: dict[str, None] = {}
-        self._unbroken = self._run_unbroken(saves=True)
+        self._unbroken = self._run_unbroken(replace(job, saves=True))
 
-    def judge(self) -> Report:
-        unfelt: dict[str, Mismatch] = {}
+    def run(self) -> Report:
+        latent: dict[str, Mismatch] = {}
         first = self._unbroken[0]
-        for stop in (stop for stop in first.stops if stop.moments_before < len(first.moments)):
+        for stop in (stop for stop in first.stops if stop.events_before < len(first.events)):
             self._stops.append(stop.where)
-            records = self._run(resumes=stop, seed=secrets.randbits(32))
-            # A rank that fails takes the others with it, so its error is the one to tell.
+            records = self._run_job(replace(self._job, resumes=stop, seed=secrets.randbits(32)))
+            # A rank that fails takes the others with it, so its error is reported first.
             for rank in sorted(range(len(records)), key=lambda rank: records[rank].error is None):
                 resumed = records[rank]
                 difference = None if resumed.error else self._first_difference(rank, resumed, stop)
@@ -113,14 +113,14 @@ class _Check:
                 self._not_restored.update({one.name: None for one in unequal if one.changes})
                 if resumed.error or difference:
                     return self._explain(rank, resumed, stop, difference, unequal)
-                if resumed.training_batches:  # or nothing had the chance to be overwritten
-                    unfelt = {one.name: one for one in unequal if one.is_state} | unfelt
+                if resumed.training_batches:  # without a batch, even a temporary value is not overwritten
+                    latent = {one.name: one for one in unequal if one.is_state} | latent
         if not self._stops:
             raise CannotCheck(f"Cannot check {self._label}. It trains too little to be stopped. Raise its limits.")
-        if unfelt:
+        if latent:
             heading = f"FAILED: {self._label} loses state when it is resumed."
-            lost = list(unfelt.values())
-            return self._report("diverges", [heading, report.not_restored(lost), report.NOT_YET_FELT], lost)
+            lost = list(latent.values())
+            return self._report("diverges", [heading, report.not_restored(lost), report.NO_EFFECT_YET], lost)
         ranks = f" on {len(self._unbroken)} ranks" if len(self._unbroken) > 1 else ""
         heading = f"OK: {self._label} resumes bit for bit{ranks}. It was stopped"
         return self._report("exact", ["\n  ".join([heading, *self._stops])], [])
@@ -130,13 +130,13 @@ class _Check:
     ) -> Report:
         unbroken = self._unbroken[rank]
         lost = likeliest_first([one for one in unequal if one.changes], difference)
-        if unsteady := self._unrepeatable(rank, self._repeated[rank], report.NOT_DETERMINISTIC):
-            return unsteady
+        if unrepeatable := self._unrepeatable(rank, self._repeated[rank], report.NOT_DETERMINISTIC):
+            return unrepeatable
         seeded = resumed.random_state_at_fit == unbroken.random_state_at_fit
         built = [one for one in unequal if not one.changes]
-        # NumPy and `random` may lack a seed where torch has one.
+        # Torch may be seeded while NumPy and `random` are not, so other signs of a missing seed count too.
         if not any(one.is_state for one in lost) and (built or resumed.error or not seeded):
-            reseeded = self._run_unbroken(seed=secrets.randbits(32))[rank]
+            reseeded = self._run_unbroken(replace(self._job, seed=secrets.randbits(32)))[rank]
             if unseeded := self._unrepeatable(rank, reseeded, report.NO_SEED, built):
                 return unseeded
         findings = [f"FAILED: {self._label} diverges{self._on(rank)} when it is stopped {stop.where}."]
@@ -150,9 +150,9 @@ class _Check:
             findings.append(report.UNKNOWN_CAUSE)
         return self._report("diverges", findings, lost or built)
 
-    def _unrepeatable(self, rank: int, again: Record, cure: str, suspects: Sequence[Mismatch] = ()) -> Report | None:
+    def _unrepeatable(self, rank: int, again: Record, advice: str, suspects: Sequence[Mismatch] = ()) -> Report | None:
         unbroken = self._unbroken[rank]
-        found = (one for one in differences(unbroken.moments, again.moments) if not one.is_logged)
+        found = (one for one in differences(unbroken.events, again.events) if not one.is_logged)
         difference = next((one for one in found if not is_among(one.name, self._ignore)), None)
         if difference is None:
             return None
@@ -162,18 +162,18 @@ class _Check:
             f"FAILED: {self._label} is not repeatable{self._on(rank)}: two runs differ even when neither is stopped.",
             report.first_difference(difference, ("one run", "another")),
             *([report.built_differently(unequal)] if unequal else []),
-            cure,
+            advice,
         ]
         return self._report("unrepeatable", findings, unequal)
 
     def _first_difference(self, rank: int, resumed: Record, stop: Stop) -> Difference | None:
         unbroken = self._unbroken[rank]
         # The ranks may have had different numbers of validation batches.
-        done = next(own.moments_before for own in unbroken.stops if own.where == stop.where)
-        for difference in differences(unbroken.moments[done:], resumed.moments):
+        done = next(own.events_before for own in unbroken.stops if own.where == stop.where)
+        for difference in differences(unbroken.events[done:], resumed.events):
             if is_among(difference.name, self._ignore):
                 continue
-            if not difference.is_logged or difference.name not in self._unsteady_logs[rank]:
+            if not difference.is_logged or difference.name not in self._unstable_logs[rank]:
                 return difference
             self._clocks[repr(difference.name)] = None
         return None
@@ -181,28 +181,27 @@ class _Check:
     def _mismatches(self, rank: int, resumed: Record, stop: Stop) -> list[Mismatch]:
         unbroken = self._unbroken[rank]
         unequal = [one for one in mismatches(unbroken, resumed, stop) if not is_among(one.name, self._ignore)]
-        unsteady = unsteady_attributes(unbroken, self._repeated[rank]) if unequal else set()
-        return [one for one in unequal if one.name not in unsteady]
+        unstable = unstable_attributes(unbroken, self._repeated[rank]) if unequal else set()
+        return [one for one in unequal if one.name not in unstable]
 
     @cached_property
     def _repeated(self) -> list[Record]:
         """A second unbroken run from the same global random state. It is needed only once something differs."""
-        return self._run_unbroken()
+        return self._run_unbroken(self._job)
 
     @cached_property
-    def _unsteady_logs(self) -> list[set[str]]:
+    def _unstable_logs(self) -> list[set[str]]:
         pairs = zip(self._unbroken, self._repeated, strict=True)
-        return [{one.name for one in differences(a.moments, b.moments) if one.is_logged} for a, b in pairs]
+        return [{one.name for one in differences(a.events, b.events) if one.is_logged} for a, b in pairs]
 
-    def _run_unbroken(self, **changes: Any) -> list[Record]:
-        records = self._run(**changes)
+    def _run_unbroken(self, job: Job) -> list[Record]:
+        records = self._run_job(job)
         for record in records:
             if record.error:
                 raise CannotCheck(report.printable(f"Cannot check {self._label}. {record.error}"))
         return records
 
-    def _run(self, **changes: Any) -> list[Record]:
-        job = dataclasses.replace(self._job, **changes)
+    def _run_job(self, job: Job) -> list[Record]:
         if job.resumes:
             copy_outputs(job.resumes.outputs, job.outputs)
         job.outputs.mkdir(exist_ok=True)

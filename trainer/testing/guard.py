@@ -1,4 +1,4 @@
-"""Ends a run that is about to change a real checkpoint or log by itself, where the Trainer has no say."""
+"""Ends a run when the user's own code is about to change a real checkpoint or log."""
 
 import hashlib
 import os
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-_PRECIOUS = re.compile(r"\.(ckpt|pt|pth|pth\.tar|safetensors|log)$|^metrics\.csv$|^hparams\.yaml$|\.tfevents\.")
+_PROTECTED = re.compile(r"\.(ckpt|pt|pth|pth\.tar|safetensors|log)$|^metrics\.csv$|^hparams\.yaml$|\.tfevents\.")
 _WRITING = os.O_WRONLY | os.O_RDWR
 
 
@@ -21,14 +21,14 @@ class Guard:
         """For `sys.addaudithook`, which sees nothing of what native code opens."""
         if event in ("open", "os.remove", "os.rename", "os.truncate", "shutil.rmtree"):
             for path in _changed_by(event, arguments):
-                if _PRECIOUS.search(os.path.basename(os.path.realpath(path))):
+                if _PROTECTED.search(os.path.basename(os.path.realpath(path))):
                     self.before_change(path)
 
     def before_change(self, name: str | os.PathLike[str]) -> None:
         path = os.path.realpath(name)
         if Path(path).is_relative_to(self.scratch):
             return
-        # On the disk, so that later runs may replace what an earlier run of the check has made.
+        # A marker file, so that a later run may replace a file that an earlier run of the check created.
         made_by_the_check = self.scratch / f"made-{hashlib.sha256(os.fsencode(path)).hexdigest()}"
         if not os.path.exists(path):
             made_by_the_check.touch()

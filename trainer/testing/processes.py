@@ -1,7 +1,6 @@
 """Gives each run of a script its own processes, forked from a server that has imported torch and done nothing else."""
 
 import atexit
-import contextlib
 import functools
 import os
 import pickle
@@ -9,6 +8,7 @@ import socket
 import subprocess
 import sys
 from dataclasses import dataclass, field
+from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
 from restrike.testing.records import Job, Record
@@ -44,7 +44,7 @@ class Program:
         command = [self.path, *self.arguments]
         request = Request(job=job, command=command, directory=os.getcwd(), environments=_environments(self._ranks))
         # Forks of one server hash strings alike, which would hide a set's order. So the first run has its own.
-        statuses = _ask(request, server_number=int(job.saves))
+        statuses = _send(request, server_number=int(job.saves))
         records = [_record(request, rank, status) for rank, status in enumerate(statuses)]
         if records[0].ranks_needed > self._ranks:
             self._ranks = records[0].ranks_needed
@@ -77,32 +77,35 @@ def _record(request: Request, rank: int, status: int | None) -> Record:
     return record
 
 
-def _ask(request: Request, server_number: int) -> list[int | None]:
-    server = _servers()[server_number]
-    assert server.stdin and server.stdout
+def _send(request: Request, server_number: int) -> list[int | None]:
+    _, connection = _servers()[server_number]
     try:
-        pickle.dump(request, server.stdin)
-        server.stdin.flush()
-        return pickle.load(server.stdout)
+        connection.send(request)
+        return connection.recv()
     except BaseException as error:
-        _stop_servers()  # or a late answer would go to the next question
-        if isinstance(error, EOFError | BrokenPipeError):
+        _stop_servers()  # or a late reply would be taken for that to the next request
+        if isinstance(error, EOFError | ConnectionError):
             raise CannotCheck("The process that starts the runs has died. Look above for its error.") from None
         raise
 
 
 @functools.cache
-def _servers() -> list["subprocess.Popen[bytes]"]:
+def _servers() -> list[tuple[subprocess.Popen[bytes], Connection]]:
     """They serve every check that this process makes."""
     atexit.register(_stop_servers)
-    command = [sys.executable, "-c", "from restrike.testing.server import serve; serve()"]
-    return [subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) for _ in range(2)]
+    return [_start_server(), _start_server()]
+
+
+def _start_server() -> tuple[subprocess.Popen[bytes], Connection]:
+    ours, theirs = Pipe()
+    with theirs:
+        command = [sys.executable, "-c", f"from restrike.testing.server import serve; serve({theirs.fileno()})"]
+        return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=2, pass_fds=[theirs.fileno()]), ours
 
 
 def _stop_servers() -> None:
     atexit.unregister(_stop_servers)
-    servers = _servers()
+    for process, connection in _servers():
+        with process, connection:
+            process.terminate()
     _servers.cache_clear()
-    for server in servers:
-        with contextlib.suppress(BrokenPipeError), server:
-            server.terminate()

@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Literal
 
 Kind = Literal["number", "array", "generator", "collection", "other"]
-Home = Literal["module", "buffer", "callback", "datamodule", "data", "optimizer", "global"]
+Role = Literal["module", "buffer", "callback", "datamodule", "data", "optimizer", "global"]  # of a value's owner
 
 
 @dataclass(frozen=True, kw_only=True)
 class Attribute:
-    text: str  # equal exactly when the values are
+    text: str  # two of these are equal exactly when the values are
     kind: Kind
-    home: Home
+    role: Role
     size: int  # of a collection
 
 
@@ -20,12 +20,12 @@ Snapshot = dict[str, Attribute]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Moment:
+class Event:
     """Something that the run did, such as a training step."""
 
     where: str
     values: dict[str, str]
-    logged: dict[str, str] = field(default_factory=dict)  # kept apart, because these may come from a clock
+    logged: dict[str, str] = field(default_factory=dict)  # kept apart, because logged values may come from a clock
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +33,7 @@ class Stop:
     where: str
     checkpoint: Path
     outputs: Path  # a copy of what the run had written by then, which a resumed run may count on
-    moments_before: int
+    events_before: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,22 +47,22 @@ class Job:
 
     @property
     def outputs(self) -> Path:
-        """Takes the place of the user's folders. Every run has the same path, so that paths compare equal."""
+        """Replaces the user's output folders. Every run has the same path, so that paths compare equal."""
         return self.folder / "outputs"
 
 
 @dataclass(kw_only=True)
 class Record:
-    """One rank's part in one run."""
+    """What one rank did and kept in one run."""
 
-    moments: list[Moment] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
     stops: list[Stop] = field(default_factory=list)
-    first: Snapshot = field(default_factory=dict)  # as the run's first work begins
-    after_stop: dict[str, Snapshot] = field(default_factory=dict)  # where a run resumed from there takes its `first`
+    first: Snapshot = field(default_factory=dict)  # the attributes before the first batch
+    after_stop: dict[str, Snapshot] = field(default_factory=dict)  # by stop, to compare with a resumed run's `first`
     last: Snapshot = field(default_factory=dict)
     training_batches: int = 0
     random_state_at_fit: str = ""
     warnings: list[str] = field(default_factory=list)
     ranks_needed: int = 1
     error: str | None = None
-    exited: bool = False  # with no traceback, so only its output can tell why
+    exited: bool = False  # without a traceback, so only its output can say why

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from restrike.testing.comparison import Difference, Mismatch
-from restrike.testing.records import Home
+from restrike.testing.records import Role
 
 Verdict = Literal["exact", "diverges", "unrepeatable"]
 
 _MOST_SHOWN = 8
 _OWN_STATE = "Return it from {}`state_dict()`, and set it in `load_state_dict()`."
-_CURES: dict[Home, str] = {
+_ADVICE: dict[Role, str] = {
     "module": "Make it a buffer or a registered submodule, or keep it with `on_save_checkpoint` and "
     "`on_load_checkpoint`.",
     "buffer": "Register it with persistent=True, on a layer that is in the module's `state_dict()`.",
@@ -32,7 +32,7 @@ NOT_DETERMINISTIC = (
     "Both began with the same global random state. Look for a generator made without a seed, the order of a set or "
     "of a folder's listing, the clock, or threads that race. For torch's kernels, pass Trainer(deterministic=True)."
 )
-NOT_YET_FELT = (
+NO_EFFECT_YET = (
     "The brief run came out the same, but a longer one may not. If it cannot matter, name it in `--ignore`, or in "
     "`ignore=`."
 )
@@ -85,24 +85,24 @@ def first_difference(difference: Difference, runs: tuple[str, str]) -> str:
 def not_restored(lost: list[Mismatch]) -> str:
     entries = []
     for place, one in enumerate(lost):
-        home = one.expected.home
-        cure = "" if place and lost[place - 1].expected.home == home else f"\n  {_CURES[home]}"
-        entries.append(f"{one.name} was {one.expected.text}, and after the resume it is {one.found}.{cure}")
+        role = one.expected.role
+        advice = "" if place and lost[place - 1].expected.role == role else f"\n  {_ADVICE[role]}"
+        entries.append(f"{one.name} was {one.expected.text}, and after the resume it is {one.found}.{advice}")
     return listed("Not restored:", entries)
 
 
 def built_differently(unequal: list[Mismatch]) -> str:
     entries = [f"{one.name} is {one.expected.text} in one run, and {one.found} in the other." for one in unequal]
-    carried_over = any(one.expected.home == "global" and one.changes for one in unequal)
-    return listed("Different from the start:", entries) + (f"\n    {_CURES['global']}" if carried_over else "")
+    carried_over = any(one.expected.role == "global" and one.changes for one in unequal)
+    return listed("Different from the start:", entries) + (f"\n    {_ADVICE['global']}" if carried_over else "")
 
 
 def names(heading: str, all_names: list[str]) -> list[str]:
-    """A note, if there are any."""
+    """One note that lists the names, or none if there are no names."""
     more = f" and {len(all_names) - _MOST_SHOWN} more" if len(all_names) > _MOST_SHOWN else ""
     return [f"{heading}: {', '.join(all_names[:_MOST_SHOWN])}{more}."] if all_names else []
 
 
 def printable(text: str) -> str:
-    """Names and errors come from the user's data, and must not steer the terminal."""
+    """Spells out control characters, so that names and errors from the user's data cannot control the terminal."""
     return "".join(one if one.isprintable() or one == "\n" else repr(one)[1:-1] for one in text)

@@ -1,4 +1,8 @@
-"""The process that forks the runs of a script. It takes requests on its standard input."""
+"""The process that forks the runs of a script.
+
+It is not multiprocessing's fork server, which would import the caller's main module again in each run, would fix the
+script's start method, and exists only once in a process, where the check needs two.
+"""
 
 import contextlib
 import gc
@@ -10,6 +14,7 @@ import signal
 import sys
 import traceback
 from functools import partial
+from multiprocessing.connection import Connection
 from typing import NoReturn
 
 from restrike.testing.processes import Request
@@ -17,34 +22,30 @@ from restrike.testing.records import Record
 from restrike.testing.run import Run
 from restrike.testing.runner import perform
 
-# Most of a start's time. Not Lightning, since the script's own imports choose its namespace.
-_PRELOADED = ("torch", "torch._dynamo", "torchmetrics", "restrike.data.sources")
 
-
-def serve() -> None:
-    questions, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the process that asks decides
+def serve(descriptor: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the client handles Ctrl-C, and stops this process
     del sys.path[0]  # the working directory, where a file could shadow a library
     gc.disable()  # imports leave little to collect
-    for name in _PRELOADED:
+    from restrike.compat.serialization import COMPILER_MODULE
+
+    # These take most of a start's time. Lightning is left out, since the script's own imports choose its namespace.
+    for name in (COMPILER_MODULE, "torchmetrics", "restrike.data.sources"):
         importlib.import_module(name)
-    gc.freeze()  # or each fork would go through all of this, and so copy it
+    gc.freeze()  # or the collector in each fork would touch these objects, and so copy their memory
     gc.enable()
-    with contextlib.suppress(EOFError):
+    with Connection(descriptor) as client, contextlib.suppress(EOFError):
         while True:
-            pickle.dump(_run_ranks(pickle.load(questions), [questions.fileno(), answers.fileno()]), answers)
-            answers.flush()
+            client.send(_run_ranks(client.recv(), client))
 
 
-def _run_ranks(request: Request, pipes: list[int]) -> list[int | None]:
-    """Each rank's exit status, or None for one that would have waited for a failed rank for ever."""
+def _run_ranks(request: Request, client: Connection) -> list[int | None]:
+    """Each rank's exit status, or None for one that was killed because another had failed."""
     running: dict[int, int] = {}
     statuses: list[int | None] = [None] * len(request.environments)
     try:
         for rank in range(len(statuses)):
-            running[os.fork() or _be_rank(request, rank, pipes)] = rank
+            running[os.fork() or _run_rank(request, rank, client)] = rank
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())
         while running and not any(statuses):
             process, status = os.wait()
@@ -58,10 +59,9 @@ def _run_ranks(request: Request, pipes: list[int]) -> list[int | None]:
     return statuses
 
 
-def _be_rank(request: Request, rank: int, pipes: list[int]) -> NoReturn:
+def _run_rank(request: Request, rank: int, client: Connection) -> NoReturn:
     try:
-        for pipe in pipes:
-            os.close(pipe)
+        client.close()
         output = os.open(request.output_file(rank), os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
         os.dup2(output, 1)
         os.dup2(output, 2)

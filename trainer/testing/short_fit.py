@@ -12,9 +12,9 @@ from typing import Any
 from restrike.compat.callbacks import FINDERS, callbacks_of
 from restrike.compat.lightning import SpawnLauncher, pl
 from restrike.data.sources import ResumeWarning, random_state
-from restrike.interceptor import FilePath, Interceptor
+from restrike.interceptor import FilePath, Flags, Interceptor
 from restrike.loops.hooks import only_displays
-from restrike.testing.recorder import Closing, Enough, Opening, Recorder
+from restrike.testing.recorder import InputRecorder, LeaveFit, Recorder
 from restrike.testing.run import Run, explain
 from restrike.testing.values import describe
 
@@ -34,17 +34,18 @@ class ShortFit(Interceptor):
         self._run, self._outputs = run, run.job.outputs
         self._trainers: weakref.WeakKeyDictionary[pl.Trainer, _AsBuilt] = weakref.WeakKeyDictionary()
 
-    def flags(self, trainer: pl.Trainer, flags: dict[str, Any]) -> dict[str, Any]:
+    def flags(self, trainer: pl.Trainer, flags: Flags) -> Flags:
         interval, strategy = flags.get("val_check_interval"), flags["strategy"]
         self._trainers[trainer] = _AsBuilt(interval is not None and not (isinstance(interval, float) and interval == 1))
         if isinstance(strategy, str):  # the check starts the ranks itself
             strategy = re.sub("^ddp_(spawn|fork|notebook)", "ddp", strategy)
-        plugins = flags.get("plugins") or []
-        elsewhere = (pl.plugins.CheckpointIO, pl.plugins.ClusterEnvironment)
+        given = flags.get("plugins") or []
+        plugins = given if isinstance(given, list | tuple) else [given]
+        remote = (pl.plugins.CheckpointIO, pl.plugins.ClusterEnvironment)  # these may reach other machines
         return {
             **flags,
             "strategy": strategy,
-            "plugins": [one for one in _as_list(plugins) if not isinstance(one, elsewhere)],
+            "plugins": [one for one in plugins if not isinstance(one, remote)],
             "default_root_dir": self._outputs,
             "val_check_interval": None,
             "check_val_every_n_epoch": 1,
@@ -84,14 +85,14 @@ class ShortFit(Interceptor):
         self.after_init(trainer)  # again, for the loggers and callbacks that were put in since
         self._shorten(trainer)
         run.record.random_state_at_fit = describe(random_state.capture()["torch"])
-        recorder = Recorder(job, run.record)
-        trainer.callbacks = [Opening(recorder, self._move_checkpoints), *trainer.callbacks, Closing(recorder)]
+        inputs, results = InputRecorder(run.record, self._move_checkpoints), Recorder(job, run.record)
+        trainer.callbacks = [inputs, *trainer.callbacks, results]
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("ignore")
             warnings.simplefilter("always", ResumeWarning)
             try:
                 fit(job.resumes.checkpoint if job.resumes else None)
-            except Enough:
+            except LeaveFit:
                 pass
             except Exception as error:
                 run.record.error = explain(error)
@@ -112,7 +113,7 @@ class ShortFit(Interceptor):
                 "the path of a script instead, or use devices=1."
             )
 
-    def _shorten(self, trainer: Any) -> None:
+    def _shorten(self, trainer: pl.Trainer) -> None:
         batches = self._run.job.batches or 2 * trainer.accumulate_grad_batches + 2
         trainer.limit_train_batches = _at_most(batches, trainer.limit_train_batches)
         trainer.limit_val_batches = _at_most(_VALIDATION_BATCHES, trainer.limit_val_batches)
@@ -136,10 +137,6 @@ class _SilentLogger(pl.loggers.logger.DummyLogger):
         return self._folder
 
     log_dir = root_dir = save_dir
-
-
-def _as_list(plugins: Any) -> list[Any]:
-    return list(plugins) if isinstance(plugins, list | tuple) else [plugins]
 
 
 def _at_most(batches: int, limit: int | float) -> int:

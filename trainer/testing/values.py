@@ -22,7 +22,7 @@ SAMPLED_ELEMENTS = 2**12
 MAX_MEMBERS = 256  # of a longer collection, half as many from each end are read
 _MAX_DEPTH = 6
 _MAX_TEXT = 60
-_PLAIN = (str, bytes, bytearray, type(None), enum.Enum, PurePath, range)
+_BY_REPR = (str, bytes, bytearray, type(None), enum.Enum, PurePath, range)
 _COMMON: dict[type, Kind] = {
     **dict.fromkeys((bool, int, float), "number"),
     **dict.fromkeys((list, tuple, dict), "collection"),
@@ -30,9 +30,9 @@ _COMMON: dict[type, Kind] = {
 }
 
 
-def kind_of(value: Any) -> Kind | None:
-    """None for an object, which is known only by its attributes."""
-    if type(value) in _COMMON:  # far quicker than the questions below
+def kind_of(value: object) -> Kind | None:
+    """None for any other object, which is compared by its attributes."""
+    if type(value) in _COMMON:  # far quicker than the checks below
         return _COMMON[type(value)]
     if isinstance(value, numbers.Number | np.bool_ | count):
         return "number"
@@ -42,21 +42,21 @@ def kind_of(value: Any) -> Kind | None:
         return "generator"
     if isinstance(value, list | tuple | deque | dict | UserDict | set | frozenset):
         return "collection"
-    return "other" if isinstance(value, _PLAIN) else None
+    return "other" if isinstance(value, _BY_REPR) else None
 
 
-def members(collection: Any, *, whole: bool = False) -> Iterator[tuple[str, Any]]:
-    """Each member and its subscript. A key that has no stable text, such as a parameter, gives way to its place."""
-    items: Any = collection.copy() if type(collection) in (dict, deque, set) else collection  # threads may add to it
+def members(collection: Any, *, whole: bool = False) -> Iterator[tuple[str, object]]:
+    """Each member and its subscript. For a key with no stable text, such as a parameter, that is its position."""
+    items = collection.copy() if type(collection) in (dict, deque, set) else collection  # threads may add to it
     most = max(len(items), MAX_MEMBERS) if whole else MAX_MEMBERS
     if isinstance(items, set | frozenset):
         items = sorted(map(describe, items)) if len(items) <= most else []
     is_mapping = isinstance(items, Mapping)
     numbered = enumerate(items.items() if is_mapping else items)
     half = MAX_MEMBERS // 2
-    for place, item in chain(islice(numbered, half), islice(numbered, max(len(items) - most, 0), None)):
-        key, member = item if is_mapping else (place, item)
-        yield f"[{key if isinstance(key, str | int) else place!r}]", member
+    for position, item in chain(islice(numbered, half), islice(numbered, max(len(items) - most, 0), None)):
+        key, member = item if is_mapping else (position, item)
+        yield f"[{key if isinstance(key, str | int) else position!r}]", member
 
 
 def size_of(value: Any, depth: int = 3) -> int:
@@ -88,7 +88,7 @@ def describe(value: Any, *, whole: bool = False, depth: int = _MAX_DEPTH) -> str
 
 
 def describe_fields(name: str, value: Any, depth: int = 3) -> dict[str, str]:
-    """A batch, part by part."""
+    """A text for each field of a batch, by its path."""
     if depth and kind_of(value) == "collection" and (0 < len(value) <= 16 or None in map(kind_of, value)):
         parts = list(members(value, whole=True))
     elif depth and kind_of(value) is None and dataclasses.is_dataclass(value):
@@ -134,7 +134,7 @@ def _dense(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.int_repr() if tensor.is_quantized else tensor
 
 
-def _is_jax_array(value: Any) -> bool:
+def _is_jax_array(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("jax"), "Array", ()))
 
 
@@ -142,5 +142,5 @@ def _shortened(text: str, summary: str) -> str:
     return text if len(text) <= _MAX_TEXT else f"{summary} #{_checksum(text.encode(errors='replace'))}"
 
 
-def _checksum(data: Any) -> str:
+def _checksum(data: bytes | np.ndarray) -> str:
     return f"{zlib.crc32(data):08x}"
