@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 FilePath = str | os.PathLike[str]
 Flags = dict[str, Any]  # the Trainer's arguments
+Fit = Callable[[FilePath | None], None]  # trains, from the checkpoint that it is given
 
 
 class Interceptor:
@@ -27,14 +28,7 @@ class Interceptor:
     def after_init(self, trainer: pl.Trainer) -> None:
         """Called once the Trainer is built."""
 
-    def fit(
-        self,
-        trainer: pl.Trainer,
-        model: pl.LightningModule,
-        fit: Callable[[FilePath | None], None],
-        ckpt_path: FilePath | None,
-    ) -> None:
-        """Runs `fit`, which takes the checkpoint to resume from."""
+    def fit(self, trainer: pl.Trainer, model: pl.LightningModule, fit: Fit, ckpt_path: FilePath | None) -> None:
         fit(ckpt_path)
 
     def save_path(self, path: FilePath) -> FilePath:

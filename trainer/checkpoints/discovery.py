@@ -14,8 +14,8 @@ from restrike.compat.callbacks import ModelCheckpoint, callbacks_of
 from restrike.compat.lightning import pl
 from restrike.compat.loggers import may_have_earlier_versions
 from restrike.data.errors import ResumeError, ResumeWarning
+from restrike.state.schema import KEY, LoggerVersion
 
-KEY = "restrike"
 STORES: list[CheckpointStore] = [DurableCheckpointIO()]  # one of each kind, for reading without a Trainer
 
 
@@ -25,7 +25,7 @@ class Candidate:
     written: float
     run: str | None
     progress: tuple[int, ...]
-    logs: list[dict[str, object]]
+    logs: list[LoggerVersion]
 
 
 def store_of(trainer: pl.Trainer) -> CheckpointStore:

@@ -57,7 +57,8 @@ def from_loader(loader: Pipeline | Iterable[object], epoch: int, number: int) ->
         batch = dict(zip(("image", "label"), batch if isinstance(batch, list | tuple) else [batch], strict=False))
     if isinstance(target := batch.get("label"), Mapping):  # as a detector's, with `boxes` and `labels`
         batch = {"image": batch.get("image"), **target}
-    return ImageBatch(dict(batch), classes=getattr(getattr(loader, "dataset", None), "classes", ()))
+    classes = getattr(getattr(loader, "dataset", None), "classes", ())
+    return ImageBatch(dict(batch), classes, box_format=None, normalize=None)
 
 
 def _from_pipeline(pipeline: Pipeline, epoch: int, number: int) -> ImageBatch:
@@ -72,13 +73,8 @@ def _from_pipeline(pipeline: Pipeline, epoch: int, number: int) -> ImageBatch:
             raise InputError(f"--batch {number} is past the end of the epoch. Pass 0 to {len(iterator) - 1}.")
         iterator.seek(epoch, number * (pipeline.batch_size or 0))
         batch = next(iterator)
-    normalizations = [op for op in pipeline.ops if isinstance(op, ops.Normalize)]
-    return ImageBatch(
-        batch,
-        classes=getattr(pipeline.reader, "classes", ()),
-        box_format=box_formats[0],
-        normalize=normalizations[-1] if normalizations else None,
-    )
+    normalize = next((op for op in reversed(pipeline.ops) if isinstance(op, ops.Normalize)), None)
+    return ImageBatch(batch, getattr(pipeline.reader, "classes", ()), box_formats[0], normalize)
 
 
 def _data_module(flags: Sequence[str]) -> "pl.LightningDataModule":

@@ -8,29 +8,25 @@ import torch
 
 from restrike.checkpoints.contents import StoredObject, StoredTensor, members
 from restrike.comparison import ABSENT, Container, Keys, unequal_members
+from restrike.state.callbacks import INCIDENTAL_IN_CALLBACKS
+from restrike.state.registry import incidental_places
+from restrike.state.schema import KEY
 
 _CHUNK = 2**20  # elements at a time, which bounds the temporaries
-_CHECKPOINT_PATHS = "dirpath|best_model_path|kth_best_model_path|last_model_path"
-# What tells two executions of one run apart. A resume marks validation as done, also if none has ever run.
-_INCIDENTAL = re.compile(
-    rf"""restrike\.(run|logs)
-    | restrike\.ranks\.\d+\.(point|cut)\.(history|seconds_since_validation|val\.feed\.done)
-    | restrike\.ranks\.\d+\.model_checkpoints\..+\.(dirpath|values\._last_checkpoint_saved)
-    | (callbacks|restrike\.ranks\.\d+\.monitors)\..+\.({_CHECKPOINT_PATHS}|time_elapsed)""",
-    re.VERBOSE,
-)
-_SCORES_BY_PATH = re.compile(r"(callbacks|restrike\.ranks\.\d+\.monitors)\..+\.best_k_models")
+_SCORES_BY_PATH = re.compile(rf"(callbacks|{KEY})\..+\.best_k_models")  # a ModelCheckpoint's
 
 
 def differences(first: object, second: object, *, incidental: bool) -> Iterator[tuple[Keys, str]]:
     """Each place and a description. With `incidental`, run ids, paths, clocks and log positions count too."""
+    ignored = re.compile(f"{incidental_places().pattern}|callbacks{INCIDENTAL_IN_CALLBACKS}")
 
     def ignore(keys: Keys) -> bool:
-        return not incidental and bool(_INCIDENTAL.fullmatch(".".join(keys)))
+        return not incidental and bool(ignored.fullmatch(".".join(keys)))
 
     def unpack(keys: Keys, value: object) -> Container | None:
-        by_path = not incidental and isinstance(value, dict) and _SCORES_BY_PATH.fullmatch(".".join(keys))
-        return _unpack(list(value.values()) if by_path else value)
+        if not incidental and isinstance(value, dict) and _SCORES_BY_PATH.fullmatch(".".join(keys)):
+            value = list(value.values())
+        return _unpack(value)
 
     for keys, one, other in unequal_members(first, second, unpack=unpack, ignore=ignore):
         if description := _describe(one, other):

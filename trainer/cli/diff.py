@@ -28,13 +28,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from restrike.cli.comparison import differences
-    from restrike.cli.reading import open_checkpoint
+    from restrike.cli.reading import migrated, open_checkpoint
 
     if options.lines < 0:
         raise InputError(f"--lines {options.lines} is negative. Pass 0 or more.")
     counts: Counter[str] = Counter()
     with open_checkpoint(options.first) as first, open_checkpoint(options.second) as second:
-        contents = [first.checkpoint, second.checkpoint]
+        contents = [migrated(first.checkpoint, options.first), migrated(second.checkpoint, options.second)]
         if options.only:
             keys = list(dict.fromkeys(map(str, [*first.checkpoint, *second.checkpoint])))
             if unknown := [part for part in options.only if part not in keys]:

@@ -10,6 +10,7 @@ from restrike.cli.text import byte_size, printable
 DAMAGED = 1  # the exit status
 _MOST_ROWS = 12  # of one kind
 _WIDTH = 160
+JsonObject = dict[str, Any]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,11 +27,11 @@ def run(options: argparse.Namespace) -> int:
         print(json.dumps(summary, indent=2, default=repr))
     else:
         for label, text in _rows(summary):
-            print(f"{label:<11}{printable(text, None if label in ('file', 'integrity') else _WIDTH)}")
+            print(f"{printable(label):<10} {printable(text, None if label in ('file', 'integrity') else _WIDTH)}")
     return DAMAGED if summary["integrity"] == "damaged" else 0
 
 
-def _rows(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
+def _rows(summary: JsonObject) -> Iterator[tuple[str, str]]:
     yield "file", summary["path"]
     if summary["integrity"] == "damaged":
         yield "integrity", f"DAMAGED: {summary['problem']}"
@@ -43,6 +44,7 @@ def _rows(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
     if layout := summary["layout"]:
         yield "layout", f"{layout['ranks']} rank(s), {layout['plugin']}"
     yield from _some("data", [_position(source) for source in summary["sources"] if source["rank"] == 0])
+    yield from summary.get("components", {}).items()
     yield "size", byte_size(summary["bytes"])
     parts = sorted(summary["parts"].items(), key=lambda part: -part[1]["bytes"])
     rows = [
@@ -52,7 +54,7 @@ def _rows(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield from _some("objects", [f"{name} (may load only with weights_only=False)" for name in summary["objects"]])
 
 
-def _kind(summary: dict[str, Any]) -> str:
+def _kind(summary: JsonObject) -> str:
     lightning = f"Lightning {summary['lightning_version']}"
     return {
         "restrike": f"Restrike, format {summary['format']}, on {lightning}",
@@ -63,14 +65,14 @@ def _kind(summary: dict[str, Any]) -> str:
     }[summary["kind"]]
 
 
-def _position(source: dict[str, Any]) -> str:
+def _position(source: JsonObject) -> str:
     name, size = f"{source['split']}[{source['number']}]", source["size"]
     if source["split"] == "val":
         return f"{name}: {'unknown length' if size is None else f'{size} samples'}, read from the start each time"
-    facts = [f"epoch {source['epoch']}", f"{source['batches']} batches taken"]
+    details = [f"epoch {source['epoch']}", f"{source['batches']} batches taken"]
     if source["samples"] is not None:
-        facts.append(f"{source['samples']} of {size} samples")
-    return f"{name}: {source['kind']}, {', '.join(facts)}"
+        details.append(f"{source['samples']} of {size} samples")
+    return f"{name}: {source['kind']}, {', '.join(details)}"
 
 
 def _some(label: str, rows: list[str]) -> Iterator[tuple[str, str]]:

@@ -17,7 +17,7 @@ _CHANNELS = (1, 3, 4)
 
 @dataclass(frozen=True, kw_only=True)
 class Mark:
-    """One object in a picture."""
+    """One annotated object: its box, label and mask."""
 
     corners: np.ndarray  # left, top, right and bottom, in pixels
     label: int
@@ -36,12 +36,7 @@ class ImageBatch:
     """`classes` gives a name for each label, and `normalize` is the op to undo."""
 
     def __init__(
-        self,
-        fields: Batch,
-        *,
-        classes: Iterable[object] = (),
-        box_format: str | None = None,
-        normalize: Normalize | None = None,
+        self, fields: Batch, classes: Iterable[object], box_format: str | None, normalize: Normalize | None
     ) -> None:
         self._fields = {name: _on_the_host(value) for name, value in fields.items()}
         self._classes = classes if isinstance(classes, Mapping) else dict(enumerate(classes))
@@ -69,7 +64,7 @@ class ImageBatch:
         if images.dtype != np.uint8:
             images = images.astype(np.float32) / (65535 if images.dtype == np.uint16 else 1)
             if self._normalize is not None:
-                images = images * np.float32(self._normalize.std) + np.float32(self._normalize.mean)
+                images = images * np.array(self._normalize.std, np.float32) + np.array(self._normalize.mean, np.float32)
             elif (finite := images[np.isfinite(images)]).size and not 0 <= finite.min() <= finite.max() <= 1:
                 images, self.is_stretched = (images - finite.min()) / (np.ptp(finite) or 1), True
             images = np.rint(np.nan_to_num(images).clip(0, 1) * 255).astype(np.uint8)

@@ -6,8 +6,11 @@ from collections.abc import Iterator
 
 from restrike.checkpoints.contents import Contents
 from restrike.checkpoints.discovery import store_holding
-from restrike.checkpoints.store import DamagedCheckpointError
+from restrike.checkpoints.store import Checkpoint, DamagedCheckpointError
 from restrike.cli.errors import InputError
+from restrike.data.errors import ResumeError
+from restrike.state.migrations import migrate
+from restrike.state.schema import KEY
 
 
 @contextlib.contextmanager
@@ -26,6 +29,14 @@ def open_checkpoint(path: str) -> Iterator[Contents]:
         if not isinstance(contents.checkpoint, dict):
             raise InputError(f"{path} holds no dict, so it is no checkpoint. Name a file that a Trainer saved.")
         yield contents
+
+
+def migrated(checkpoint: Checkpoint, path: str) -> Checkpoint:
+    """With our key in the present format. It is unchanged if that key is missing, newer, or not written by us."""
+    try:
+        return {**checkpoint, KEY: {**checkpoint[KEY], **migrate(checkpoint[KEY], path)}}
+    except (ResumeError, AttributeError, LookupError, TypeError):
+        return checkpoint
 
 
 def _explain(reason: Exception | str) -> str:

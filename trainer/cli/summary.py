@@ -1,14 +1,13 @@
-"""The facts about one checkpoint, as plain values."""
+"""What `inspect` shows about one checkpoint, as plain values."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from restrike.checkpoints.contents import StoredTensor, members
-from restrike.checkpoints.discovery import KEY
-from restrike.checkpoints.store import DamagedCheckpointError
-from restrike.cli.reading import open_checkpoint
+from restrike.checkpoints.store import Checkpoint, DamagedCheckpointError
+from restrike.cli.reading import migrated, open_checkpoint
 from restrike.compat.serialization import SAFE_MODULES
-from restrike.state.schema import FORMAT
+from restrike.state.registry import describe
+from restrike.state.schema import FORMAT, KEY
 
 # What `torch.load(weights_only=True)` accepts beside torch's own names.
 _HARMLESS = ("builtins.bytearray", "builtins.complex")
@@ -21,7 +20,10 @@ def summarize(path: str) -> dict[str, Any]:
     except DamagedCheckpointError as error:
         return {"path": path, "integrity": "damaged", "problem": str(error)}
     kind = _kind(checkpoint)
-    ranks = _at(checkpoint, KEY, "ranks") if kind == "restrike" else None
+    ranks = _at(migrated(checkpoint, path), KEY, "ranks") if kind == "restrike" else None
+    by_rank = [list(describe(_at(rank, "components") or {})) for rank in ranks or []]
+    first = dict(by_rank[0] if by_rank else [])
+    others = {name: value for name, value in first.items() if name not in ("stage", "plugin", "sources")}
     return {
         "path": path,
         "integrity": "intact" if contents.has_checksums else "unchecked",
@@ -31,16 +33,17 @@ def summarize(path: str) -> dict[str, Any]:
         "run": _at(checkpoint, KEY, "run"),
         "epoch": checkpoint.get("epoch"),
         "step": checkpoint.get("global_step"),
-        "stage": _at(ranks, 0, "point", "stage"),
-        "layout": {"ranks": len(ranks), "plugin": _at(ranks, 0, "plugin", "kind")} if ranks else None,
-        "sources": [source for rank, state in enumerate(ranks or []) for source in _sources(rank, state)],
+        "stage": first.get("stage"),
+        "layout": {"ranks": len(ranks), "plugin": first.get("plugin")} if ranks else None,
+        "sources": [{"rank": rank, **source} for rank, pairs in enumerate(by_rank) for source in _sources(pairs)],
         "bytes": contents.size,
         "parts": {str(name): _size(part) for name, part in checkpoint.items()},
         "objects": [name for name in contents.classes if not _is_harmless(name)],
+        **({"components": others} if others else {}),
     }
 
 
-def _kind(checkpoint: dict[Any, Any]) -> str:
+def _kind(checkpoint: Checkpoint) -> str:
     if isinstance(number := _at(checkpoint, KEY, "format"), int):
         return "restrike" if number <= FORMAT else "newer restrike"
     if "pytorch-lightning_version" not in checkpoint:
@@ -48,26 +51,11 @@ def _kind(checkpoint: dict[Any, Any]) -> str:
     return "lightning" if "optimizer_states" in checkpoint else "weights only"
 
 
-def _sources(rank: int, state: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    for split in ("train", "val"):
-        feed = _at(state, "point", split, "feed")
-        for number, source in enumerate(_at(feed, "sources") or []):
-            own = source["state"]
-            if split == "val" and not feed["fetched"] and _at(own, "fingerprint") is None:
-                continue  # how a data module says that it has no validation
-            yield {
-                "rank": rank,
-                "split": split,
-                "number": number,
-                "kind": source["kind"],
-                "epoch": _first(_at(own, "epoch"), feed["epoch"]),
-                "batches": source["taken"],
-                "samples": _first(_at(own, "samples"), _at(own, "order", "samples")),
-                "size": _first(_at(own, "fingerprint", "samples"), _at(own, "iterator", "fingerprint", "samples")),
-            }
+def _sources(described: list[tuple[str, Any]]) -> list[dict[str, object]]:
+    return [source for name, sources in described if name == "sources" for source in sources]
 
 
-def _size(part: Any) -> dict[str, int]:
+def _size(part: object) -> dict[str, int]:
     """Tensors that share memory are counted, but their bytes only once."""
     tensors, storages, seen, waiting = 0, {}, set(), [part]
     while waiting:
@@ -85,11 +73,7 @@ def _is_harmless(name: str) -> bool:
     return name.rpartition(".")[0] in SAFE_MODULES or name in _HARMLESS
 
 
-def _at(value: Any, *keys: str | int) -> Any:
+def _at(value: object, *keys: str) -> Any:
     for key in keys:
         value = (members(value) or {}).get(key)
     return value
-
-
-def _first(*values: Any) -> Any:
-    return next((value for value in values if value is not None), None)

@@ -46,7 +46,7 @@ def snapshot(trainer: pl.Trainer) -> Snapshot:
 
 
 def _roots(trainer: pl.Trainer) -> list[Member]:
-    callbacks = [one for one in callbacks_of(trainer) if not _is_framework(type(one))]
+    callbacks = [one for one in callbacks_of(trainer, pl.Callback) if not _is_framework(type(one))]
     schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
     datamodule = getattr(trainer, "datamodule", None)
     owners: dict[Role, list[object]] = {
@@ -131,7 +131,8 @@ def _attributes(path: str, owner: object, role: Role) -> Iterator[Member]:
         yield f"{path}.hparams", owner.hparams, role
     slots = [name for base in type(owner).__mro__ for name in vars(base).get("__slots__", ())]
     values = {name: getattr(owner, name, None) for name in slots} | dict(getattr(owner, "__dict__", {}))
-    used = _names_used_by(owner.__class__)
+    kind: type = owner.__class__
+    used = _names_used_by(kind)
     for name, value in _named(values):
         if used is None or name in used or not name.startswith("_"):
             yield f"{path}.{name}", value, role

@@ -23,8 +23,7 @@ from restrike.testing.comparison import (
 from restrike.testing.processes import Program
 from restrike.testing.records import Job, Record, Stop
 from restrike.testing.report import CannotCheck, Report, ResumeDiverged, Verdict
-from restrike.testing.run import Run
-from restrike.testing.scratch import copy_outputs
+from restrike.testing.run import Run, copy_outputs
 
 Perform = Callable[[Job], list[Record]]
 
@@ -157,7 +156,7 @@ class _Check:
         if difference is None:
             return None
         unequal = list(suspects) or [one for one in mismatches(unbroken, again) if not is_among(one.name, self._ignore)]
-        unequal.sort(key=lambda one: (one.expected.kind != "generator", one.expected.home != "data"))
+        unequal.sort(key=lambda one: (one.expected.kind != "generator", one.expected.role != "data"))
         findings = [
             f"FAILED: {self._label} is not repeatable{self._on(rank)}: two runs differ even when neither is stopped.",
             report.first_difference(difference, ("one run", "another")),

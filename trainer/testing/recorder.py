@@ -7,7 +7,7 @@ from restrike.compat.lightning import pl
 from restrike.loops.steps import StepSignature
 from restrike.testing.attributes import snapshot
 from restrike.testing.records import Event, Job, Record, Stop
-from restrike.testing.scratch import copy_outputs
+from restrike.testing.run import copy_outputs
 from restrike.testing.values import describe, describe_fields
 
 

@@ -1,12 +1,14 @@
-"""The state of one run of the user's code, and the way to end it early."""
+"""One run of the user's code: its state, its early end, and the copying of its outputs."""
 
+import os
+import shutil
 import traceback
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NoReturn
 
-from restrike.testing.guard import Guard
 from restrike.testing.records import Job, Record
 
 
@@ -22,10 +24,6 @@ class Run:
     earlier_modules: list[weakref.ref[object]] = field(default_factory=list)
     record: Record = field(default_factory=Record)
 
-    @property
-    def guard(self) -> Guard:
-        return Guard(self.job.folder, refuse=self.end)
-
     def end(self, error: str | None = None) -> NoReturn:
         self.record.error = self.record.error or error
         self.leave(self.record)
@@ -35,3 +33,11 @@ class Run:
 def explain(error: BaseException) -> str:
     """The error and its innermost frames."""
     return "".join(traceback.format_exception(error, limit=-4, chain=False)).rstrip()
+
+
+def copy_outputs(source: Path, target: Path) -> None:
+    def copy(file: str, new_file: str) -> None:
+        # Checkpoints are large, and are replaced but never edited, so a link will do.
+        (os.link if file.endswith(".ckpt") else shutil.copy2)(file, new_file)
+
+    shutil.copytree(source, target, symlinks=True, copy_function=copy)

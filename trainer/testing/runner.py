@@ -7,6 +7,7 @@ from functools import cache, partial
 from types import FrameType
 
 from restrike.interceptor import Interceptor, intercepting
+from restrike.testing.guard import before_change
 from restrike.testing.records import Record
 from restrike.testing.run import Run, RunIsOver, explain
 
@@ -61,4 +62,4 @@ def _trace(run: Run, frame: FrameType, event: str, argument: object) -> None:
     elif name == "save" and frame.f_globals.get("__name__") == "torch.serialization":
         file = frame.f_locals["f"]
         if isinstance(file, str | os.PathLike):
-            run.guard.before_change(file)
+            before_change(run, file)

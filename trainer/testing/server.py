@@ -17,6 +17,7 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
+from restrike.testing.guard import audit
 from restrike.testing.processes import Request
 from restrike.testing.records import Record
 from restrike.testing.run import Run
@@ -69,7 +70,7 @@ def _run_rank(request: Request, rank: int, client: Connection) -> NoReturn:
         os.environ.clear()
         os.environ.update(request.environments[rank])
         run = Run(job=request.job, ranks=len(request.environments), leave=partial(_leave, request, rank))
-        sys.addaudithook(run.guard.audit)  # it cannot be removed again, so a function in the user's process gets none
+        sys.addaudithook(partial(audit, run))  # it cannot be removed, so a function in the user's process gets none
         perform(run, partial(_start, *request.command))
     except BaseException:
         traceback.print_exc()

@@ -4,7 +4,6 @@ import os
 import re
 import warnings
 import weakref
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 from restrike.compat.callbacks import FINDERS, callbacks_of
 from restrike.compat.lightning import SpawnLauncher, pl
 from restrike.data.sources import ResumeWarning, random_state
-from restrike.interceptor import FilePath, Flags, Interceptor
+from restrike.interceptor import FilePath, Fit, Flags, Interceptor
 from restrike.loops.hooks import only_displays
 from restrike.testing.recorder import InputRecorder, LeaveFit, Recorder
 from restrike.testing.run import Run, explain
@@ -68,13 +67,7 @@ class ShortFit(Interceptor):
             return path
         return str(self._outputs / f"{random_state.mix(str(path)):x}" / Path(path).name)
 
-    def fit(
-        self,
-        trainer: Any,
-        model: pl.LightningModule,
-        fit: Callable[[FilePath | None], None],
-        ckpt_path: FilePath | None,
-    ) -> None:
+    def fit(self, trainer: Any, model: pl.LightningModule, fit: Fit, ckpt_path: FilePath | None) -> None:
         """Ends the run. It returns only from a `fit` that the Tuner makes."""
         run, job = self._run, self._run.job
         if trainer not in self._trainers:  # it would train in full, over the user's real files
@@ -121,8 +114,8 @@ class ShortFit(Interceptor):
 
     def _move_checkpoints(self, trainer: pl.Trainer) -> None:
         for saver in callbacks_of(trainer, pl.callbacks.Checkpoint):
-            if getattr(saver, "dirpath", None):
-                saver.dirpath = self.save_path(saver.dirpath)
+            if folder := getattr(saver, "dirpath", None):
+                saver.dirpath = self.save_path(folder)  # type: ignore[attr-defined]
 
 
 class _SilentLogger(pl.loggers.logger.DummyLogger):

@@ -121,9 +121,9 @@ def _describe_array(array: Any, whole: bool) -> str:
     stride = 1 if whole or size <= MAX_ELEMENTS else size // SAMPLED_ELEMENTS | 1  # odd, to reach every column
     if isinstance(array, torch.Tensor):
         flat = array.reshape(-1)[::stride].cpu().resolve_conj().resolve_neg().contiguous()
-        return f"{label} #{_checksum(flat.view(torch.uint8).numpy())}"
+        return f"{label} #{_checksum(flat.view(torch.uint8).numpy().data)}"
     elements = np.ascontiguousarray(array).reshape(-1) if stride == 1 else array.flat[::stride]
-    return f"{label} #{_checksum(elements.view(np.uint8))}"
+    return f"{label} #{_checksum(elements.view(np.uint8).data)}"
 
 
 def _dense(tensor: torch.Tensor) -> torch.Tensor:
@@ -142,5 +142,5 @@ def _shortened(text: str, summary: str) -> str:
     return text if len(text) <= _MAX_TEXT else f"{summary} #{_checksum(text.encode(errors='replace'))}"
 
 
-def _checksum(data: bytes | np.ndarray) -> str:
+def _checksum(data: bytes | memoryview) -> str:
     return f"{zlib.crc32(data):08x}"

@@ -108,7 +108,7 @@ def test_a_resumed_run_ends_as_the_same_file(restrike, tmp_path):
     train("resumed", middle)
     assert restrike("diff", "unbroken/last.ckpt", "resumed/last.ckpt").status == 0
     everything = restrike("diff", "unbroken/last.ckpt", "resumed/last.ckpt", "--all")
-    assert everything.status == 1 and all(name in everything.out for name in ("dirpath", "time_elapsed", "history"))
+    assert everything.status == 1 and all(name in everything.out for name in ("dirpath", "time_elapsed", "log_files"))
     earlier = restrike("diff", middle, "resumed/last.ckpt", "--lines=999")
     assert earlier.status == 1 and "global_step: 2 vs 5\n" in earlier.out and "state.samples: 8 vs 18\n" in earlier.out
 
