@@ -37,14 +37,7 @@ class TrainingTypePlugin(pl.strategies.Strategy):
     def on_reset_train_dataloader(self, dataloader: Any) -> object:
         return dataloader
 
-    def on_reset_val_dataloader(self, dataloader: Any) -> object:
-        return dataloader
-
-    def on_reset_test_dataloader(self, dataloader: Any) -> object:
-        return dataloader
-
-    def on_reset_predict_dataloader(self, dataloader: Any) -> object:
-        return dataloader
+    on_reset_val_dataloader = on_reset_test_dataloader = on_reset_predict_dataloader = on_reset_train_dataloader
 
     def batch_to_device(self, batch: object, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
         if (device or self.root_device).type == "cuda":

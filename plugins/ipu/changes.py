@@ -3,7 +3,7 @@
 import torch
 
 from restrike.compat.lightning import MisconfigurationException
-from restrike.compat.plugins import disable_tensor_subclasses, tensor_version
+from restrike.compat.plugins import disable_tensor_subclasses, tensor_versions
 
 
 class ChangeDetector:
@@ -12,11 +12,11 @@ class ChangeDetector:
     def __init__(self, module: torch.nn.Module) -> None:
         self._modules, self._parameters = dict(module.named_modules()), dict(module.named_parameters())
         self._tensors = [*self._parameters.values(), *module.buffers()]
-        self._flags, self._versions = self._read_flags(), self._read_versions()
+        self._flags, self._versions = self._read_flags(), tensor_versions(self._tensors)
 
     def weights_were_edited(self) -> bool:
         """Whether a parameter or buffer was changed in place since the last call."""
-        before, self._versions = self._versions, self._read_versions()
+        before, self._versions = self._versions, tensor_versions(self._tensors)
         return before != self._versions
 
     def check_flags_unchanged(self) -> None:
@@ -26,10 +26,6 @@ class ChangeDetector:
                     f"`{name}` became {value} during training, but an IPU compiles `training_step` once. Freeze and "
                     'unfreeze between calls to `fit`, or use IPUPlugin(executor="host").'
                 )
-
-    def _read_versions(self) -> list[int]:
-        with disable_tensor_subclasses():
-            return [tensor_version(tensor) for tensor in self._tensors]
 
     def _read_flags(self) -> dict[str, bool]:
         with disable_tensor_subclasses():

@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torchmetrics import MeanMetric
 
 from restrike.compat.jax_module import ModuleWithExtraTensors, module_results
-from restrike.compat.plugins import disable_tensor_subclasses, ignore_moves, tensor_version
+from restrike.compat.plugins import disable_tensor_subclasses, ignore_moves, tensor_versions
 from restrike.plugins import DDPPlugin, SingleDevicePlugin
 
 
@@ -68,12 +68,12 @@ def test_placing_a_plugin_changes_its_root_device():
 
 def test_a_change_in_place_raises_the_version_and_a_read_does_not():
     weight = nn.Parameter(torch.zeros(2))
-    before = tensor_version(weight)
+    before = tensor_versions([weight])
     weight.sum().backward()
-    assert tensor_version(weight) == before
+    assert tensor_versions([weight]) == before
     with torch.no_grad():
         weight.add_(1)
-    assert tensor_version(weight) > before
+    assert tensor_versions([weight]) > before
 
 
 def test_a_tensor_subclass_does_not_spread_while_subclasses_are_disabled():

@@ -30,9 +30,10 @@ def set_root_device(strategy: pl.strategies.SingleDeviceStrategy, device: torch.
     strategy._root_device = device
 
 
-def tensor_version(tensor: torch.Tensor) -> int:
-    """A counter of in-place changes. The read bypasses the `__getattribute__` of a subclass."""
-    return object.__getattribute__(tensor, "_version")
+def tensor_versions(tensors: list[torch.Tensor]) -> list[int]:
+    """For each tensor, a counter of its in-place changes. Reading it runs no code of a subclass."""
+    with disable_tensor_subclasses():
+        return [object.__getattribute__(tensor, "_version") for tensor in tensors]
 
 
 def ignore_moves(module: nn.Module) -> None:
