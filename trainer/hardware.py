@@ -1,6 +1,6 @@
 """Turns the hardware flags into an accelerator and a training-type plugin."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from importlib.util import find_spec
 from typing import Any, Protocol, runtime_checkable
 
@@ -164,7 +164,7 @@ def _take_device_from_plugin(flags: Flags, plugin: SingleDevicePlugin) -> None:
         flags["devices"] = [device.index] if device and device.type == "cuda" and device.index is not None else 1
 
 
-def _assign_device(plugin: SingleDevicePlugin, devices: list[object], nodes: int) -> None:
+def _assign_device(plugin: SingleDevicePlugin, devices: Sequence[object], nodes: int) -> None:
     name, requested = type(plugin).__name__, plugin.requested_device
     if len(devices) * nodes > 1:
         raise _error(f"{name} runs on one device, but the flags choose {len(devices) * nodes}. Pass devices=1.")
