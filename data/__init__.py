@@ -1,10 +1,9 @@
 """Data pipelines whose position is two numbers, so that they resume exactly under any threads, shards or batch size."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from restrike.data import ops, readers
-from restrike.data.iterator import PipelineIterator
-from restrike.data.pipeline import Pipeline
+from restrike.data.pipeline import Pipeline, PipelineIterator
 
 if TYPE_CHECKING:
     from restrike.data.datamodule import PipelineDataModule
@@ -12,7 +11,7 @@ if TYPE_CHECKING:
 __all__ = ["Pipeline", "PipelineDataModule", "PipelineIterator", "ops", "readers"]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     # The data module subclasses Lightning's, and users of NumPy or JAX should not wait for that import.
     if name == "PipelineDataModule":
         from restrike.data.datamodule import PipelineDataModule

@@ -1,7 +1,6 @@
 """A Lightning data module made of pipelines."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from restrike.compat.lightning import pl
 from restrike.data.dali import DALIPipeline
@@ -48,22 +47,22 @@ class PipelineDataModule(pl.LightningDataModule):
     def predict_pipeline(self) -> Pipelines | None:
         return self._pipelines["predict"]
 
-    def train_dataloader(self) -> Any:
+    def train_dataloader(self) -> object:
         return _iterators(self.train_pipeline(), "train")
 
-    def val_dataloader(self) -> Any:
+    def val_dataloader(self) -> object:
         pipelines = self.val_pipeline()
         return [] if pipelines is None else _iterators(pipelines, "val")
 
-    def test_dataloader(self) -> Any:
+    def test_dataloader(self) -> object:
         return _iterators(self.test_pipeline(), "test")
 
-    def predict_dataloader(self) -> Any:
+    def predict_dataloader(self) -> object:
         return _iterators(self.predict_pipeline(), "predict")
 
 
-def _iterators(pipelines: Any, stage: str) -> Any:
-    if isinstance(pipelines, _Recipe):
+def _iterators(pipelines: object, stage: str) -> object:
+    if hasattr(pipelines, "iterator") and hasattr(pipelines, "replace"):
         return pipelines.iterator()
     if isinstance(pipelines, Mapping):
         return {name: _iterators(pipeline, stage) for name, pipeline in pipelines.items()}

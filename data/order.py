@@ -50,6 +50,11 @@ def shard_rows(step_size: int, batch_size: int, shard_id: int, num_shards: int) 
     return range(start, start + rows + (shard_id < extra))
 
 
+def loss_weight(own_rows: int, step_rows: int, num_shards: int) -> float:
+    """A shard's rows over the mean of all shards'. With it, their mean gradient is the mean over the step's rows."""
+    return own_rows * num_shards / step_rows
+
+
 @lru_cache(maxsize=16)
 def _shuffled_block(start: int, size: int, seed: int, epoch: int) -> np.ndarray:
     keys = np.frombuffer(hashlib.shake_128(f"{seed} {epoch}".encode()).digest(8 * _ROUNDS), dtype="<u8")

@@ -1,15 +1,26 @@
-"""The recipe for a stream of batches."""
+"""The recipe for a stream of batches, and the iterator that holds a position in it."""
 
+import copy
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from restrike.data import checks
-from restrike.data.iterator import PipelineIterator
-from restrike.data.types import Op, Reader
+from restrike.data.assembly import BatchBuilder
+from restrike.data.errors import ResumeError
+from restrike.data.fingerprint import Fingerprint, describe_change, fingerprint
+from restrike.data.loading import Loader
+from restrike.data.outputs import Layout, check_output, convert, stage_for
+from restrike.data.prefetch import Prefetcher
+from restrike.data.schedule import Position, Schedule
+from restrike.data.types import Batch, Op, Reader
+
+_STATE_FORMAT = 1
+_STATE_KEYS = ("format", "epoch", "consumed", "seed", "shuffle", "fingerprint")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -22,7 +33,7 @@ class Pipeline:
     [[0, 1], [2, 3], [4]]
 
     Args:
-        reader: Anything with `__len__`, and a `__getitem__` that returns a dict.
+        reader: Readerthing with `__len__`, and a `__getitem__` that returns a dict.
         ops: Callables `op(sample, rng) -> sample`, applied in turn. They must take all their randomness from `rng`.
         batch_size: Rows in the batch of one shard. It must be set by the time that an iterator is made.
         shuffle: Whether each epoch has its own random order.
@@ -67,10 +78,10 @@ class Pipeline:
         output: str = "torch",
         shard_id: int = 0,
         num_shards: int = 1,
-        device: Any = None,
+        device: object = None,
         *,
         filler: bool = False,
-    ) -> PipelineIterator:
+    ) -> "PipelineIterator":
         """A new iterator at the start of epoch 0. It loads nothing until a batch is asked for.
 
         Args:
@@ -83,7 +94,182 @@ class Pipeline:
         return PipelineIterator(self, output, shard_id, num_shards, device, filler=filler)
 
 
-def _check_reader(reader: Any) -> None:
+class PipelineIterator:
+    """Yields one shard's batches. Each `for` runs one epoch, or what is left of it. Made by `Pipeline.iterator`.
+
+    The position is `(epoch, consumed)`. After an epoch's last batch it stays at the end of that epoch. It moves to
+    the start of the next one when `next` raises `StopIteration` or a new `for` begins, so a loop that stops at
+    `len()` is not followed by an empty one.
+
+    Attributes:
+        prefetch_next_epoch: Whether loading runs on past the end of an epoch. Turn it off if every pass starts
+            with `seek(0)`.
+    """
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        output: str = "torch",
+        shard_id: int = 0,
+        num_shards: int = 1,
+        device: object = None,
+        *,
+        filler: bool = False,
+    ) -> None:
+        if pipeline.batch_size is None:
+            raise ValueError(
+                "This pipeline has no batch_size. Pass one to Pipeline(...), or use pipeline.replace(batch_size=...)."
+            )
+        check_output(output, device)
+        self.pipeline = pipeline
+        self.output = output
+        self.shard_id, self.num_shards = checks.shard(shard_id, num_shards)
+        self.device = device
+        self.filler = filler
+        self.prefetch_next_epoch = True
+        self._schedule = Schedule(
+            size=len(pipeline.reader),
+            batch_size=pipeline.batch_size,
+            shuffle=pipeline.shuffle,
+            seed=pipeline.seed,
+            last_batch=pipeline.last_batch,
+            shard_id=self.shard_id,
+            num_shards=self.num_shards,
+            filler=bool(filler),
+        )
+        self._loader: Loader | None = None
+        self._position = Position(0, 0)
+        self._prefetcher: Prefetcher | None = None
+
+    @property
+    def schedule(self) -> Schedule:
+        return self._schedule
+
+    @property
+    def epoch(self) -> int:
+        return self._position.epoch
+
+    @property
+    def consumed(self) -> int:
+        """Samples of this epoch that were handed out, over all shards. Prefetched ones and padding do not count."""
+        return self._position.consumed
+
+    @property
+    def remaining(self) -> int:
+        """Batches that this shard still yields in this epoch."""
+        return self._schedule.batches_left(self.consumed)
+
+    def __len__(self) -> int:
+        """Batches that this shard yields in a whole epoch."""
+        return self._schedule.batches_left(0)
+
+    def __iter__(self) -> "PipelineIterator":
+        self._position = self._schedule.rolled_over(self._position)
+        return self
+
+    def __next__(self) -> Batch:
+        if not self.remaining:
+            self._position = Position(self.epoch + 1, 0)
+            raise StopIteration
+        try:
+            batch = self._load()
+        except BaseException:
+            self.close()
+            raise
+        self._position = self._schedule.after_step(self._position)
+        return batch
+
+    def seek(self, epoch: int, consumed: int = 0) -> None:
+        """Moves to any position at no cost. Prefetched batches are kept if they are still the next ones."""
+        self._position = Position(
+            checks.whole_number("epoch", epoch, least=0),
+            checks.whole_number("consumed", consumed, least=0, most=self._schedule.size),
+        )
+        if self._prefetcher is not None:
+            self._prefetcher.keep_only_from(self._schedule.rolled_over(self._position))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position, and what it is a position in, as plain values that JSON can hold."""
+        return {
+            "format": _STATE_FORMAT,
+            "epoch": self.epoch,
+            "consumed": self.consumed,
+            "seed": self.pipeline.seed,
+            "shuffle": self.pipeline.shuffle,
+            "fingerprint": dict(self.data_fingerprint),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Moves to a saved position. Threads, shards and batch size may differ; data, seed and shuffle may not."""
+        _check_format(state)
+        changes = [
+            f"{name} was {state[name]} and is now {getattr(self.pipeline, name)}"
+            for name in ("seed", "shuffle")
+            if state[name] != getattr(self.pipeline, name)
+        ]
+        if data_change := describe_change(state["fingerprint"], self.data_fingerprint):
+            changes.append(f"the data changed: {data_change}")
+        if changes:
+            raise ResumeError(
+                f"The saved position belongs to another pipeline: {'; '.join(changes)}. Undo the change, or start "
+                "the data afresh by not loading this state; with a Trainer, pass resume_data=False.",
+                has_cure=True,
+            )
+        self.seek(state["epoch"], state["consumed"])
+
+    def close(self) -> None:
+        """Stops the threads and waits for them. The position is kept, and the next batch starts them again."""
+        prefetcher, self._prefetcher = self._prefetcher, None
+        self._loader = None  # And with it the buffers that it keeps for reuse.
+        if prefetcher is not None:
+            prefetcher.close()
+
+    def __enter__(self) -> "PipelineIterator":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**self.__dict__, "_prefetcher": None, "_loader": None}
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "PipelineIterator":
+        # All but the position is immutable, and the reader may hold gigabytes.
+        return copy.copy(self)
+
+    @cached_property
+    def data_fingerprint(self) -> Fingerprint:
+        return fingerprint(self.pipeline.reader)
+
+    def _load(self) -> Batch:
+        if self._loader is None:
+            blocks = self.device.blocks if isinstance(self.device, Layout) else 1
+            pipeline, stage = self.pipeline, stage_for(self.output, self.device)
+            self._loader = Loader(pipeline.reader, pipeline.ops, self._schedule, pipeline.num_threads, stage, blocks)
+        loader = self._loader
+        if loader.num_threads == 0:
+            batch = BatchBuilder(loader, self._schedule.rows_at(self._position)).load_all()
+        else:
+            if self._prefetcher is None or self._prefetcher.forked:
+                self._prefetcher = Prefetcher(loader, self._schedule, self.pipeline.prefetch)
+            batch = self._prefetcher.take(self._position, cross_epochs=self.prefetch_next_epoch)
+        return convert(batch, self.output, self.device) if loader.stage is None else loader.stage.receive(batch)
+
+
+def _check_format(state: object) -> None:
+    cure = "Pass what the state_dict() of a pipeline's iterator returned."
+    if not isinstance(state, Mapping):
+        raise TypeError(f"state is a {type(state).__name__}, not a dict. {cure}")
+    if "format" in state and checks.whole_number("state['format']", state["format"], least=1) > _STATE_FORMAT:
+        raise ValueError(
+            f"This state has format {state['format']}, from a newer Restrike; this one reads format {_STATE_FORMAT}. "
+            "Upgrade Restrike."
+        )
+    if missing := [key for key in _STATE_KEYS if key not in state]:
+        raise ValueError(f"state lacks the keys {missing}. {cure}")
+
+
+def _check_reader(reader: Reader) -> None:
     if isinstance(reader, str | os.PathLike):
         raise TypeError(f"reader={reader!r} is a path. Pass readers.file({reader!r}).")
     if isinstance(reader, np.ndarray) or (isinstance(reader, dict) and 0 not in reader):
@@ -93,7 +279,7 @@ def _check_reader(reader: Any) -> None:
         raise ValueError(f"reader, a {type(reader).__name__}, has no samples. A pipeline needs at least one.")
 
 
-def _checked_ops(ops: Any) -> tuple[Op, ...]:
+def _checked_ops(ops: object) -> tuple[Op, ...]:
     if not isinstance(ops, Sequence):
         raise TypeError(f"ops={ops!r} is not a list. Pass a list of callables, even for one op.")
     for position, op in enumerate(ops):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from restrike.data.order import sample_indices, shard_rows
+from restrike.data.order import loss_weight, sample_indices, shard_rows
 
 
 class Position(NamedTuple):
@@ -52,6 +52,11 @@ class Schedule:
             return full_steps
         has_rows = bool(shard_rows(tail, self.batch_size, self.shard_id, self.num_shards))
         return full_steps + (has_rows or self.filler or self.last_batch == "fill")
+
+    def loss_weight(self, consumed: int) -> float:
+        rows = min(self.step_size, self.size - consumed)
+        own = shard_rows(rows, self.batch_size, self.shard_id, self.num_shards)
+        return loss_weight(len(own), rows, self.num_shards)
 
     def after_step(self, position: Position) -> Position:
         return Position(position.epoch, min(position.consumed + self.step_size, self.size))

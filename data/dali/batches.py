@@ -1,25 +1,31 @@
 """Turns DALI's outputs into a dict of torch, NumPy or JAX arrays that stay valid for as long as they are held."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from restrike.data.outputs import Layout, convert
+from restrike.data.types import Batch
+
+if TYPE_CHECKING:
+    from nvidia.dali.tensors import TensorListCPU, TensorListGPU
+
+Samples: TypeAlias = "TensorListCPU | TensorListGPU"  # one output of a graph, for a whole batch
 
 
 def as_batch(
-    outputs: Mapping[str, Any],
+    outputs: Mapping[str, Samples],
     index: np.ndarray,
     ragged: Mapping[str, int | None],
     *,
     output: str,
-    device: Any,
+    device: object,
     reused: bool,
-) -> dict[str, Any]:
+) -> Batch:
     """Keeps as many rows as `index` has. `reused` says that DALI's executor will write to these buffers again."""
-    host: dict[str, Any] = {}
-    direct: dict[str, Any] = {}
+    host: Batch = {}
+    direct: Batch = {}
     for name, samples in outputs.items():
         on_gpu = type(samples).__name__.endswith("GPU")
         # A scalar, such as a count of boxes, has no axis to pad.
@@ -28,40 +34,38 @@ def as_batch(
                 raise ValueError(f"output_map has 'num_{name}', which the counts of {name!r} need. Rename it.")
             host[name], host[f"num_{name}"] = _padded(name, samples.as_cpu(), len(index), ragged.get(name))
         elif output == "torch":
-            direct[name] = _first(_to_torch(samples.as_tensor(), device, reused), len(index))
+            direct[name] = _to_torch(samples, device, reused)
         elif on_gpu and output == "jax" and not isinstance(device, Layout):
-            direct[name] = _first(_to_jax(samples.as_tensor(), device, reused), len(index))
+            direct[name] = _to_jax(samples, device, reused)
         else:
-            array = np.from_dlpack((samples.as_cpu() if on_gpu else samples).as_tensor())[: len(index)]
+            tensor: Any = (samples.as_cpu() if on_gpu else samples).as_tensor()
+            array = np.from_dlpack(tensor)[: len(index)]
             host[name] = array.copy() if reused else array
     converted = convert({**host, "index": index}, output, device)
     if output == "torch" and device is not None:
         converted = {name: tensor.to(device) for name, tensor in converted.items()}
+    direct = {name: rows if len(rows) == len(index) else rows[: len(index)] for name, rows in direct.items()}
     return {**direct, **converted}
 
 
-def _first(array: Any, rows: int) -> Any:
-    return array if len(array) == rows else array[:rows]
-
-
-def _to_torch(tensor: Any, device: Any, reused: bool) -> Any:
+def _to_torch(samples: Samples, device: Any, reused: bool) -> object:
     import torch
 
-    shared = torch.from_dlpack(tensor)
+    shared = torch.from_dlpack(samples.as_tensor())
     result = shared.to(device or shared.device, copy=reused)
     if reused and shared.is_cuda:
         torch.cuda.current_stream(shared.device).synchronize()  # DALI does not wait for torch's stream
     return result
 
 
-def _to_jax(tensor: Any, device: Any, reused: bool) -> Any:
+def _to_jax(samples: Samples, device: Any, reused: bool) -> object:
     import jax
 
-    array = jax.dlpack.from_dlpack(tensor, device=device)
+    array = jax.dlpack.from_dlpack(samples.as_tensor(), device=device)
     return array.copy().block_until_ready() if reused else array
 
 
-def _padded(name: str, samples: Any, rows: int, length: int | None) -> tuple[np.ndarray, np.ndarray]:
+def _padded(name: str, samples: "TensorListCPU", rows: int, length: int | None) -> tuple[np.ndarray, np.ndarray]:
     """Signed integers, which are labels, are padded with -1, and all else with 0."""
     arrays = [samples.at(row) for row in range(rows)]
     shapes = {array.shape[1:] for array in arrays if array.size} or {arrays[0].shape[1:]}

@@ -1,7 +1,9 @@
-"""Which rows of a padded DALI reader's batches are real. `turn` counts the epochs since the reader was built."""
+"""Which rows of a padded DALI reader's batches are real. `epoch` counts the epochs since the reader was built."""
 
 import math
 from dataclasses import dataclass
+
+from restrike.data.order import loss_weight
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,25 +28,24 @@ class Epochs:
         """The batches that DALI makes in an epoch, on every shard."""
         return math.ceil(math.ceil(self.size / self.num_shards) / self.batch_size)
 
-    def length(self, turn: int) -> int:
+    def length(self, epoch: int) -> int:
         """How many of those are yielded."""
         if self.last_batch == "drop":
             return self.size // self.num_shards // self.batch_size
         if self.last_batch == "fill" or self.filler:
             return self.produced
-        return math.ceil(len(self._shard(turn)) / self.batch_size)
+        return math.ceil(len(self._shard(epoch)) / self.batch_size)
 
-    def rows(self, turn: int, batch: int) -> range:
+    def rows(self, epoch: int, batch: int) -> range:
         """The real rows of a batch, as places in the epoch. They come before its padding."""
-        return self._shard(turn)[batch * self.batch_size : (batch + 1) * self.batch_size]
+        return self._shard(epoch)[batch * self.batch_size : (batch + 1) * self.batch_size]
 
-    def share(self, turn: int, batch: int) -> float:
-        """This shard's real rows in a step, over the mean of all shards'."""
+    def loss_weight(self, epoch: int, batch: int) -> float:
         if self.last_batch == "drop" or batch < self.produced - 1:
             return 1.0
         left = self.size - batch * self.batch_size * self.num_shards
-        return len(self.rows(turn, batch)) * self.num_shards / left
+        return loss_weight(len(self.rows(epoch, batch)), left, self.num_shards)
 
-    def _shard(self, turn: int) -> range:
-        shard = (self.shard_id + turn * self.rotates) % self.num_shards
+    def _shard(self, epoch: int) -> range:
+        shard = (self.shard_id + epoch * self.rotates) % self.num_shards
         return range(self.size * shard // self.num_shards, self.size * (shard + 1) // self.num_shards)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from restrike.data.iterator import PipelineIterator
+from restrike.data.pipeline import PipelineIterator
 from restrike.data.threads import GRACE_SECONDS
 from restrike.data.types import Batch
 

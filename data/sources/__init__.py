@@ -1,31 +1,35 @@
-"""Adapts every kind of loader to the one protocol that the loops use. Internal, and it imports torch."""
+"""Adapts every kind of loader to the one protocol that the loops use. It imports torch."""
 
 from typing import Any
 
 from torch.utils.data import DataLoader
 
-from restrike.data.dali import DALIIterator
 from restrike.data.errors import ResumeError, ResumeWarning
-from restrike.data.iterator import PipelineIterator
-from restrike.data.sources.dali import DALISource
+from restrike.data.sources import dali, pipeline  # noqa: F401 (they register their sources)
 from restrike.data.sources.evaluation import EvaluationSource
 from restrike.data.sources.map_loader import MapLoaderSource
 from restrike.data.sources.parts import has_state, is_map_style
-from restrike.data.sources.pipeline import PipelineSource
-from restrike.data.sources.protocol import Shard, Source
+from restrike.data.sources.protocol import Shard, Source, is_registered, register_source, source_type
 from restrike.data.sources.stateful import StatefulSource
 from restrike.data.sources.stream import StreamSource
-from restrike.data.sources.workers import is_torchdata, iterates_as_torch_does
+from restrike.data.sources.torch_compat import is_torchdata, iterates_as_torch_does
 
-__all__ = ["EvaluationSource", "ResumeError", "ResumeWarning", "Shard", "Source", "training_source"]
+__all__ = [
+    "EvaluationSource",
+    "ResumeError",
+    "ResumeWarning",
+    "Shard",
+    "Source",
+    "register_source",
+    "source_type",
+    "training_source",
+]
 
 
-def training_source(loader: Any, name: str, shard: Shard, saved_kind: str | None = None) -> Source:
-    """The most exact way to resume `loader`. `saved_kind` is what it was taken for in the run being resumed."""
-    if isinstance(loader, PipelineIterator):
-        return PipelineSource(loader, name, shard)
-    if isinstance(loader, DALIIterator):
-        return DALISource(loader, name)
+def training_source(loader: Any, name: str, shard: Shard, saved_kind: str | None = None) -> Source[Any]:
+    """The most exact way to resume `loader`. `saved_kind` is the source's kind in the run being resumed."""
+    if is_registered(loader):
+        return source_type(loader)(loader, name, shard)
     if is_torchdata(loader) and is_map_style(loader) and not has_state(loader.dataset):
         # Its own state would lose what its workers draw; it is used only if the user has loaded one.
         if (saved_kind == StatefulSource.kind) if saved_kind else (loader.next_iter_state is not None):

@@ -1,4 +1,4 @@
-"""What a loader remembers from pass to pass in plain attributes: generators, counters, lists shuffled in place."""
+"""What a loader keeps from pass to pass in plain attributes: generators, counters, lists shuffled in place."""
 
 import copy
 import weakref
@@ -9,17 +9,18 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from restrike.data.iterator import PipelineIterator
 from restrike.data.sources import generators
 from restrike.data.sources.parts import Part, has_state, is_map_style, parts_of
-from restrike.data.sources.workers import is_torchdata
+from restrike.data.sources.torch_compat import is_torchdata
 
 MAX_BYTES = 256 * 2**20  # per attribute; anything larger is taken to be data, not position
-SCALARS = frozenset({int, float, str, bool, type(None)})
+_SCALARS = frozenset({int, float, str, bool, type(None)})
 _CONTAINERS = (list, tuple, deque, dict, OrderedDict, Counter, defaultdict)
 
+AttributeState = dict[str, object]  # by the path from the loader to the attribute
+
 # Each object's attributes when it was first seen, by id. A sampler may outlive many loaders.
-_first_values: dict[int, dict[str, Any]] = {}
+_first_values: dict[int, dict[str, object]] = {}
 
 
 class Attributes:
@@ -30,12 +31,12 @@ class Attributes:
         self._order_only = order_only  # leaves out the generators inside a map-style data set
         self.capture()
 
-    def capture(self) -> dict[str, Any]:
-        state = {}
+    def capture(self) -> AttributeState:
+        state: AttributeState = {}
         for part in self._parts():
             if _keeps_own_state(part):
                 state[f"{part.path}()"] = copy.deepcopy(part.owner.state_dict())
-            for name, value in _generators_of(part):
+            for name, value in generators.kept_by(part.owner).items():
                 state[f"{part.path}.{name}"] = generators.get_state(value)
             for name, first in self._watched(part).items():
                 value = vars(part.owner).get(name, first)
@@ -43,11 +44,11 @@ class Attributes:
                     state[f"{part.path}.{name}"] = _copy(value)
         return state
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def restore(self, state: AttributeState) -> None:
         for part in self._parts():
             if _keeps_own_state(part) and f"{part.path}()" in state:
                 _load_own_state(part.owner, state[f"{part.path}()"])
-            for name, value in _generators_of(part):
+            for name, value in generators.kept_by(part.owner).items():
                 if (key := f"{part.path}.{name}") in state:
                     generators.set_state(value, state[key])
             for name, first in self._watched(part).items():
@@ -56,13 +57,10 @@ class Attributes:
                     vars(part.owner)[name] = _copy(wanted)
 
     def _parts(self) -> list[Part]:
-        return [
-            part
-            for part in parts_of(self._loader)
-            if not isinstance(part.owner, PipelineIterator) and not (self._order_only and part.holds_samples)
-        ]
+        parts = parts_of(self._loader)
+        return [part for part in parts if not part.opaque and not (self._order_only and part.holds_samples)]
 
-    def _watched(self, part: Part) -> dict[str, Any]:
+    def _watched(self, part: Part) -> dict[str, object]:
         if part.holds_samples:
             return {}
         if id(part.owner) not in _first_values:
@@ -86,34 +84,30 @@ def _keeps_own_state(part: Part) -> bool:
     return bool(inner) and has_state(part.owner)
 
 
-def _load_own_state(owner: Any, state: Any) -> None:
+def _load_own_state(owner: Any, state: object) -> None:
     if _same(owner.state_dict(), state):
         return
-    # Loading often leaves a note, to skip ahead at the next `iter`. Skipping is our job, so take that back.
-    notes = {name: value for name, value in vars(owner).items() if isinstance(value, bool | None)}
+    # `load_state_dict` often sets a flag that makes the next `iter` skip ahead. We skip by ourselves, so undo that.
+    flags = {name: value for name, value in vars(owner).items() if isinstance(value, bool | None)}
     owner.load_state_dict(copy.deepcopy(state))
     if _same(owner.state_dict(), state):
-        loaded = {name: vars(owner)[name] for name in notes}
-        vars(owner).update(notes)
+        loaded = {name: vars(owner)[name] for name in flags}
+        vars(owner).update(flags)
         if not _same(owner.state_dict(), state):  # they were part of the state after all
             vars(owner).update(loaded)
 
 
-def _generators_of(part: Part) -> list[tuple[str, Any]]:
-    return [(name, value) for name, value in vars(part.owner).items() if generators.is_generator(value)]
-
-
-def _is_table(value: Any) -> bool:
+def _is_table(value: object) -> bool:
     return isinstance(value, np.ndarray | torch.Tensor) and value.ndim > 1
 
 
 def _is_flat(value: Any) -> bool:
-    return type(value) in (list, tuple, set) and set(map(type, value)) <= SCALARS
+    return type(value) in (list, tuple, set) and set(map(type, value)) <= _SCALARS
 
 
 def _size(value: Any, depth: int = 4) -> float:
     """Roughly the bytes in plain data; infinite for anything else."""
-    if type(value) in SCALARS or isinstance(value, np.number):
+    if type(value) in _SCALARS or isinstance(value, np.number):
         return 8
     if type(value) is np.ndarray and not value.dtype.hasobject:
         return value.nbytes
@@ -134,11 +128,11 @@ def _size(value: Any, depth: int = 4) -> float:
     return total
 
 
-def _copy(value: Any) -> Any:
+def _copy(value: object) -> object:
     return copy.copy(value) if _is_flat(value) else copy.deepcopy(value)
 
 
-def _same(left: Any, right: Any) -> bool:
+def _same(left: object, right: Any) -> bool:
     if type(left) is not type(right):
         return False
     if isinstance(left, np.ndarray):

@@ -1,25 +1,40 @@
-"""A DALI pipeline's iterator as a source."""
+"""A DALI pipeline's iterator as a source, and the registration of DALI's own iterators."""
 
 import warnings
-from typing import Any
+from collections import deque
+from typing import TypedDict
 
-from restrike.data.dali import DALIIterator
-from restrike.data.errors import ResumeError, ResumeWarning
-from restrike.data.sources.protocol import Source
+import torch
+from lightning_utilities.core.rank_zero import rank_zero_warn
+
+from restrike.data.dali import DALIIterator, DALIPipeline
+from restrike.data.dali.compat import ITERATOR_BASE_CLASS
+from restrike.data.dali.ready_built import ReadyBuiltDALI
+from restrike.data.errors import ResumeWarning
+from restrike.data.fingerprint import Fingerprint
+from restrike.data.sources.protocol import Shard, register_source
+from restrike.data.sources.recipe import RecipeIterator, RecipeLoader, RecipeSource
+from restrike.data.sources.stream import StreamSource
+from restrike.data.types import Batch
 
 _MOST_UNCONSUMED = 2  # one batch read ahead, and one held back by a save inside a step
 
 
-class DALISource(Source):
-    kind = "DALI pipeline"
-    splits_anew = False
+class DALISourceState(TypedDict):
+    iterator: dict[str, object]
+    epoch: int
 
-    def __init__(self, iterator: DALIIterator, name: str) -> None:
-        self.name = name
-        self._iterator = iterator._successor()  # hooks may read `trainer.train_dataloader` without moving this one
-        self._epoch = -1  # runs ahead of the trainer's when a CombinedLoader cycles this pipeline
-        self._recent = [self._iterator._position]
-        if sources := self._iterator._facts.unrestorable:
+
+@register_source(DALIPipeline, DALIIterator)
+class DALISource(RecipeSource):
+    kind = "DALI pipeline"
+    loader: DALIIterator
+
+    def __init__(self, loader: DALIIterator, name: str, shard: Shard, *, training: bool = True) -> None:
+        # A copy, so that hooks may read `trainer.train_dataloader` without moving this one.
+        super().__init__(loader.take_over(), name, shard, training=training)
+        self._recent = deque([self.loader.position], maxlen=_MOST_UNCONSUMED + 1)
+        if training and (sources := self.loader.graph_info.unrestorable):
             warnings.warn(
                 f"DALI cannot restore {', '.join(sources)} in {name}, so this run will resume only with "
                 "resume_data=False. Make the source a function of the SampleInfo or BatchInfo that DALI passes it.",
@@ -28,37 +43,63 @@ class DALISource(Source):
             )
 
     def start(self, epoch: int, limit: int | None) -> None:
-        self._epoch = max(self._epoch + 1, epoch)
-        iterator = iter(self._iterator)
+        self._begin_epoch(epoch)
+        iterator = iter(self.loader) if self.training else self.loader  # `iter` moves on from a finished epoch
         if iterator.epoch != self._epoch or iterator.remaining < len(iterator):
-            iterator.seek(self._epoch)  # a limit cut the last pass short, and its rest may be most of the data
-        self._recent = [iterator._position]
+            iterator.seek(self._epoch)  # a limit may have ended the last pass, and its rest may be most of the data
+        self._recent.append(iterator.position)
 
-    def __next__(self) -> Any:
-        if not self._iterator.remaining:
+    def __next__(self) -> Batch:
+        if not self.loader.remaining:
             raise StopIteration
-        batch = next(self._iterator)
-        self._recent = [*self._recent[-_MOST_UNCONSUMED:], self._iterator._position]
+        batch = next(self.loader)
+        self._recent.append(self.loader.position)
         return batch
 
-    def share(self, number: int) -> float:
-        return dali_share(self._iterator, number)
+    def loss_weight(self, number: int) -> float:
+        return self.loader.graph_info.epochs.loss_weight(self.loader.position.reader_epoch, number)
 
-    def state_dict(self, consumed: int, *, finished: bool = False) -> dict[str, Any]:
-        position = {each.batches: each for each in self._recent}[consumed]
-        return {"iterator": self._iterator._state_at(position), "epoch": self._epoch}
+    def fingerprint(self) -> Fingerprint:
+        return self.loader.graph_info.fingerprint
 
-    def load_state_dict(self, state: dict[str, Any], *, finished: bool) -> int:
-        try:
-            self._iterator.load_state_dict(state["iterator"])
-        except ValueError as error:
-            raise ResumeError(f"{self.name}: {error}", has_cure=getattr(error, "has_cure", False)) from error
-        self._epoch, self._recent = state["epoch"], [self._iterator._position]
-        return self._recent[0].batches
+    def progress(self, consumed: int) -> tuple[int, None]:
+        return self._epoch, None
 
-    def close(self) -> None:
-        self._iterator.close()
+    def state_dict(self, consumed: int, *, finished: bool = False) -> DALISourceState:
+        position = {each.batches: each for each in self._recent}[consumed]  # the latest with that count
+        return {"iterator": self.loader.state_at(position), "epoch": self._epoch}
+
+    def load_state_dict(self, state: DALISourceState, *, finished: bool) -> int:
+        with self._named_errors():
+            self.loader.load_state_dict(state["iterator"])
+        self._epoch = state["epoch"]
+        self._recent.append(self.loader.position)
+        return self.loader.position.batches
+
+    @classmethod
+    def sharded(cls, loader: RecipeLoader, shard: Shard, *, stage: str, device: torch.device | None) -> RecipeIterator:
+        own = super().sharded(loader, shard, stage=stage, device=device)
+        if stage == "train" or own.pipeline.last_batch != "fill":
+            return own
+        # Steps written for DALI do not know that `index == -1` marks a filled row.
+        return own.pipeline.replace(last_batch="partial").iterator(own.output, own.shard_id, own.num_shards, own.device)
+
+    @classmethod
+    def num_samples(cls, loader: RecipeLoader) -> int:
+        iterator = cls.recipe(loader).iterator()
+        assert isinstance(iterator, DALIIterator)
+        return iterator.num_samples
+
+    @classmethod
+    def unshuffled(cls, loader: RecipeLoader) -> RecipeLoader:
+        rank_zero_warn("overfit_batches cannot stop a DALI graph's shuffling. Turn it off in the reader.")
+        return loader
 
 
-def dali_share(iterator: DALIIterator, number: int) -> float:
-    return iterator._facts.epochs.share(iterator._position.turn, number)
+@register_source(ITERATOR_BASE_CLASS)
+class ReadyBuiltSource(StreamSource):
+    """Wraps the iterator in a loader that has a state, which is then read as any such loader is."""
+
+    @classmethod
+    def sharded(cls, loader: object, shard: Shard, *, stage: str, device: torch.device | None) -> ReadyBuiltDALI:
+        return ReadyBuiltDALI(loader, training=stage == "train", ranks=shard.count)

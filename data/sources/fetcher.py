@@ -1,7 +1,7 @@
 """Combines a stage's sources into the batches that a loop consumes, in each of `CombinedLoader`'s modes."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from time import perf_counter
 from typing import Any
@@ -9,19 +9,21 @@ from typing import Any
 from restrike.data.errors import ResumeError
 from restrike.data.sources import random_state
 from restrike.data.sources.protocol import Source
-from restrike.data.sources.shield import Shield
+from restrike.data.sources.worker_signals import WorkerSignalGuard
+
+Fetched = tuple[Any, int, int]  # the batch, batch_idx and dataloader_idx
 
 
 class _Cursor:
     """One source, and how much of its pass has been handed on."""
 
-    def __init__(self, source: Source, retry_empty_pass: bool) -> None:
+    def __init__(self, source: Source[Any], retry_empty_pass: bool) -> None:
         self.source = source
         self.taken = 0
         self.cycled = False
         self._retry_empty_pass = retry_empty_pass
         self._retry: tuple[int, int | None, random_state.RandomState] | None = None
-        self._ahead: list[Any] = []
+        self._ahead: list[object] = []
         self._ended = False
 
     def start(self, epoch: int, limit: int | None) -> None:
@@ -32,11 +34,11 @@ class _Cursor:
     def has_next(self) -> bool:
         if not self._ahead and not self._ended:
             retry, self._retry = self._retry, None
-            before = random_state.capture() if retry else {}
+            before = random_state.capture() if retry else None
             try:
                 self._ahead.append(next(self.source))
             except StopIteration:
-                if retry is None:
+                if retry is None or before is None:
                     self._ended = True
                     return False
                 # A loader that was stopped at its length only now finds the end of its previous epoch.
@@ -47,11 +49,11 @@ class _Cursor:
         return not self._ended
 
     def will_have_next(self) -> bool:
-        """Reads ahead only if the source cannot tell otherwise."""
+        """Reads ahead only if the source does not know."""
         known = None if self._ahead or self._ended else self.source.has_next()
         return self.has_next() if known is None else known
 
-    def take(self) -> Any:
+    def take(self) -> object:
         self.taken += 1
         return self._ahead.pop()
 
@@ -65,14 +67,14 @@ class BatchFetcher:
 
     def __init__(
         self,
-        sources: list[Source],
+        sources: Sequence[Source[Any]],
         limits: list[int | float],
         mode: str,
-        assemble: Callable[[list[Any]], Any],
+        assemble: Callable[[list[object]], object],
         *,
         training: bool,
-        profiled: Callable[[], AbstractContextManager[Any]] | None,
-        shield: Shield,
+        profiled: Callable[[], AbstractContextManager[object]] | None,
+        signal_guard: WorkerSignalGuard,
         ranks: int,
     ) -> None:
         self._cursors = [_Cursor(source, retry_empty_pass=training) for source in sources]
@@ -80,7 +82,7 @@ class BatchFetcher:
         self._assemble = assemble
         self._training = training
         self._profiled = profiled
-        self._shield = shield
+        self._signal_guard = signal_guard
         self._ranks = ranks
         self._in_batch: list[_Cursor] = []
         self.any_rank: Callable[..., list[bool]] | None = None  # given if the ranks' data may end at different steps
@@ -90,17 +92,17 @@ class BatchFetcher:
         self.seconds_fetching = 0.0
         self.done = False
         self._left_pass = False  # perhaps before it was done
-        self.latest: tuple[Any, int, int] = (None, 0, 0)
+        self.latest: Fetched = (None, 0, 0)
         self._epoch = self._current = 0
 
     def limit_to(self, limits: list[int | float]) -> None:
         self._limits = limits
-        combine: Any = {"sequential": sum, "min_size": min}.get(self._mode, max)
+        combine = sum if self._mode == "sequential" else min if self._mode == "min_size" else max
         self.total: int | float = combine(limits) if limits else 0
         self.length = None if math.isinf(self.total) else int(self.total)
 
     def start(self, epoch: int) -> None:
-        self._shield.raise_()
+        self._signal_guard.enable()
         self._epoch, self._current, self.fetched = epoch, 0, 0
         self.done, self._left_pass, self.latest = self.total == 0, False, (None, 0, 0)
         for cursor in self._cursors[:1] if self._mode == "sequential" else self._cursors:
@@ -110,7 +112,7 @@ class BatchFetcher:
     def __iter__(self) -> "BatchFetcher":
         return self
 
-    def __next__(self) -> tuple[Any, int, int]:
+    def __next__(self) -> Fetched:
         if self.done:
             raise StopIteration
         began = perf_counter()
@@ -128,10 +130,13 @@ class BatchFetcher:
         self.latest = item
         return item
 
-    def share(self) -> float:
+    def sample_indices(self, batch: object, dataloader_idx: int) -> list[int] | None:
+        return self._cursors[dataloader_idx].source.sample_indices(batch)
+
+    def loss_weight(self) -> float:
         """This rank's weight in the latest step; for combined loaders, the mean of theirs."""
-        shares = [cursor.source.share(cursor.taken - 1) for cursor in self._in_batch]
-        return sum(shares) / len(shares) if shares else 1.0
+        weights = [cursor.source.loss_weight(cursor.taken - 1) for cursor in self._in_batch]
+        return sum(weights) / len(weights) if weights else 1.0
 
     def count_from(self, fetched: int) -> None:
         """Treat the pass that has just started as if `fetched` batches of it were done."""
@@ -146,7 +151,7 @@ class BatchFetcher:
         for cursor in self._cursors:
             taken = max(cursor.taken - held_back, 0) if self._training else 0
             state = cursor.source.state_dict(taken, finished=finished)
-            about = {"kind": cursor.source.kind, "splits_anew": cursor.source.splits_anew}
+            about = {"kind": cursor.source.kind, "splits_anew": cursor.source.supports_resharding}
             sources.append({**about, "taken": taken, "cycled": cursor.cycled, "state": state})
         return {
             "revision": 1,  # of the order in which sources are read
@@ -163,13 +168,17 @@ class BatchFetcher:
             raise ResumeError(
                 f"The saved run had {len(state['sources'])} loader(s), and this one has {len(self._cursors)}."
             )
-        self._shield.raise_()
+        self._signal_guard.enable()
         self._epoch, self.fetched = state["epoch"], state["fetched"]
         for cursor, saved in zip(self._cursors, state["sources"], strict=True):
             source = cursor.source
             if saved["kind"] != source.kind:
                 raise ResumeError(f"{source.name} was a {saved['kind']} and is now a {source.kind}.")
-            if state["ranks"] != self._ranks and not finished and not (saved["splits_anew"] and source.splits_anew):
+            if (
+                state["ranks"] != self._ranks
+                and not finished
+                and not (saved["splits_anew"] and source.supports_resharding)
+            ):
                 raise ResumeError(
                     f"{source.name} was read by {state['ranks']} rank(s), and cannot be split anew among "
                     f"{self._ranks} inside an epoch. Only pipelines, and sequential or plainly shuffled DataLoaders "
@@ -186,11 +195,11 @@ class BatchFetcher:
 
     def close(self) -> None:
         self.latest = (None, 0, 0)
-        self._shield.lower()
+        self._signal_guard.disable()
         for cursor in self._cursors:
             cursor.close()
 
-    def _fetch(self) -> tuple[Any, int, int] | None:
+    def _fetch(self) -> Fetched | None:
         item = self._next_in_turn() if self._mode == "sequential" else self._next_together()
         self.fetched += item is not None
         self.done = item is None or self.fetched >= self.total
@@ -198,7 +207,7 @@ class BatchFetcher:
             self.done = not self._has_next_together(_Cursor.will_have_next)
         return item
 
-    def _next_in_turn(self) -> tuple[Any, int, int] | None:
+    def _next_in_turn(self) -> Fetched | None:
         cursor = self._cursors[self._current]
         while cursor.taken >= self._limits[self._current] or not cursor.has_next():
             if self._current + 1 == len(self._cursors):
@@ -214,7 +223,7 @@ class BatchFetcher:
             return all(map(has_next, self._cursors))
         return any(not cursor.cycled and has_next(cursor) for cursor in self._cursors)
 
-    def _next_together(self) -> tuple[Any, int, int] | None:
+    def _next_together(self) -> Fetched | None:
         if len(self._cursors) == 1:  # the usual case, in which the mode makes no difference
             cursor, self._in_batch = self._cursors[0], self._cursors
             return (self._assemble([cursor.take()]), self.fetched, 0) if cursor.has_next() else None

@@ -1,19 +1,19 @@
 """Generator objects that a sampler or a data set keeps for itself."""
 
 import random
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
 
-GENERATOR_TYPES = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+Generator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
 
 
-def is_generator(value: object) -> bool:
-    return isinstance(value, GENERATOR_TYPES) and not isinstance(value, random.SystemRandom)
+def is_generator(value: object) -> TypeGuard[Generator]:
+    return isinstance(value, Generator) and not isinstance(value, random.SystemRandom)
 
 
-def get_state(generator: Any) -> Any:
+def get_state(generator: Generator) -> object:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     if isinstance(generator, np.random.RandomState):
@@ -21,7 +21,7 @@ def get_state(generator: Any) -> Any:
     return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
 
 
-def set_state(generator: Any, state: Any) -> None:
+def set_state(generator: Generator, state: Any) -> None:
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     elif isinstance(generator, random.Random):
@@ -30,10 +30,14 @@ def set_state(generator: Any, state: Any) -> None:
         generator.set_state(state)
 
 
-def reseed(generator: Any, seed: int) -> None:
+def reseed(generator: Generator, seed: int) -> None:
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = type(generator.bit_generator)(seed).state
     elif isinstance(generator, torch.Generator):
         generator.manual_seed(seed)
     else:
         generator.seed(seed % 2**32)
+
+
+def kept_by(owner: object) -> dict[str, Generator]:
+    return {name: value for name, value in vars(owner).items() if is_generator(value)}

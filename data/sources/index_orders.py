@@ -4,30 +4,45 @@ import warnings
 import zlib
 from array import array
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SequentialSampler
+from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
 
 from restrike.data.errors import ResumeError, ResumeWarning
-from restrike.data.order import sample_indices, shard_rows
+from restrike.data.order import loss_weight, sample_indices, shard_rows
 from restrike.data.sources import random_state
 from restrike.data.sources.attributes import Attributes
 from restrike.data.sources.protocol import Shard
-from restrike.data.sources.replay import Pass, Replay
+from restrike.data.sources.replay import Pass, Replay, ReplayState
 from restrike.data.sources.sharding import sharding_of
-from restrike.data.sources.workers import NumberedIndices, draws_only_at_first, index_slot, is_stock
+from restrike.data.sources.torch_compat import TorchLoader, index_slot, is_stock
+from restrike.data.sources.workers import NumberedIndices, draws_only_at_first
 
 _MOST_IN_A_TABLE = 2**20  # samples; beyond that, making torch's permutation would hold up a resume
 _COMPUTED_AHEAD = 4096
 
 
-def _unsharded_batches(loader: DataLoader[Any]) -> Any:
+class IndexedOrderState(TypedDict):
+    shuffled: bool
+    first_seed: int | None
+    passes: int
+    seed: int | None
+    samples: int
+
+
+class SamplerOrderState(TypedDict):
+    layout: dict[str, int | None]
+    checksum: int
+    replay: ReplayState
+
+
+def _unsharded_batches(loader: TorchLoader) -> Any:
     return getattr(loader.batch_sampler, "unsharded", loader.batch_sampler)
 
 
 class _ComputedOrder:
-    """A shuffle that needs no table. A call of NumPy for each small batch would show, so each one serves many."""
+    """A shuffle that needs no table. It computes many batches at a time, since each call of NumPy has a cost."""
 
     def __init__(self, size: int, seed: int) -> None:
         self._size, self._seed = size, seed
@@ -41,13 +56,13 @@ class _ComputedOrder:
         return self._samples[places.start - self._known.start : places.stop - self._known.start]
 
 
-class PlainOrder:
+class IndexedOrder:
     """Sequential or plainly shuffled. Its position is a count of samples, so it holds under any layout."""
 
     kind = "sequential or plainly shuffled"
 
     @staticmethod
-    def fits(loader: DataLoader[Any]) -> bool:
+    def fits(loader: TorchLoader) -> bool:
         batches = _unsharded_batches(loader)
         if not is_stock(batches, BatchSampler):
             return False
@@ -55,7 +70,7 @@ class PlainOrder:
             return not batches.sampler.replacement and len(batches.sampler) == len(batches.sampler.data_source)
         return is_stock(batches.sampler, SequentialSampler)
 
-    def __init__(self, loader: DataLoader[Any], name: str) -> None:
+    def __init__(self, loader: TorchLoader, name: str) -> None:
         self._name = name
         self._shard: Shard = getattr(loader.batch_sampler, "shard", Shard())
         self._batches = _unsharded_batches(loader)
@@ -81,15 +96,20 @@ class PlainOrder:
             places = mine or range(min(rows, size))  # a filler repeats another rank's rows
             yield begin, samples_at(range(begin + places.start, begin + places.stop))
 
-    def share(self, number: int) -> float:
+    def loss_weight(self, number: int) -> float:
         _, rows, mine = self._step(number)
-        return len(mine) * self._shard.count / rows
+        return loss_weight(len(mine), rows, self._shard.count)
 
-    def state_dict(self, consumed: int) -> dict[str, Any]:
-        seeds = {"first_seed": self._first_seed, "passes": self._passes, "seed": self._seed}
-        return {"shuffled": self._shuffled, **seeds, "samples": min(self._step(consumed)[0], self._size)}
+    def state_dict(self, consumed: int) -> IndexedOrderState:
+        return {
+            "shuffled": self._shuffled,
+            "first_seed": self._first_seed,
+            "passes": self._passes,
+            "seed": self._seed,
+            "samples": min(self._step(consumed)[0], self._size),
+        }
 
-    def load_state_dict(self, state: dict[str, Any], *, finished: bool) -> int:
+    def load_state_dict(self, state: IndexedOrderState, *, finished: bool) -> int:
         self._first_seed, self._passes, self._seed = state["first_seed"], state["passes"], state["seed"]
         if finished:
             return 0
@@ -143,9 +163,9 @@ class SamplerOrder:
 
     kind = "ordered by its own sampler"
 
-    def __init__(self, loader: DataLoader[Any], name: str, attributes: Attributes) -> None:
+    def __init__(self, loader: TorchLoader, name: str, attributes: Attributes) -> None:
         self._name = name
-        self._sampler: Any = getattr(loader, index_slot(loader))
+        self._sampler = getattr(loader, index_slot(loader))
         self._sharding = sharding_of(loader)
         self._attributes = attributes
         self.start(0)
@@ -160,13 +180,10 @@ class SamplerOrder:
             self._rerun()
         yield from enumerate(self._replay, self._replay.position)
 
-    def share(self, number: int) -> float:
-        return self._sharding.share(number) if self._sharding is not None else 1.0
-
-    def state_dict(self, consumed: int) -> dict[str, Any]:
+    def state_dict(self, consumed: int) -> SamplerOrderState:
         return {"layout": self._layout(), "checksum": self._checksum, "replay": self._replay.state_dict(consumed)}
 
-    def load_state_dict(self, state: dict[str, Any], *, finished: bool) -> int:
+    def load_state_dict(self, state: SamplerOrderState, *, finished: bool) -> int:
         if finished:
             return 0
         if state["layout"] != self._layout():
@@ -181,7 +198,7 @@ class SamplerOrder:
     def close(self) -> None:
         self._replay.close()
 
-    def _layout(self) -> dict[str, Any]:
+    def _layout(self) -> dict[str, int | None]:
         size = getattr(getattr(self._sampler, "unsharded", self._sampler), "batch_size", None)
         return {"batch_size": size if isinstance(size, int) else None}
 
@@ -206,10 +223,10 @@ class SamplerOrder:
         indices = BatchSampler(inner, sampler.batch_size, sampler.drop_last) if batched else inner
         return Pass(self._checksummed(indices), draws_later=inner.draws_later)
 
-    def _checksummed(self, indices: Iterable[Any]) -> Iterator[Any]:
+    def _checksummed(self, indices: Iterable[Any]) -> Iterator[object]:
         for index in indices:
             try:
-                text: Any = array("q", index)
+                text: array[int] | bytes = array("q", index)
             except (TypeError, OverflowError):  # a single index, or keys that are no integers
                 text = repr(index).encode()
             self._checksum = zlib.crc32(text, self._checksum)

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from restrike.data.iterator import PipelineIterator
+from restrike.data.sources.protocol import source_type
+from restrike.data.sources.torch_compat import LIVE_ITERATOR
 
 MAX_DEPTH = 8
 MAX_MEMBERS = 256  # a longer list holds samples, not parts
@@ -19,6 +20,7 @@ class Part:
     path: str
     owner: Any
     holds_samples: bool  # a map-style data set, or something inside one
+    opaque: bool  # its source says that its attributes are not to be searched
 
 
 def has_state(thing: object) -> bool:
@@ -33,24 +35,24 @@ def parts_of(root: object, *, holds_samples: bool = False) -> list[Part]:
     return list(_walk(root, "", holds_samples, MAX_DEPTH, set()))
 
 
-def _walk(value: Any, path: str, holds_samples: bool, depth: int, seen: set[int]) -> Iterator[Part]:
+def _walk(value: object, path: str, holds_samples: bool, depth: int, seen: set[int]) -> Iterator[Part]:
     if depth == 0 or id(value) in seen:
         return
-    members: list[tuple[Any, Any]]
-    if type(value) in (list, tuple, dict):
+    members: list[tuple[object, object]]
+    if isinstance(value, list | tuple | dict) and type(value) in (list, tuple, dict):
         if len(value) > MAX_MEMBERS:
             return
         members = list(value.items() if isinstance(value, dict) else enumerate(value))
     elif _is_part(value):
         seen.add(id(value))
         holds_samples |= isinstance(value, Dataset) and not isinstance(value, IterableDataset)
-        yield Part(path, value, holds_samples)
-        if isinstance(value, PipelineIterator):
+        yield (part := Part(path, value, holds_samples, source_type(value).opaque))
+        if part.opaque:
             return
         if is_map_style(value):
-            yield from _walk(value.dataset, f"{path}.dataset", True, depth - 1, seen)
+            yield from _walk(part.owner.dataset, f"{path}.dataset", True, depth - 1, seen)
         # torch's live iterator, and Lightning's record of the constructor's arguments, repeat the other members.
-        members = [item for item in vars(value).items() if item[0] != "_iterator" and not item[0].startswith("__")]
+        members = [item for item in vars(value).items() if item[0] != LIVE_ITERATOR and not item[0].startswith("__")]
     else:
         return
     for name, member in members:

@@ -1,73 +1,87 @@
 """A pipeline's iterator as a source."""
 
 import copy
-from typing import Any
+from typing import TypedDict
 
-from restrike.data.errors import ResumeError
-from restrike.data.iterator import PipelineIterator
-from restrike.data.order import shard_rows
-from restrike.data.sources.protocol import Shard, Source
+from restrike.data.fingerprint import Fingerprint
+from restrike.data.pipeline import Pipeline, PipelineIterator
+from restrike.data.sources.protocol import Shard, register_source, source_type
+from restrike.data.sources.recipe import RecipeLoader, RecipeSource
+from restrike.data.types import Batch
 
 
-class PipelineSource(Source):
+class PipelineSourceState(TypedDict):
+    iterator: dict[str, object]
+    epoch: int
+    samples: int
+
+
+@register_source(Pipeline, PipelineIterator)
+class PipelineSource(RecipeSource):
     kind = "pipeline"
+    opaque = True
+    loader: PipelineIterator
 
-    def __init__(self, iterator: PipelineIterator, name: str, shard: Shard) -> None:
-        self.name = name
-        self.splits_anew = iterator.num_shards == shard.count
-        self._iterator = copy.copy(iterator)  # hooks may read `trainer.train_dataloader` without moving this one
-        self._epoch = -1  # runs ahead of the trainer's when a CombinedLoader cycles this pipeline
+    def __init__(self, loader: PipelineIterator, name: str, shard: Shard, *, training: bool = True) -> None:
+        # A copy, so that hooks may read `trainer.train_dataloader` without moving this one.
+        super().__init__(copy.copy(loader), name, shard, training=training)
+        self.loader.prefetch_next_epoch &= training
+        self.supports_resharding = loader.num_shards == shard.count
         self._first_sample = self._first_batch = self._left = 0
 
     def start(self, epoch: int, limit: int | None) -> None:
-        self._epoch = max(self._epoch + 1, epoch)
-        self._enter(0)
+        self._begin_epoch(epoch)
+        self._seek(0)
 
-    def __next__(self) -> Any:
+    def __next__(self) -> Batch:
         if self._left == 0:
             raise StopIteration
-        batch = next(self._iterator)
+        batch = next(self.loader)
         self._left -= 1
         return batch
 
-    def share(self, number: int) -> float:
-        return pipeline_share(self._iterator, self._samples_before(number))
+    def loss_weight(self, number: int) -> float:
+        return self.loader.schedule.loss_weight(self._samples_before(number))
 
-    def state_dict(self, consumed: int, *, finished: bool = False) -> dict[str, Any]:
-        return {
-            "iterator": self._iterator.state_dict(),
-            "epoch": self._epoch,
-            "samples": self._samples_before(consumed),
-        }
+    def fingerprint(self) -> Fingerprint:
+        return self.loader.data_fingerprint
 
-    def load_state_dict(self, state: dict[str, Any], *, finished: bool) -> int:
-        try:
-            self._iterator.load_state_dict(state["iterator"])
-        except ValueError as error:
-            raise ResumeError(f"{self.name}: {error}", has_cure=getattr(error, "has_cure", False)) from error
+    def progress(self, consumed: int) -> tuple[int, int]:
+        return self._epoch, self._samples_before(consumed)
+
+    def sample_indices(self, batch: Batch) -> list[int]:
+        return batch["index"].tolist()
+
+    def state_dict(self, consumed: int, *, finished: bool = False) -> PipelineSourceState:
+        return {"iterator": self.loader.state_dict(), "epoch": self._epoch, "samples": self._samples_before(consumed)}
+
+    def load_state_dict(self, state: PipelineSourceState, *, finished: bool) -> int:
+        with self._named_errors():
+            self.loader.load_state_dict(state["iterator"])
         self._epoch = state["epoch"]
         if not finished:
-            self._enter(state["samples"])
+            self._seek(state["samples"])
         return self._first_batch
 
-    def close(self) -> None:
-        self._iterator.close()
+    @classmethod
+    def num_samples(cls, loader: RecipeLoader) -> int | None:
+        return None if (pipeline := pipeline_of(loader)) is None else len(pipeline.reader)
 
-    def _enter(self, sample: int) -> None:
-        self._iterator.seek(self._epoch, sample)
-        self._left = self._iterator.remaining if self._iterator.epoch == self._epoch else 0
-        self._first_sample, self._first_batch = sample, len(self._iterator) - self._left
+    @classmethod
+    def unshuffled(cls, loader: RecipeLoader) -> RecipeLoader:
+        return cls.recipe(loader).replace(shuffle=False)
+
+    def _seek(self, sample: int) -> None:
+        self.loader.seek(self._epoch, sample)
+        self._left = self.loader.remaining if self.loader.epoch == self._epoch else 0
+        self._first_sample, self._first_batch = sample, len(self.loader) - self._left
 
     def _samples_before(self, number: int) -> int:
-        samples = self._first_sample + (number - self._first_batch) * step_rows(self._iterator)
-        return min(samples, len(self._iterator.pipeline.reader))
+        schedule = self.loader.schedule
+        return min(self._first_sample + (number - self._first_batch) * schedule.step_size, schedule.size)
 
 
-def step_rows(iterator: PipelineIterator) -> int:
-    assert iterator.pipeline.batch_size is not None
-    return iterator.pipeline.batch_size * iterator.num_shards
-
-
-def pipeline_share(iterator: PipelineIterator, samples_before: int) -> float:
-    rows, ranks = min(step_rows(iterator), len(iterator.pipeline.reader) - samples_before), iterator.num_shards
-    return len(shard_rows(rows, step_rows(iterator) // ranks, iterator.shard_id, ranks)) * ranks / rows
+def pipeline_of(loader: object) -> Pipeline | None:
+    """The `Pipeline` behind a loader, for tools that show its reader and ops."""
+    recipe = source_type(loader).recipe(loader)
+    return recipe if isinstance(recipe, Pipeline) else None

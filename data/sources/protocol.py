@@ -1,11 +1,19 @@
-"""The one protocol through which every kind of data reaches the loops."""
+"""The one protocol through which every kind of data reaches the loops, and the registry of its implementations."""
 
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, ClassVar, Generic, TypeVar
+
+import torch
+
+from restrike.data.fingerprint import Fingerprint
+
+Loader = TypeVar("Loader")
+SourceType = TypeVar("SourceType", bound="type[Source[Any]]")
 
 
-def _unchanged(value: Any) -> Any:
+def _unchanged(value: object) -> object:
     return value
 
 
@@ -15,40 +23,149 @@ class Shard:
 
     rank: int = 0
     count: int = 1
-    from_first_rank: Callable[[Any], Any] = _unchanged  # a broadcast: every rank gets what rank 0 passed
+    from_first_rank: Callable[[object], Any] = _unchanged  # a broadcast: every rank gets what rank 0 passed
 
 
-class Source(Protocol):
-    """Batches in passes, and a position that can be saved."""
+class Source(ABC, Generic[Loader]):
+    """Reads one loader in passes, from a position that can be saved. A subclass needs only the abstract methods.
 
-    name: str
-    kind: str  # saved with the state, which only a source of the same kind can load
-    splits_anew: bool  # its position is one in the order that all ranks share, so it holds for any number of them
+    The class methods act on a loader before it is read. None of them changes the loader that it is given.
+    """
 
+    supports_resharding = False  # whether a position inside an epoch holds for any number of ranks
+    opaque: ClassVar[bool] = False  # if so, the loader's attributes are not searched for generators and counters
+
+    def __init__(self, loader: Loader, name: str, shard: Shard, *, training: bool = True) -> None:
+        self.loader, self.name, self.shard, self.training = loader, name, shard, training
+
+    @property
+    def kind(self) -> str:
+        """Saved with the state, which only a source of the same kind can load."""
+        return type(self).__name__
+
+    @abstractmethod
     def start(self, epoch: int, limit: int | None) -> None:
         """Begin a new pass. At most `limit` batches are taken; with None the consumer may read one ahead."""
 
-    def __next__(self) -> Any:
+    @abstractmethod
+    def __next__(self) -> object:
         """The next batch of this pass; StopIteration at its end."""
 
-    def has_next(self) -> bool | None:
-        """Whether the pass has another batch. With None, the consumer finds out by reading ahead."""
-        return None
-
-    def share(self, number: int) -> float:
-        """This rank's rows in a fetched batch, over the mean of all ranks' rows: 1 but in a short step; 0, a filler."""
-
-    def state_dict(self, consumed: int, *, finished: bool = False) -> dict[str, Any]:
+    @abstractmethod
+    def state_dict(self, consumed: int, *, finished: bool = False) -> Mapping[str, object]:
         """The position after the first `consumed` batches of this pass, whatever was fetched beyond them.
 
         With `finished`, no more batches of the pass will be taken.
         """
 
-    def load_state_dict(self, state: dict[str, Any], *, finished: bool) -> int:
+    @abstractmethod
+    def load_state_dict(self, state: Any, *, finished: bool) -> int:
         """Return to a saved position, and say how many batches of the pass lie before it.
 
         `next` then continues that pass. With `finished`, `start` is called instead.
         """
 
+    def has_next(self) -> bool | None:
+        """Whether the pass has another batch. With None, the consumer finds out by reading ahead."""
+        return None
+
+    def loss_weight(self, number: int) -> float:
+        """This rank's weight in a step that was fetched: 1, unless the ranks have unequal numbers of rows."""
+        return 1.0
+
+    def fingerprint(self) -> Fingerprint | None:
+        """Ints and strings that identify the data, with its size under "samples". They are compared on resume."""
+        return None
+
+    def progress(self, consumed: int) -> tuple[int | None, int | None]:
+        """For `restrike inspect`: its own epoch, and the samples that all ranks have consumed. None where unknown."""
+        return None, None
+
+    def sample_indices(self, batch: Any) -> list[int] | None:
+        """The places of a batch's rows in the data, for prediction writers."""
+        return None
+
     def close(self) -> None:
         """Stop threads and workers. `state_dict` and `start` still work afterwards."""
+        self.release(self.loader)
+
+    @classmethod
+    def sharded(cls, loader: Loader, shard: Shard, *, stage: str, device: torch.device | None) -> object:
+        """The loader of one rank's batches, which may go straight to `device`. It may be given its own result."""
+        return loader
+
+    @classmethod
+    def batch_size(cls, loader: Loader) -> int | None:
+        """The rows in a batch, if `rebatched` can change them. Otherwise a plugin has to join whole batches."""
+        return None
+
+    @classmethod
+    def num_samples(cls, loader: Loader) -> int | None:
+        """The samples in an epoch. It is asked only of a loader with a `batch_size`."""
+        return None
+
+    @classmethod
+    def rebatched(cls, loader: Loader, batch_size: int, *, drop_last: bool) -> object:
+        raise NotImplementedError(f"{cls.__name__} defines batch_size(), so it needs rebatched() too.")
+
+    @classmethod
+    def unshuffled(cls, loader: Loader) -> object:
+        """For `overfit_batches`."""
+        return loader
+
+    @classmethod
+    def with_numpy_output(cls, loader: Loader) -> object:
+        """For a plugin that has no use for torch tensors."""
+        return loader
+
+    @classmethod
+    def recipe(cls, loader: Loader) -> object:
+        """What the user made, if the loader is only an iterator over that."""
+        return loader
+
+    @classmethod
+    def rewind(cls, loader: Loader, epoch: int) -> None:
+        """For a loader inside a wrapper: make its next pass independent of the earlier ones."""
+
+    @classmethod
+    def release(cls, loader: Loader) -> None:
+        """Stop the loader's threads and workers."""
+
+    # The names that these had in 0.1.
+    def share(self, number: int) -> float:
+        return self.loss_weight(number)
+
+    @property
+    def splits_anew(self) -> bool:
+        return self.supports_resharding
+
+
+_SOURCES: dict[type | str, type[Source[Any]]] = {}
+
+
+def register_source(*loader_types: type | str) -> Callable[[SourceType], SourceType]:
+    """A class decorator: this `Source` reads loaders of these types and of their subclasses.
+
+    A type may be given as "module.Class", which spares importing its library.
+    """
+    if not loader_types or not all(isinstance(each, type | str) for each in loader_types):
+        raise TypeError(f"register_source got {loader_types!r}. Pass the loader's class: @register_source(MyLoader).")
+
+    def register(source: SourceType) -> SourceType:
+        if not (isinstance(source, type) and issubclass(source, Source)):
+            raise TypeError(f"register_source decorates a subclass of Source, and got {source!r}.")
+        _SOURCES.update(dict.fromkeys(loader_types, source))
+        return source
+
+    return register
+
+
+def source_type(loader: object) -> type[Source[Any]]:
+    """The source registered for the nearest of the loader's classes. One is always registered for `object`."""
+    keys = (key for base in type(loader).__mro__ for key in (base, f"{base.__module__}.{base.__qualname__}"))
+    return next(_SOURCES[key] for key in keys if key in _SOURCES)
+
+
+def is_registered(loader: object) -> bool:
+    """Whether the loader has a source of its own, rather than the one for any iterable."""
+    return source_type(loader) is not _SOURCES[object]

@@ -3,17 +3,16 @@
 import hashlib
 import random
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 import torch
-from numpy.random.mtrand import get_bit_generator
 
-from restrike.data.sources.generator_memory import PYTHON_GLOBAL, global_memory
 
-RandomState = dict[str, Any]
-_Held = RandomState | tuple[bytes, float | None, bytes, bytes, torch.Tensor]
-_TORCH_GLOBAL = torch.default_generator
+class RandomState(TypedDict):
+    python: tuple[object, ...]
+    numpy: Any
+    torch: torch.Tensor
 
 
 def capture() -> RandomState:
@@ -22,7 +21,10 @@ def capture() -> RandomState:
 
 def restore(state: RandomState) -> None:
     random.setstate(state["python"])
-    np.random.set_state(state["numpy"])
+    numpy = state["numpy"]
+    if numpy["bit_generator"] == "MT19937":  # NumPy reads the key item by item, which is far quicker from a list
+        numpy = {**numpy, "state": {**numpy["state"], "key": numpy["state"]["key"].tolist()}}
+    np.random.set_state(numpy)
     torch.set_rng_state(state["torch"])
 
 
@@ -46,15 +48,14 @@ def draw_seed(generator: torch.Generator | None) -> int:
 class Stream:
     """Inside `with stream:` the global generators draw from this stream; outside it they are left as they were."""
 
-    def __init__(self, state: _Held) -> None:
-        self._idle = state  # whichever side is not in the generators now
+    def __init__(self, state: RandomState) -> None:
+        self.state = state  # inside the `with` block, that of the code outside it
 
     @classmethod
     def seeded(cls, seed: int) -> "Stream":
-        stream = cls(_read())
-        with stream:
+        with fork_rng():
             seed_all(seed)
-        return stream
+            return cls(capture())
 
     @classmethod
     def branched(cls, origin: RandomState, label: int) -> "Stream":
@@ -63,56 +64,29 @@ class Stream:
             seed = mix(draw_seed(None), random.getrandbits(64), np.random.bytes(8), label)
         return cls.seeded(seed)
 
-    @property
-    def state(self) -> RandomState:
-        with self:
-            return capture()
-
     def copy(self) -> "Stream":
-        return Stream(self._idle)
+        return Stream(self.state)
 
-    def next_of(self, iterator: Iterator[Any]) -> Any:
-        """Only inside `fork_rng`, which does the other half of the switch."""
-        _write(self._idle)
+    def advance(self, iterator: Iterator[object]) -> object:
+        """`next(iterator)` on this stream. Call it inside `fork_rng`, which puts the global generators back."""
+        restore(self.state)
         try:
             return next(iterator)
         finally:
-            self._idle = _read()
+            self.state = capture()
 
-    def _trade(self, *exception: object) -> None:
-        idle, self._idle = self._idle, _read()
-        _write(idle)
+    def _swap(self, *exception: object) -> None:
+        other, self.state = self.state, capture()
+        restore(other)
 
-    __enter__ = __exit__ = _trade
+    __enter__ = __exit__ = _swap
 
 
 class fork_rng:
     """Whatever is drawn inside `with fork_rng():` is taken back afterwards."""
 
     def __enter__(self) -> None:
-        self._before = _read()
+        self._before = capture()
 
     def __exit__(self, *exception: object) -> None:
-        _write(self._before)
-
-
-def _read() -> _Held:
-    """As `capture`, but fast enough for every batch, and of use only in this process."""
-    twister = get_bit_generator()
-    if (memory := global_memory(twister)) is None:
-        return capture()
-    python, numpy, spare = memory
-    with twister.lock:
-        return python.raw, PYTHON_GLOBAL.gauss_next, numpy.raw, spare.raw, _TORCH_GLOBAL.get_state()
-
-
-def _write(state: _Held) -> None:
-    if isinstance(state, dict):
-        return restore(state)
-    twister = get_bit_generator()
-    if (memory := global_memory(twister)) is None:
-        raise RuntimeError("NumPy's bit generator was replaced during an epoch. Call set_bit_generator before fit.")
-    python, numpy, spare = memory
-    with twister.lock:
-        python.raw, PYTHON_GLOBAL.gauss_next, numpy.raw, spare.raw, torch_state = state
-    _TORCH_GLOBAL.set_state(torch_state)
+        restore(self._before)

@@ -5,27 +5,46 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from types import GeneratorType
-from typing import Any
+from typing import Any, TypedDict
 
 from restrike.data.sources import random_state
-from restrike.data.sources.attributes import Attributes
-from restrike.data.sources.workers import stop_iterator
+from restrike.data.sources.attributes import Attributes, AttributeState
+from restrike.data.sources.torch_compat import stop_iterator
 
 # Iterators over items that already exist draw no random numbers, so they need no stream of their own.
-_READY_MADE: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))), type(iter(deque())))
+_CONTAINER_ITERATORS: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))), type(iter(deque())))
 
 
 @dataclass(frozen=True)
 class Pass:
-    iterator: Iterator[Any]
+    iterator: Iterator[object]
     draws_later: bool  # whether it may use the global generators after its first item; isolating that has a cost
 
     @classmethod
-    def over(cls, iterator: Iterator[Any]) -> "Pass":
-        return cls(iterator, draws_later=not isinstance(iterator, _READY_MADE))
+    def over(cls, iterator: Iterator[object]) -> "Pass":
+        return cls(iterator, draws_later=not isinstance(iterator, _CONTAINER_ITERATORS))
 
     def __iter__(self) -> Iterator[Any]:
-        return self.iterator if isinstance(self.iterator, (*_READY_MADE, GeneratorType)) else _Forward(self.iterator)
+        return (
+            self.iterator
+            if isinstance(self.iterator, (*_CONTAINER_ITERATORS, GeneratorType))
+            else _Forward(self.iterator)
+        )
+
+
+class PassOrigin(TypedDict):
+    """The state of the generators and of the loader just before the pass was opened."""
+
+    random: random_state.RandomState
+    attributes: AttributeState
+
+
+class ReplayState(TypedDict):
+    epoch: int
+    origin: PassOrigin | None
+    attempts: int
+    ended: bool
+    consumed: int
 
 
 class Replay:
@@ -38,10 +57,10 @@ class Replay:
         self._open_pass = open_pass
         self._attributes = attributes
         self._epoch = epoch
-        self._origin: dict[str, Any] | None = None
-        self._iterator: Iterator[Any] | None = None
+        self._origin: PassOrigin | None = None
+        self._iterator: Iterator[object] | None = None
         self._stream: random_state.Stream | None = None
-        self._ahead: deque[Any] = deque()
+        self._ahead: deque[object] = deque()
         self._attempts = 0  # calls of `next` on the iterator, the one that found its end included
         self._ended = False
         self.position = 0
@@ -49,7 +68,7 @@ class Replay:
     def __iter__(self) -> "Replay":
         return self
 
-    def __next__(self) -> Any:
+    def __next__(self) -> object:
         if self._iterator is None and self._origin is not None:
             self.rerun()
         if self._ahead:
@@ -61,7 +80,7 @@ class Replay:
         self.position += 1
         return item
 
-    def state_dict(self, consumed: int) -> dict[str, Any]:
+    def state_dict(self, consumed: int) -> ReplayState:
         return {
             "epoch": self._epoch,
             "origin": self._origin,
@@ -70,7 +89,7 @@ class Replay:
             "consumed": consumed,
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: ReplayState) -> None:
         self._epoch, self._origin = state["epoch"], state["origin"]
         self._attempts, self._ended, self.position = state["attempts"], state["ended"], state["consumed"]
 
@@ -93,7 +112,7 @@ class Replay:
         self._iterator = None
         self._ahead.clear()
 
-    def _draw(self) -> Any:
+    def _draw(self) -> object:
         self._attempts += 1
         try:
             if self._iterator is None:
@@ -107,7 +126,7 @@ class Replay:
             self._ended = True
             raise
 
-    def _open(self) -> Iterator[Any]:
+    def _open(self) -> Iterator[object]:
         assert self._origin is not None
         opened = self._open_pass()
         self._iterator = opened.iterator
@@ -119,11 +138,11 @@ class Replay:
 class _Forward:
     """Hides an iterator's own `__iter__`, which in hand-written ones often starts the pass again."""
 
-    def __init__(self, iterator: Iterator[Any]) -> None:
+    def __init__(self, iterator: Iterator[object]) -> None:
         self._iterator = iterator
 
     def __iter__(self) -> "_Forward":
         return self
 
-    def __next__(self) -> Any:
+    def __next__(self) -> object:
         return next(self._iterator)

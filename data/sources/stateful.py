@@ -1,47 +1,53 @@
 """Resume through a loader's, or its data set's, own `state_dict` and `load_state_dict`."""
 
 import copy
-import warnings
 from collections import deque
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any
+from typing import TypedDict
 
 from torch.utils.data import DataLoader
 
-from restrike.data.errors import ResumeError, ResumeWarning
+from restrike.data.errors import ResumeError
 from restrike.data.sources import random_state
-from restrike.data.sources.attributes import Attributes
-from restrike.data.sources.frozen import Frozen, TorchdataFreezer, freeze
+from restrike.data.sources.attributes import Attributes, AttributeState
+from restrike.data.sources.iterable import IterableSource, length_of
 from restrike.data.sources.parts import has_state, is_map_style
-from restrike.data.sources.protocol import Shard, Source
-from restrike.data.sources.sharding import sharding_of
-from restrike.data.sources.shield import start_workers
-from restrike.data.sources.unlabelled import is_torchdata_without_workers, unlabelled
-from restrike.data.sources.workers import is_torchdata, stop_iterator
-from restrike.data.sources.wrapped import close_inner_loaders
+from restrike.data.sources.protocol import Shard
+from restrike.data.sources.snapshot import Snapshot
+from restrike.data.sources.torch_compat import is_dataset_exhausted, is_torchdata, stop_iterator
+from restrike.data.sources.worker_signals import start_workers
 
 _END = object()
-_Snapshot = tuple[Frozen, random_state.Stream | None]  # the loader's own state, and where its stream stood
+_Position = tuple[Snapshot, random_state.RandomState | None]  # the loader's own state, and that of its random stream
 
 
-class StatefulSource(Source):
+class StatefulState(TypedDict):
+    own: object  # what the loader's `state_dict` returned
+    stream: random_state.RandomState | None
+    redo: int  # 1 if `own` is from before the last batch, which is then fetched again
+    cut: bool  # the pass ended while the loader had batches left
+    follows_whole_pass: bool
+    ran_out: bool
+    consumed: int
+    epoch: int
+    limit: int | None
+    origin: random_state.RandomState | None  # of the global generators when the pass began
+    order: AttributeState
+    layout: dict[str, int | None]
+
+
+class StatefulSource(IterableSource):
     kind = "loader with its own state"
-    splits_anew = False
 
-    def __init__(self, loader: Any, name: str, shard: Shard) -> None:
-        self.name = name
-        self._loader = loader
-        self._sharding = sharding_of(loader)
+    def __init__(self, loader: object, name: str, shard: Shard) -> None:
+        super().__init__(loader, name, shard)
         self._order = Attributes(self._sharding, order_only=True)  # our sharding hides the sampler from the loader
-        self._order_at_start: dict[str, Any] = {}
-        self._ranks = shard.count
-        self._holder = loader if has_state(loader) else loader.dataset
+        self._order_at_start: AttributeState = {}
+        self._holder = self.loader if has_state(loader) else self.loader.dataset
         self._is_torchdata_stream = is_torchdata(loader) and not is_map_style(loader)
-        self._iterator: Iterator[Any] | None = None
-        self._freezer: TorchdataFreezer | None = None
+        self._iterator: Iterator[object] | None = None
         # Filling a short last batch runs a data set to its end, and its state may then be the next epoch's.
-        self._fetcher: Any = None
         self._ran_out = False
         self._saw_end = False  # whether the pass was asked for a batch that it did not have
         self._follows_whole_pass = False
@@ -49,7 +55,7 @@ class StatefulSource(Source):
         self._stream: random_state.Stream | None = None  # keeps a batch read ahead off the global generators
         self._epoch = self._position = 0
         self._limit: int | None = None
-        self._snapshots: dict[int, _Snapshot] = {}
+        self._snapshots: dict[int, _Position] = {}
         self._to_redo = 0
         self._restored = False
 
@@ -60,9 +66,9 @@ class StatefulSource(Source):
         self._epoch, self._limit, self._position = epoch, limit, 0
         self._stream, self._snapshots, self._ran_out, self._saw_end = None, {}, False, False
         self._origin, self._order_at_start = random_state.capture(), self._order.capture()
-        self._iterator = self._open()
+        self._iterator = start_workers(self.loader)
 
-    def __next__(self) -> Any:
+    def __next__(self) -> object:
         try:
             batch = self._fetch()
         except StopIteration:
@@ -70,22 +76,22 @@ class StatefulSource(Source):
             self._ran_out |= self._position not in self._snapshots  # from a snapshot, a resume finds the end again
             raise
         self._position += 1
-        self._ran_out = self._fetcher is not None and self._fetcher.ended
+        self._ran_out = self._holder is not self.loader and is_dataset_exhausted(self._iterator)
         return batch
 
-    def share(self, number: int) -> float:
-        return self._sharding.share(number) if self._sharding is not None else 1.0
+    def progress(self, consumed: int) -> tuple[int, None]:
+        return self._epoch, None
 
-    def state_dict(self, consumed: int, *, finished: bool = False) -> dict[str, Any]:
-        # After a pass that was cut short, some loaders go on and others start again. Doing its last fetch over is the
-        # one way to leave each kind as the unbroken run left it.
+    def state_dict(self, consumed: int, *, finished: bool = False) -> StatefulState:
+        # After a pass that ended early, some loaders go on and others start again. Repeating its last fetch on resume
+        # leaves either kind as the unbroken run left it.
         cut = finished and self._is_inside_pass()
         redo = int(cut and self._position - 1 in self._snapshots)
         consumed = self._position if cut else consumed
-        own, stream = self._snapshots.get(consumed - redo) or self._snapshot()
+        own, stream = self._snapshots.get(consumed - redo) or self._isolated_snapshot()
         return {
-            "own": own(),
-            "stream": stream and stream.state,
+            "own": own.read(),
+            "stream": stream,
             "redo": redo,
             "cut": cut,
             "follows_whole_pass": self._follows_whole_pass,
@@ -98,12 +104,12 @@ class StatefulSource(Source):
             "layout": self._layout(),
         }
 
-    def load_state_dict(self, state: dict[str, Any], *, finished: bool) -> int:
+    def load_state_dict(self, state: StatefulState, *, finished: bool) -> int:
         if state["layout"] != self._layout():
             raise ResumeError(
                 f"{self.name} had {state['layout']} and now has {self._layout()}. Its own state cannot be split anew."
             )
-        if isinstance(self._loader, DataLoader) and self._loader.num_workers:
+        if isinstance(self.loader, DataLoader) and self.loader.num_workers:
             self._warn(
                 "resumes from its own state, which leaves out its workers' global generators. If its data set draws "
                 "from those, keep a generator in the data set's state instead"
@@ -112,7 +118,7 @@ class StatefulSource(Source):
         self._order.restore(self._order_at_start)
         self._holder.load_state_dict(copy.deepcopy(state["own"]))
         self._epoch, self._limit, self._origin = state["epoch"], state["limit"], state["origin"]
-        self._stream = state["stream"] and random_state.Stream(state["stream"])
+        self._stream = random_state.Stream(state["stream"]) if state["stream"] else None
         self._position, self._to_redo, self._restored = state["consumed"], state["redo"], True
         # The earliest files of format 1 lack these keys.
         self._ran_out, cut = state.get("ran_out", False), state.get("cut", bool(self._to_redo))
@@ -124,19 +130,17 @@ class StatefulSource(Source):
                 "had batches left when the saved epoch ended. The resume is exact if its passes always go on from "
                 "where the last one stopped; if each starts anew, the next epoch may differ from the saved run's"
             )
-        self._snapshots = {self._position - self._to_redo: (freeze(state["own"]), self._stream and self._stream.copy())}
+        self._snapshots = {self._position - self._to_redo: (Snapshot(state["own"]), state["stream"])}
         return self._position
 
     def close(self) -> None:
         if self._iterator is not None and self._position not in self._snapshots:
-            self._snapshots[self._position] = self._snapshot()
+            self._snapshots[self._position] = self._isolated_snapshot()
         stop_iterator(self._iterator)
-        self._iterator = self._freezer = self._fetcher = None
-        if isinstance(self._loader, DataLoader):
-            self._loader._iterator = None
-        close_inner_loaders(self._loader)
+        self._iterator = None
+        super().close()
 
-    def _fetch(self) -> Any:
+    def _fetch(self) -> object:
         if self._ran_out:
             raise StopIteration
         if self._restored:
@@ -148,28 +152,20 @@ class StatefulSource(Source):
             batch = next(self._iterator)
             self._stream = random_state.Stream.branched(self._origin, self._epoch)
             return batch
-        if self._is_torchdata_stream and self._loader.num_workers:  # none of the user's code runs here
+        if self._is_torchdata_stream and self.loader.num_workers:  # none of the user's code runs here
             self._snapshot_if_needed()
             return next(self._iterator)
         with random_state.fork_rng():
             self._snapshot_if_needed()
-            return self._stream.next_of(self._iterator)
-
-    def _open(self) -> Iterator[Any]:
-        iterator = start_workers(self._loader)
-        if self._holder is not self._loader and not is_map_style(self._loader):
-            self._fetcher = getattr(iterator, "_dataset_fetcher", None)
-        is_slow_to_ask = self._is_torchdata_stream and is_torchdata_without_workers(iterator)
-        self._freezer = TorchdataFreezer(iterator) if is_slow_to_ask else None
-        return unlabelled(iterator)
+            return self._stream.advance(self._iterator)
 
     def _reopen(self) -> None:
         with random_state.Stream(self._origin or random_state.capture()):
-            self._iterator = self._open()
+            self._iterator = start_workers(self.loader)
             if self._to_redo:
                 with self._stream or random_state.fork_rng():
                     if next(self._iterator, _END) is _END and self._position == 1:  # that was the pass before
-                        self._iterator = self._open()
+                        self._iterator = start_workers(self.loader)
                         next(self._iterator, None)
         self._restored = False
 
@@ -181,30 +177,27 @@ class StatefulSource(Source):
             deque(islice(self._sharding, self._position), maxlen=0)
 
     def _snapshot_if_needed(self) -> None:
-        """The batch about to be fetched may be one that is read ahead, or the last before a limit."""
+        """Keep the state from before this fetch if the batch may be read ahead, or is the last before a limit."""
         position = self._position
         needed = self._limit is None or (self._limit == position + 1 and self._has_batches_after(self._limit))
         if needed and position not in self._snapshots:
-            own = self._freezer.freeze() if self._freezer else freeze(self._holder.state_dict())
-            self._snapshots[position] = own, self._stream and self._stream.copy()
+            self._snapshots[position] = self._snapshot()
             self._snapshots.pop(position - 2, None)
 
-    def _snapshot(self) -> _Snapshot:
+    def _snapshot(self) -> _Position:
+        return Snapshot(self._holder.state_dict()), self._stream.state if self._stream else None
+
+    def _isolated_snapshot(self) -> _Position:
         with random_state.fork_rng():  # torchdata draws a seed if it has no iterator yet
-            return freeze(self._holder.state_dict()), self._stream and self._stream.copy()
+            return self._snapshot()
 
     def _is_inside_pass(self) -> bool:
         return self._position > 0 and not self._saw_end and self._has_batches_after(self._position)
 
     def _has_batches_after(self, position: int) -> bool:
-        try:
-            return position < len(self._loader)
-        except (TypeError, NotImplementedError):
-            return True
+        length = length_of(self.loader)
+        return length is None or position < length
 
-    def _layout(self) -> dict[str, Any]:
-        sizes = {"batch_size": self._loader.batch_size} if isinstance(self._loader, DataLoader) else {}
-        return {**sizes, "ranks": self._ranks}
-
-    def _warn(self, what: str) -> None:
-        warnings.warn(f"{self.name} {what}.", ResumeWarning, stacklevel=3)
+    def _layout(self) -> dict[str, int | None]:
+        sizes = {"batch_size": self.loader.batch_size} if isinstance(self.loader, DataLoader) else {}
+        return {**sizes, "ranks": self.shard.count}

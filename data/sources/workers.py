@@ -1,20 +1,19 @@
 """Opens a torch DataLoader so that what its workers draw is decided by state that we can save."""
 
-import copy
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import TypedDict
 
 import torch
-from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data import get_worker_info
 
-from restrike.data.sources import generators, random_state
+from restrike.data.sources import generators, random_state, torch_compat
 from restrike.data.sources.parts import is_map_style, parts_of
-from restrike.data.sources.shield import start_workers
-from restrike.data.sources.unlabelled import unlabelled
+from restrike.data.sources.torch_compat import LIVE_ITERATOR, TorchLoader, index_slot, is_torchdata
+from restrike.data.sources.worker_signals import start_workers
 
 # Each item is what the loader's sampler would give, and the number from which its batch is seeded.
-NumberedIndices = Iterator[tuple[int, Any]]
+NumberedIndices = Iterator[tuple[int, object]]
 _STOCK_SAMPLERS = (
     torch.utils.data.DistributedSampler,
     torch.utils.data.RandomSampler,
@@ -24,17 +23,22 @@ _STOCK_SAMPLERS = (
 )
 
 
+class WorkersState(TypedDict):
+    base_seed_from: torch.Tensor | None
+    passes: int
+
+
 class Workers:
     """Iterates a shallow copy of the loader, whose sampler and generator are ours."""
 
-    def __init__(self, loader: DataLoader[Any], rank: int) -> None:
+    def __init__(self, loader: TorchLoader, rank: int) -> None:
         self._loader = loader
         self._rank = rank
         self._base_seed_from: torch.Tensor | None = None  # the generator state from which torch draws its base seed
         self._passes = 0
         self._indices = _Indices()
-        self._copy: DataLoader[Any] | None = None
-        self._iterator: Any = None
+        self._copy: TorchLoader | None = None
+        self._iterator: Iterator[object] | None = None
 
     def draw_base_seed(self) -> None:
         """Take from the generator what `iter(loader)` would take, so that the model's own draws match Lightning's."""
@@ -48,34 +52,32 @@ class Workers:
             self.draw_base_seed()
         self._passes += 1
 
-    def open(self, indices: NumberedIndices | None = None) -> Iterator[Any]:
+    def open(self, indices: NumberedIndices | None = None) -> Iterator[object]:
         """Iterate the pass over `indices`, or else over the loader's own sampler."""
         loader = self._loader
         if not loader.persistent_workers or self._copy is None:
             self.close()
-            self._copy = copy.copy(loader)
-            slot = index_slot(loader)
-            vars(self._copy).update({slot: self._indices, "generator": self._base_generator(), "_iterator": None})
-            if is_torchdata(loader):  # the position is ours to restore, not the loader's
-                vars(self._copy).update(next_iter_state=None, _initial_iter_for_state_dict=False)
+            self._copy = torch_compat.with_batches(loader, self._indices, generator=self._base_generator())
+            if is_torchdata(loader):  # we restore the position, so the loader must not
+                torch_compat.drop_loaded_state(self._copy)
         if indices is None:
             indices = enumerate(getattr(loader, index_slot(loader)))
         self._indices.items = self._seeded(indices) if loader.num_workers else (index for _, index in indices)
         self._iterator = start_workers(self._copy)
         if is_torchdata(loader):  # its `state_dict()` would otherwise start a pass of its own
-            loader._iterator = self._iterator
-        return unlabelled(self._iterator)
+            setattr(loader, LIVE_ITERATOR, self._iterator)
+        return self._iterator
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> WorkersState:
         return {"base_seed_from": self._base_seed_from, "passes": self._passes}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: WorkersState) -> None:
         self._base_seed_from, self._passes = state["base_seed_from"], state["passes"]
 
     def close(self) -> None:
-        stop_iterator(self._iterator)
-        if self._loader._iterator is self._iterator:
-            self._loader._iterator = None
+        torch_compat.stop_iterator(self._iterator)
+        if getattr(self._loader, LIVE_ITERATOR) is self._iterator:
+            setattr(self._loader, LIVE_ITERATOR, None)
         self._copy = self._iterator = None
         self._indices.items = iter(())
 
@@ -85,7 +87,7 @@ class Workers:
         generator.set_state(self._base_seed_from)
         return generator
 
-    def _seeded(self, indices: NumberedIndices) -> Iterator[Any]:
+    def _seeded(self, indices: NumberedIndices) -> Iterator[object]:
         pass_seed = random_state.mix(random_state.draw_seed(self._base_generator()), self._passes, self._rank)
         # Once a stream has ended in one worker, timing decides which worker gets which task. So there, only each
         # worker's first task is seeded; and a new worker is seeded by torch already.
@@ -96,47 +98,18 @@ class Workers:
             yield _SeededIndex(index, random_state.mix(pass_seed, number)) if seeded else index
 
 
-def iterates_as_torch_does(loader: object) -> bool:
-    """False for a subclass with its own `__iter__`, whose batches need not match the sampler's one to one."""
-    return isinstance(loader, DataLoader) and (type(loader).__iter__ is DataLoader.__iter__ or is_torchdata(loader))
-
-
-def index_slot(loader: DataLoader[Any]) -> str:
-    """The attribute from which the loader takes the index, or the indices, of each batch."""
-    return "sampler" if loader.batch_sampler is None else "batch_sampler"
-
-
-def is_stock(sampler: Any, stock: type) -> bool:
-    return type(sampler) is stock or (is_torchdata(sampler) and type(sampler).__name__ == stock.__name__)
-
-
-def draws_only_at_first(sampler: Any) -> bool:
+def draws_only_at_first(sampler: object) -> bool:
     """Whether it is one of torch's own samplers, which leave the global generators alone after their first index."""
     inner = sampler.sampler if type(sampler) is torch.utils.data.BatchSampler else sampler
     # `generator=torch.manual_seed(0)` is the global one, and a RandomSampler draws from its generator as it goes.
     return type(inner) in _STOCK_SAMPLERS and getattr(inner, "generator", None) is not torch.default_generator
 
 
-def is_torchdata(loader: object) -> bool:
-    return type(loader).__module__.startswith("torchdata.stateful_dataloader")
-
-
-def stop_workers(loader: DataLoader[Any]) -> None:
-    iterator, loader._iterator = getattr(loader, "_iterator", None), None
-    stop_iterator(iterator)
-
-
-def stop_iterator(iterator: Any) -> None:
-    shut_down: Callable[[], None] | None = getattr(iterator, "_shutdown_workers", None)
-    if shut_down is not None:
-        shut_down()
-
-
 class _Indices:
     def __init__(self) -> None:
-        self.items: Iterator[Any] = iter(())
+        self.items: Iterator[object] = iter(())
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         return self.items
 
 
@@ -147,14 +120,14 @@ class _SeededIndex:
     `get_worker_info().dataset` is still the user's object rather than a wrapper.
     """
 
-    def __init__(self, index: Any, seed: int) -> None:
+    def __init__(self, index: object, seed: int) -> None:
         self._arguments = (index, seed)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _seed_worker, self._arguments
 
 
-def _seed_worker(index: Any, seed: int) -> Any:
+def _seed_worker(index: object, seed: int) -> object:
     random_state.seed_all(seed)
     for number, generator in enumerate(_generators_in_this_worker()):
         generators.reseed(generator, random_state.mix(seed, number))
@@ -162,10 +135,10 @@ def _seed_worker(index: Any, seed: int) -> Any:
 
 
 @functools.cache
-def _generators_in_this_worker() -> list[Any]:
+def _generators_in_this_worker() -> list[generators.Generator]:
     worker = get_worker_info()
     assert worker is not None
     if isinstance(worker.dataset, torch.utils.data.IterableDataset):
         return []  # its generators may decide how the workers split the stream
     parts = parts_of(worker.dataset, holds_samples=True)
-    return [value for part in parts for value in vars(part.owner).values() if generators.is_generator(value)]
+    return [generator for part in parts for generator in generators.kept_by(part.owner).values()]

@@ -3,15 +3,12 @@
 import sys
 from typing import Any
 
-from torch.utils.data import BatchSampler, DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from restrike.compat.lightning import MisconfigurationException, length_or_none, rank_zero_warn
-from restrike.data import Pipeline, PipelineIterator
-from restrike.data.dali import DALIIterator, DALIPipeline
-from restrike.data.sources import has_state
-from restrike.data.sources.parts import is_map_style
-from restrike.data.sources.sharding import with_batches
-from restrike.data.sources.workers import is_stock, iterates_as_torch_does
+from restrike.data.sources import source_type
+from restrike.data.sources.parts import has_state
+from restrike.data.sources.torch_compat import iterates_as_torch_does, with_batches
 from restrike.plugins.ipu.grouping import (
     GroupedBatches,
     GroupedIndices,
@@ -22,52 +19,29 @@ from restrike.plugins.ipu.grouping import (
 from restrike.plugins.ipu.layout import Layout
 
 
-def regrouped(loader: Any, layout: Layout, stage: str) -> Any:
+def regrouped(loader: Any, layout: Layout, stage: str) -> object:
     """Training drops an incomplete host batch. The other stages keep every sample."""
     if (poptorch := sys.modules.get("poptorch")) and isinstance(loader, poptorch.DataLoader):
         _check_poptorch_loader(loader, layout, stage)
         return _safe_from_rebuilding(loader, stage)
-    training = stage == "train"
-    if isinstance(loader, Pipeline | PipelineIterator | DALIPipeline | DALIIterator):
-        return _regrouped_pipeline(loader, layout, training)
-    if not iterates_as_torch_does(loader) or loader.batch_sampler is None:
-        kind = StatefulGroupedBatches if has_state(loader) else GroupedBatches
-        return _grouped(kind, loader, layout, training)
-    if not is_stock(loader.batch_sampler, BatchSampler):
+    training, source = stage == "train", source_type(loader)
+    if (micro_batch := source.batch_size(loader)) is not None:
+        if training:
+            _report_remainder(source.num_samples(loader), micro_batch, layout)
+        larger = source.rebatched(loader, micro_batch * layout.micro_batches, drop_last=training)
+        is_stream = isinstance(larger, DataLoader) and isinstance(larger.dataset, IterableDataset)
+        return _safe_from_rebuilding(larger, stage) if is_stream else larger
+    if iterates_as_torch_does(loader) and loader.batch_sampler is not None:
         return with_batches(loader, _grouped(GroupedIndices, loader.batch_sampler, layout, training))
-    larger = _with_larger_batches(loader, layout, training)
-    return larger if is_map_style(loader) else _safe_from_rebuilding(larger, stage)
+    return _grouped(StatefulGroupedBatches if has_state(loader) else GroupedBatches, loader, layout, training)
 
 
-def _safe_from_rebuilding(loader: DataLoader[Any], stage: str) -> Any:
+def _safe_from_rebuilding(loader: object, stage: str) -> object:
     """For prediction Lightning builds each DataLoader anew, and gets the batch size of these two kinds wrong."""
     return GroupedBatches(loader, 1, training=False) if stage == "predict" else loader
 
 
-def _regrouped_pipeline(given: Any, layout: Layout, training: bool) -> Any:
-    is_recipe = isinstance(given, Pipeline | DALIPipeline)
-    pipeline = given if is_recipe else given.pipeline
-    if training:
-        samples = len(pipeline.reader) if isinstance(pipeline, Pipeline) else pipeline.iterator().num_samples
-        _report_remainder(samples, pipeline.batch_size, layout)
-    rows = pipeline.batch_size * layout.micro_batches
-    pipeline = pipeline.replace(batch_size=rows, last_batch="drop" if training else "partial")
-    return pipeline if is_recipe else pipeline.iterator(given.output, given.shard_id, given.num_shards, given.device)
-
-
-def _with_larger_batches(loader: DataLoader[Any], layout: Layout, training: bool) -> DataLoader[Any]:
-    """A stock batch sampler again, so that the position stays a count of samples, valid under any layout."""
-    batches: Any = loader.batch_sampler
-    if training:
-        samples = length_or_none(batches.sampler if is_map_style(loader) else loader.dataset)
-        _report_remainder(samples, batches.batch_size, layout)
-    rows = batches.batch_size * layout.micro_batches
-    larger = with_batches(loader, type(batches)(batches.sampler, rows, training))
-    vars(larger).update(batch_size=rows, drop_last=training)  # a loader over a stream goes by these
-    return larger
-
-
-def _grouped(kind: type, batches: Any, layout: Layout, training: bool) -> Any:
+def _grouped(kind: type, batches: object, layout: Layout, training: bool) -> object:
     if training and (samples := samples_in(batches)) is not None:
         _report_remainder(samples, batch_size_of(batches), layout)
     elif training and (length := length_or_none(batches)) is not None:

@@ -12,10 +12,9 @@ import jax
 import optax
 
 from restrike.compat.lightning import MisconfigurationException, pl
-from restrike.data import PipelineIterator
-from restrike.data.dali import DALIIterator
 from restrike.data.jax import DataIterator
 from restrike.data.jax.layouts import PmapLayout
+from restrike.data.sources import source_type
 from restrike.plugins.jax import steps, trees
 from restrike.plugins.jax.batches import DataParallel
 from restrike.plugins.jax.metrics import PendingMetrics
@@ -124,7 +123,7 @@ class JaxPlugin(TrainingTypePlugin, pl.strategies.SingleDeviceStrategy):
         super().teardown()
 
     def on_reset_train_dataloader(self, dataloader: object) -> object:
-        rows, count = getattr(getattr(dataloader, "pipeline", dataloader), "batch_size", None), self._layout.count
+        rows, count = getattr(source_type(dataloader).recipe(dataloader), "batch_size", None), self._layout.count
         if isinstance(rows, int) and rows % count:
             raise ValueError(
                 f"The training batch_size={rows} is the global batch, and does not divide among {count} JAX devices. "
@@ -214,9 +213,7 @@ class JaxPlugin(TrainingTypePlugin, pl.strategies.SingleDeviceStrategy):
                     "and filled rows as real. Leave devices= out: JaxPlugin splits each batch itself."
                 )
             return dataloader.source
-        if isinstance(dataloader, PipelineIterator | DALIIterator):
-            return dataloader.pipeline.iterator("numpy", dataloader.shard_id, dataloader.num_shards)
-        return dataloader
+        return source_type(dataloader).with_numpy_output(dataloader)
 
     def _evaluation_step(self, stage: str, batch: object) -> dict[str, jax.Array]:
         metrics = self._evaluate(self._params(), self._layout.step_input(batch))

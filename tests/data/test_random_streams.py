@@ -10,7 +10,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from restrike.data.sources import random_state
-from restrike.data.sources.generator_memory import global_memory
 
 DRAWS = {
     "normal": lambda: (random.gauss(0, 1), np.random.normal(), torch.randn(()).item()),
@@ -26,14 +25,6 @@ def numpy_generator(request):
     np.random.set_bit_generator(request.param(0))
     yield
     np.random.set_bit_generator(usual)
-
-
-def test_the_generators_memory_is_found_in_these_versions():
-    memory = global_memory(np.random.get_bit_generator())
-    random_state.seed_all(0)
-    before = [piece.raw for piece in memory]
-    DRAWS["normal"]()
-    assert all(piece.raw != raw for piece, raw in zip(memory, before, strict=True))
 
 
 def test_another_thread_may_draw_meanwhile():

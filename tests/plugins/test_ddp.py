@@ -52,7 +52,7 @@ def test_shards_cover_the_order_once(size, rows, ranks, drop, training, stock):
     batches = BatchSampler(range(size), rows, drop)
     loader = DataLoader(range(size), batch_sampler=batches if stock else list(batches), collate_fn=list)
     shards = [sharded(loader, Shard(rank=rank, count=ranks), training=training) for rank in range(ranks)]
-    steps = [[(batch, shard.batch_sampler.share(n)) for n, batch in enumerate(shard)] for shard in shards]
+    steps = [[(batch, shard.batch_sampler.loss_weight(n)) for n, batch in enumerate(shard)] for shard in shards]
     assert [len(shard) for shard in shards] == [len(own) for own in steps]
     assert all(batch for own in steps for batch, _ in own)
     assert not training or len({len(own) for own in steps}) == 1

@@ -115,7 +115,7 @@ class EvaluationLoop:
             logs.on_batch_start(item[0], item[2] if width == 3 else None)
             on_all_ranks = self.loaders.all_ranks_have(*item[1:])
             if trainer.world_size > 1:
-                logs.set_loss_weight(fetcher.share(), uneven=not on_all_ranks)
+                logs.set_loss_weight(fetcher.loss_weight(), uneven=not on_all_ranks)
                 trainer.strategy.steps_alone = not on_all_ranks and fetcher.length is not None  # type: ignore[attr-defined]
             try:
                 events.start(*item[:width])

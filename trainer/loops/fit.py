@@ -195,7 +195,7 @@ class FitLoop:
         facade.batch_ready()
         facade.logs.start_training_batch(batch)
         if hooks.has_other_ranks:
-            self._set_loss_weight(fetcher.share())
+            self._set_loss_weight(fetcher.loss_weight())
         outputs, skip_rest_of_epoch = None, False
         if batch is None and not takes_iterator:
             self._warnings.warn("train_dataloader yielded None. If this was on purpose, ignore this warning...")

@@ -11,11 +11,10 @@ from restrike.compat import lightning, ranks
 from restrike.compat.access import assembler_of, awaited_signals, give_length, mode_of
 from restrike.compat.lightning import CombinedLoader, RunningStage, TrainerFn, pl
 from restrike.compat.loop import LoopFacade
-from restrike.data import Pipeline, PipelineIterator
-from restrike.data.dali import DALIIterator
-from restrike.data.sources import EvaluationSource, Source, training_source
+from restrike.data.sources import EvaluationSource, source_type, training_source
 from restrike.data.sources.fetcher import BatchFetcher
-from restrike.data.sources.shield import Shield
+from restrike.data.sources.protocol import is_registered
+from restrike.data.sources.worker_signals import WorkerSignalGuard
 from restrike.loops.hooks import is_profiled, profile
 from restrike.loops.reshaping import is_absent, reshaped, shard_of
 from restrike.state.data import LoadersState
@@ -59,7 +58,7 @@ def _set_up(
     facade.load_stock_loader_states()
 
     shard = shard_of(trainer)
-    sources: list[Source] = [
+    sources = [
         training_source(loader, name, shard, dict(enumerate(saved_kinds)).get(number))
         if training
         else EvaluationSource(loader, name, shard, resumable=trainer_fn == TrainerFn.FITTING)
@@ -72,7 +71,7 @@ def _set_up(
         assembler_of(combined),
         training=training,
         profiled=partial(profile, trainer, _FETCH_ACTIONS[prefix]) if is_profiled(trainer) else None,
-        shield=Shield(loaders, awaited_signals(trainer)),
+        signal_guard=WorkerSignalGuard(loaders, awaited_signals(trainer)),
         ranks=shard.count,
     )
     if isinstance(given, CombinedLoader):
@@ -87,7 +86,7 @@ def _set_up(
     return Loaders(fetcher=fetcher, limits=limits, common=common, request=request)
 
 
-def _combined(facade: LoopFacade, given: Any, stage: RunningStage, trainer_fn: TrainerFn) -> CombinedLoader:
+def _combined(facade: LoopFacade, given: object, stage: RunningStage, trainer_fn: TrainerFn) -> CombinedLoader:
     trainer = facade.trainer
     trainer.strategy.barrier(f"{stage.dataloader_prefix}_dataloader()")
     if isinstance(given, CombinedLoader):
@@ -99,7 +98,7 @@ def _combined(facade: LoopFacade, given: Any, stage: RunningStage, trainer_fn: T
         lightning.turn_off_shuffling(combined, stage)
     for loader in combined.flattened:
         # Lightning's check calls `iter()`, which would move a loader that has a position.
-        if not isinstance(loader, Pipeline) and not hasattr(type(loader), "__iter__"):
+        if not is_registered(loader) and not hasattr(type(loader), "__iter__"):
             lightning.check_iterable(loader, facade.loader_origin, trainer_fn)
     return combined
 
@@ -121,7 +120,7 @@ def _lengths(trainer: pl.Trainer, loader: Sized, name: str, training: bool) -> l
     return lengths
 
 
-def _name(loader: Any, prefix: str, number: int | None) -> str:
-    kind = type(loader.pipeline if isinstance(loader, PipelineIterator | DALIIterator) else loader).__name__
+def _name(loader: object, prefix: str, number: int | None) -> str:
+    kind = type(source_type(loader).recipe(loader)).__name__
     over = f" over {type(loader.dataset).__name__}" if isinstance(loader, DataLoader) else ""
     return f"the {prefix} loader{'' if number is None else f' {number}'} ({kind}{over})"

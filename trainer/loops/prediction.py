@@ -1,14 +1,11 @@
 """Prediction."""
 
-from typing import Any
-
 import torch
 
 from restrike.compat.access import mode_of
 from restrike.compat.callbacks import callbacks_of
 from restrike.compat.evaluation_loop import PredictionFacade
 from restrike.compat.lightning import ModuleModes, WarningCache, move_data_to_device, pl, verify_dataloader_idx
-from restrike.data import PipelineIterator
 from restrike.loops.hooks import Event
 from restrike.loops.loaders import set_up_loaders
 from restrike.loops.preemption import agree_and_stop_if_signalled
@@ -23,10 +20,10 @@ class PredictionLoop:
         self.loaders: Loaders | None = None
         self._warnings = WarningCache()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "loaders": None}  # as in `FitLoop`
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "loaders": None}  # running threads and workers cannot be pickled
 
-    def run(self) -> Any:
+    def run(self) -> object:
         return self.facade.without_gradients(self._run)
 
     def set_up_data(self) -> None:
@@ -46,7 +43,7 @@ class PredictionLoop:
         if self.loaders is not None:
             self.loaders.fetcher.close()
 
-    def _run(self) -> Any:
+    def _run(self) -> object:
         trainer, facade, module = self.trainer, self.facade, self.trainer.lightning_module
         self.set_up_data()
         if facade.loaders is None or sum(facade.max_batches) == 0:
@@ -104,14 +101,13 @@ class PredictionLoop:
                 agree_and_stop_if_signalled(trainer)
         events.bar.catch_up()
 
-    def _note_indices(self, batch: Any, batch_idx: int, dataloader_idx: int, keep: bool) -> None:
-        assert self.facade.loaders is not None
-        if isinstance(self.facade.loaders.flattened[dataloader_idx], PipelineIterator):
-            indices = batch["index"].tolist()
-        elif recorded := self.facade.recorded_indices(dataloader_idx):
+    def _note_indices(self, batch: object, batch_idx: int, dataloader_idx: int, keep: bool) -> None:
+        assert self.loaders is not None
+        indices = self.loaders.fetcher.sample_indices(batch, dataloader_idx)
+        if indices is None:
+            if not (recorded := self.facade.recorded_indices(dataloader_idx)):
+                return
             indices = recorded[batch_idx]
-        else:
-            return
         self.facade.current_batch_indices = indices
         if keep:
             self.facade.epoch_batch_indices[dataloader_idx].append(indices)

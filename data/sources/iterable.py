@@ -1,0 +1,75 @@
+"""What the sources share that read a DataLoader, or any other iterable with no source of its own."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch.utils.data import BatchSampler, DataLoader
+
+from restrike.data.errors import ResumeWarning
+from restrike.data.sources import sharding
+from restrike.data.sources.parts import is_map_style, parts_of
+from restrike.data.sources.protocol import Shard, Source, register_source, source_type
+from restrike.data.sources.torch_compat import is_stock, iterates_as_torch_does, stop_workers, with_batches
+
+
+@register_source(object)
+class IterableSource(Source[Any]):
+    def __init__(self, loader: object, name: str, shard: Shard, *, training: bool = True) -> None:
+        super().__init__(loader, name, shard, training=training)
+        self._sharding = sharding.sharding_of(loader)
+
+    def loss_weight(self, number: int) -> float:
+        return 1.0 if self._sharding is None else self._sharding.loss_weight(number)
+
+    def close(self) -> None:
+        for part in parts_of(self.loader):
+            source_type(part.owner).release(part.owner)
+
+    @classmethod
+    def sharded(cls, loader: object, shard: Shard, *, stage: str, device: torch.device | None) -> object:
+        if shard.count == 1 or not isinstance(loader, DataLoader):
+            return loader
+        batches: Any = loader.batch_sampler
+        if stage == "predict" and is_stock(batches, BatchSampler) and loader.drop_last:  # prediction keeps every sample
+            loader = with_batches(loader, BatchSampler(batches.sampler, batches.batch_size, drop_last=False))
+        return sharding.sharded(loader, shard, training=stage == "train")
+
+    @classmethod
+    def batch_size(cls, loader: Any) -> int | None:
+        stock = iterates_as_torch_does(loader) and is_stock(loader.batch_sampler, BatchSampler)
+        return loader.batch_sampler.batch_size if stock else None
+
+    @classmethod
+    def num_samples(cls, loader: Any) -> int | None:
+        return length_of(loader.batch_sampler.sampler if is_map_style(loader) else loader.dataset)
+
+    @classmethod
+    def rebatched(cls, loader: Any, batch_size: int, *, drop_last: bool) -> object:
+        # A stock batch sampler again, so that the position stays a count of samples, valid under any layout.
+        batches = type(loader.batch_sampler)(loader.batch_sampler.sampler, batch_size, drop_last)
+        return with_batches(loader, batches, batch_size=batch_size, drop_last=drop_last)
+
+    @classmethod
+    def rewind(cls, loader: Any, epoch: int) -> None:
+        if is_map_style(loader) and loader.persistent_workers:
+            stop_workers(loader)
+
+    @classmethod
+    def release(cls, loader: object) -> None:
+        if isinstance(loader, DataLoader):
+            stop_workers(loader)
+
+    def _rewind_parts(self, epoch: int) -> None:
+        for part in parts_of(self.loader):
+            source_type(part.owner).rewind(part.owner, epoch)
+
+    def _warn(self, what: str) -> None:
+        warnings.warn(f"{self.name} {what}.", ResumeWarning, stacklevel=3)
+
+
+def length_of(value: Any) -> int | None:
+    try:
+        return len(value)
+    except (TypeError, NotImplementedError):
+        return None
