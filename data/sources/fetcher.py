@@ -4,14 +4,41 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from time import perf_counter
-from typing import Any
+from typing import Any, TypedDict
 
 from restrike.data.errors import ResumeError
+from restrike.data.fingerprint import Fingerprint, describe_change
 from restrike.data.sources import random_state
 from restrike.data.sources.protocol import Source
 from restrike.data.sources.worker_signals import WorkerSignalGuard
 
 Fetched = tuple[Any, int, int]  # the batch, batch_idx and dataloader_idx
+
+
+class Progress(TypedDict):
+    """What `restrike inspect` shows of a source. None where it is unknown."""
+
+    epoch: int
+    samples: int | None
+    size: int | str | None
+
+
+class SourceEntry(TypedDict):
+    kind: str
+    supports_resharding: bool
+    fingerprint: Fingerprint | None
+    progress: Progress
+    taken: int  # batches of the source's pass
+    cycled: bool
+    state: object  # the source's own
+
+
+class FetcherState(TypedDict):
+    epoch: int
+    ranks: int
+    fetched: int
+    done: bool
+    sources: list[SourceEntry]
 
 
 class _Cursor:
@@ -56,6 +83,20 @@ class _Cursor:
     def take(self) -> object:
         self.taken += 1
         return self._ahead.pop()
+
+    def state_dict(self, taken: int, epoch: int, *, finished: bool) -> SourceEntry:
+        source = self.source
+        fingerprint, (own_epoch, samples) = source.fingerprint(), source.progress(taken)
+        size = (fingerprint or {}).get("samples")
+        return SourceEntry(
+            kind=source.kind,
+            supports_resharding=source.supports_resharding,
+            fingerprint=fingerprint,
+            progress=Progress(epoch=epoch if own_epoch is None else own_epoch, samples=samples, size=size),
+            taken=taken,
+            cycled=self.cycled,
+            state=source.state_dict(taken, finished=finished),
+        )
 
     def close(self) -> None:
         self._ahead = []
@@ -145,16 +186,13 @@ class BatchFetcher:
     def end_pass(self) -> None:
         self._left_pass, self.latest = True, (None, 0, 0)
 
-    def state_dict(self, held_back: int = 0) -> dict[str, Any]:
+    def state_dict(self, held_back: int = 0) -> FetcherState:
         """The position after all batches handed on, but for the last `held_back`."""
         sources, finished = [], (self.done or self._left_pass) and not held_back
         for cursor in self._cursors:
             taken = max(cursor.taken - held_back, 0) if self._training else 0
-            state = cursor.source.state_dict(taken, finished=finished)
-            about = {"kind": cursor.source.kind, "splits_anew": cursor.source.supports_resharding}
-            sources.append({**about, "taken": taken, "cycled": cursor.cycled, "state": state})
+            sources.append(cursor.state_dict(taken, self._epoch, finished=finished))
         return {
-            "revision": 1,  # of the order in which sources are read
             "epoch": self._epoch,
             "ranks": self._ranks,
             "fetched": self.fetched - held_back,
@@ -162,7 +200,7 @@ class BatchFetcher:
             "sources": sources,
         }
 
-    def load_state_dict(self, state: dict[str, Any], *, finished: bool) -> None:
+    def load_state_dict(self, state: FetcherState, *, finished: bool) -> None:
         """Return to a saved position. Under another batch size, `fetched` is counted in the new batches."""
         if len(state["sources"]) != len(self._cursors):
             raise ResumeError(
@@ -174,17 +212,18 @@ class BatchFetcher:
             source = cursor.source
             if saved["kind"] != source.kind:
                 raise ResumeError(f"{source.name} was a {saved['kind']} and is now a {source.kind}.")
-            if (
-                state["ranks"] != self._ranks
-                and not finished
-                and not (saved["splits_anew"] and source.supports_resharding)
-            ):
+            can_reshard = saved["supports_resharding"] and source.supports_resharding
+            if state["ranks"] != self._ranks and not finished and not can_reshard:
                 raise ResumeError(
                     f"{source.name} was read by {state['ranks']} rank(s), and cannot be split anew among "
                     f"{self._ranks} inside an epoch. Only pipelines, and sequential or plainly shuffled DataLoaders "
                     "that the Trainer shards, can."
                 )
             cursor.taken, cursor.cycled = source.load_state_dict(saved["state"], finished=finished), saved["cycled"]
+            # After the load, since a source that compares its own data has more to say about a change.
+            before, now = saved["fingerprint"], source.fingerprint()
+            if self._training and before and now and (change := describe_change(before, now)):
+                raise ResumeError(f"The data of {source.name} has changed: {change}.")
             if finished or cursor.taken == saved["taken"]:
                 continue
             if len(self._cursors) > 1:

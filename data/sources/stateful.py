@@ -23,16 +23,16 @@ _Position = tuple[Snapshot, random_state.RandomState | None]  # the loader's own
 
 
 class StatefulState(TypedDict):
-    own: object  # what the loader's `state_dict` returned
-    stream: random_state.RandomState | None
-    redo: int  # 1 if `own` is from before the last batch, which is then fetched again
-    cut: bool  # the pass ended while the loader had batches left
+    loader: object  # what the loader's `state_dict` returned
+    stream_rng: random_state.RandomState | None
+    refetch: int  # 1 if `loader` is from before the last batch, which is then fetched again
+    ended_early: bool  # the pass ended while the loader had batches left
     follows_whole_pass: bool
-    ran_out: bool
+    exhausted: bool
     consumed: int
     epoch: int
     limit: int | None
-    origin: random_state.RandomState | None  # of the global generators when the pass began
+    start_rng: random_state.RandomState | None  # of the global generators when the pass began
     order: AttributeState
     layout: dict[str, int | None]
 
@@ -48,24 +48,24 @@ class StatefulSource(IterableSource):
         self._is_torchdata_stream = is_torchdata(loader) and not is_map_style(loader)
         self._iterator: Iterator[object] | None = None
         # Filling a short last batch runs a data set to its end, and its state may then be the next epoch's.
-        self._ran_out = False
+        self._exhausted = False
         self._saw_end = False  # whether the pass was asked for a batch that it did not have
         self._follows_whole_pass = False
-        self._origin: random_state.RandomState | None = None
+        self._start_rng: random_state.RandomState | None = None
         self._stream: random_state.Stream | None = None  # keeps a batch read ahead off the global generators
         self._epoch = self._position = 0
         self._limit: int | None = None
         self._snapshots: dict[int, _Position] = {}
-        self._to_redo = 0
+        self._refetch = 0
         self._restored = False
 
     def start(self, epoch: int, limit: int | None) -> None:
         if self._restored:
-            self._redo_finished_pass()
+            self._repeat_end_of_pass()
         self._follows_whole_pass = self._position > 0 and not self._is_inside_pass()
         self._epoch, self._limit, self._position = epoch, limit, 0
-        self._stream, self._snapshots, self._ran_out, self._saw_end = None, {}, False, False
-        self._origin, self._order_at_start = random_state.capture(), self._order.capture()
+        self._stream, self._snapshots, self._exhausted, self._saw_end = None, {}, False, False
+        self._start_rng, self._order_at_start = random_state.capture(), self._order.capture()
         self._iterator = start_workers(self.loader)
 
     def __next__(self) -> object:
@@ -73,10 +73,10 @@ class StatefulSource(IterableSource):
             batch = self._fetch()
         except StopIteration:
             self._saw_end = True
-            self._ran_out |= self._position not in self._snapshots  # from a snapshot, a resume finds the end again
+            self._exhausted |= self._position not in self._snapshots  # from a snapshot, a resume finds the end again
             raise
         self._position += 1
-        self._ran_out = self._holder is not self.loader and is_dataset_exhausted(self._iterator)
+        self._exhausted = self._holder is not self.loader and is_dataset_exhausted(self._iterator)
         return batch
 
     def progress(self, consumed: int) -> tuple[int, None]:
@@ -85,21 +85,21 @@ class StatefulSource(IterableSource):
     def state_dict(self, consumed: int, *, finished: bool = False) -> StatefulState:
         # After a pass that ended early, some loaders go on and others start again. Repeating its last fetch on resume
         # leaves either kind as the unbroken run left it.
-        cut = finished and self._is_inside_pass()
-        redo = int(cut and self._position - 1 in self._snapshots)
-        consumed = self._position if cut else consumed
-        own, stream = self._snapshots.get(consumed - redo) or self._isolated_snapshot()
+        ended_early = finished and self._is_inside_pass()
+        refetch = int(ended_early and self._position - 1 in self._snapshots)
+        consumed = self._position if ended_early else consumed
+        own, stream = self._snapshots.get(consumed - refetch) or self._isolated_snapshot()
         return {
-            "own": own.read(),
-            "stream": stream,
-            "redo": redo,
-            "cut": cut,
+            "loader": own.read(),
+            "stream_rng": stream,
+            "refetch": refetch,
+            "ended_early": ended_early,
             "follows_whole_pass": self._follows_whole_pass,
-            "ran_out": self._ran_out and consumed == self._position,
+            "exhausted": self._exhausted and consumed == self._position,
             "consumed": consumed,
             "epoch": self._epoch,
             "limit": self._limit,
-            "origin": self._origin,
+            "start_rng": self._start_rng,
             "order": self._order_at_start,
             "layout": self._layout(),
         }
@@ -116,21 +116,20 @@ class StatefulSource(IterableSource):
             )
         self._order_at_start = state["order"]
         self._order.restore(self._order_at_start)
-        self._holder.load_state_dict(copy.deepcopy(state["own"]))
-        self._epoch, self._limit, self._origin = state["epoch"], state["limit"], state["origin"]
-        self._stream = random_state.Stream(state["stream"]) if state["stream"] else None
-        self._position, self._to_redo, self._restored = state["consumed"], state["redo"], True
-        # The earliest files of format 1 lack these keys.
-        self._ran_out, cut = state.get("ran_out", False), state.get("cut", bool(self._to_redo))
-        self._follows_whole_pass, self._saw_end = state.get("follows_whole_pass", True), finished and not cut
+        self._holder.load_state_dict(copy.deepcopy(state["loader"]))
+        self._epoch, self._limit, self._start_rng = state["epoch"], state["limit"], state["start_rng"]
+        self._stream = random_state.Stream(state["stream_rng"]) if state["stream_rng"] else None
+        self._position, self._refetch, self._restored = state["consumed"], state["refetch"], True
+        self._exhausted, ended_early = state["exhausted"], state["ended_early"]
+        self._follows_whole_pass, self._saw_end = state["follows_whole_pass"], finished and not ended_early
         # The state before a first fetch may still be that of the pass before, which a loader would then go on with.
-        can_redo = self._to_redo and (self._position > 1 or self._follows_whole_pass)
-        if cut and not (can_redo or self._ran_out):
+        can_refetch = self._refetch and (self._position > 1 or self._follows_whole_pass)
+        if ended_early and not (can_refetch or self._exhausted):
             self._warn(
                 "had batches left when the saved epoch ended. The resume is exact if its passes always go on from "
                 "where the last one stopped; if each starts anew, the next epoch may differ from the saved run's"
             )
-        self._snapshots = {self._position - self._to_redo: (Snapshot(state["own"]), state["stream"])}
+        self._snapshots = {self._position - self._refetch: (Snapshot(state["loader"]), state["stream_rng"])}
         return self._position
 
     def close(self) -> None:
@@ -141,16 +140,16 @@ class StatefulSource(IterableSource):
         super().close()
 
     def _fetch(self) -> object:
-        if self._ran_out:
+        if self._exhausted:
             raise StopIteration
         if self._restored:
             self._reopen()
-        assert self._iterator is not None and self._origin is not None
+        assert self._iterator is not None and self._start_rng is not None
         if self._stream is None:
             with random_state.fork_rng():
                 self._snapshot_if_needed()
             batch = next(self._iterator)
-            self._stream = random_state.Stream.branched(self._origin, self._epoch)
+            self._stream = random_state.Stream.branched(self._start_rng, self._epoch)
             return batch
         if self._is_torchdata_stream and self.loader.num_workers:  # none of the user's code runs here
             self._snapshot_if_needed()
@@ -160,16 +159,16 @@ class StatefulSource(IterableSource):
             return self._stream.advance(self._iterator)
 
     def _reopen(self) -> None:
-        with random_state.Stream(self._origin or random_state.capture()):
+        with random_state.Stream(self._start_rng or random_state.capture()):
             self._iterator = start_workers(self.loader)
-            if self._to_redo:
+            if self._refetch:
                 with self._stream or random_state.fork_rng():
                     if next(self._iterator, _END) is _END and self._position == 1:  # that was the pass before
                         self._iterator = start_workers(self.loader)
                         next(self._iterator, None)
         self._restored = False
 
-    def _redo_finished_pass(self) -> None:
+    def _repeat_end_of_pass(self) -> None:
         passes = self._sharding.shard_passes if self._sharding is not None else 0
         self._reopen()
         # torchdata skips lazily, so nothing has run the sampler yet, and the next epoch would repeat this order.

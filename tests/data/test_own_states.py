@@ -71,7 +71,7 @@ def assert_states_are_the_loaders_own(make_loader, holder_of):
     source.start(0, None)
     for consumed, state in enumerate(expected):
         next(source, None)
-        np.testing.assert_equal(source.state_dict(consumed)["own"], state)
+        np.testing.assert_equal(source.state_dict(consumed)["loader"], state)
     np.testing.assert_equal(holder_of(loader).state_dict(), holder_of(bare).state_dict())
 
 

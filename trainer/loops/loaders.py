@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sized
 from functools import partial
-from typing import Any
 
 from torch.utils.data import DataLoader
 

@@ -1,12 +1,12 @@
 """The position of the training and validation loaders."""
 
 from collections.abc import Iterator
-from typing import Any, Literal, TypedDict
+from typing import Literal, TypedDict
 
 from restrike.data.errors import ResumeError
+from restrike.data.sources.fetcher import FetcherState
 from restrike.state.component import Component, warn
 from restrike.state.fit_state import Loaders, Stage
-from restrike.state.migrations import source_progress
 from restrike.state.randomness import LoaderRequest
 
 _CURE = "To keep the model, the optimizer and the step, and start the data afresh, pass Trainer(resume_data=False)."
@@ -14,7 +14,7 @@ _CURE = "To keep the model, the optimizer and the step, and start the data afres
 
 class LoadersState(TypedDict):
     request: LoaderRequest
-    fetcher: dict[str, Any]
+    fetcher: FetcherState
     # Only in a file of 0.1.0: when this version draws the loaders' random numbers in another order than that did.
     draws_differ: Literal["always", "without a length"] | None
 
@@ -96,5 +96,5 @@ def _state_of(loaders: Loaders | None, held_back: int = 0) -> LoadersState | Non
 def _sources(split: str, state: LoadersState | None) -> Iterator[dict[str, object]]:
     for number, source in enumerate(state["fetcher"]["sources"] if state else []):
         about = {"split": split, "number": number, "kind": source["kind"]}
-        progress = source_progress(source, state["fetcher"]["epoch"])
+        progress = source["progress"]
         yield {**about, "epoch": progress["epoch"], "batches": source["taken"], **progress}

@@ -10,6 +10,15 @@ from restrike.state.fit_state import ComponentStates
 from restrike.state.schema import FORMAT, RankState, RunState
 
 Format1 = dict[str, Any]
+_STATEFUL = "loader with its own state"
+_STATEFUL_KEYS = {
+    "own": "loader",
+    "stream": "stream_rng",
+    "origin": "start_rng",
+    "redo": "refetch",
+    "cut": "ended_early",
+    "ran_out": "exhausted",
+}
 
 
 def migrate(saved: Format1, path: str) -> RunState:
@@ -77,15 +86,26 @@ def _loaders_from_1(loaders: Format1) -> dict[str, object]:
     fetcher, draws_differ = loaders["feed"], None
     sources = fetcher["sources"]
     if "revision" not in fetcher:  # saved by 0.1.0
-        if len(sources) > 1 and any(source["kind"] == "loader with its own state" for source in sources):
+        if len(sources) > 1 and any(source["kind"] == _STATEFUL for source in sources):
             draws_differ = "always"  # opening such a loader a second time undid what the others had drawn
         elif any(source["state"].get("has_workers") is False for source in sources):
             draws_differ = "without a length"  # it loaded a batch ahead to find the end of the epoch
+    entries = [_source_from_1(source, fetcher["epoch"]) for source in sources]
+    fetcher = {**{key: fetcher[key] for key in ("epoch", "ranks", "fetched", "done")}, "sources": entries}
     return {"request": loaders["request"], "fetcher": fetcher, "draws_differ": draws_differ}
 
 
-def source_progress(source: Format1, epoch: int) -> dict[str, object]:
+def _source_from_1(source: Format1, epoch: int) -> dict[str, object]:
     own = source["state"]
-    fingerprint = own.get("fingerprint") or own.get("iterator", {}).get("fingerprint") or {}
+    fingerprint = own.get("fingerprint") or own.get("iterator", {}).get("fingerprint")
     samples = own.get("samples", own.get("order", {}).get("samples"))
-    return {"epoch": own.get("epoch", epoch), "samples": samples, "size": fingerprint.get("samples")}
+    if source["kind"] == _STATEFUL:
+        own = {"ran_out": False, "cut": bool(own["redo"]), "follows_whole_pass": True, **own}  # 0.1.0 may lack these
+        own = {_STATEFUL_KEYS.get(key, key): value for key, value in own.items()}
+    return {
+        **{key: source[key] for key in ("kind", "taken", "cycled")},
+        "supports_resharding": source["splits_anew"],
+        "fingerprint": fingerprint,
+        "progress": {"epoch": own.get("epoch", epoch), "samples": samples, "size": (fingerprint or {}).get("samples")},
+        "state": own,
+    }
