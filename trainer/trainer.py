@@ -10,7 +10,7 @@ from typing import Any
 
 from restrike.checkpoints.background import check_can_save_in_background, wait_for_files
 from restrike.checkpoints.connector import CheckpointConnector
-from restrike.checkpoints.files import DurableCheckpointIO
+from restrike.checkpoints.files import FileStore
 from restrike.compat.callbacks import without_folder_warning
 from restrike.compat.compiler import uncompiled
 from restrike.compat.install import install_checkpoint_io
@@ -68,7 +68,7 @@ class Trainer(BaseTrainer):
         self._loops: list[Loop] = [self._training, *evaluation, self.predict_loop.loop]
         self._checkpoints = CheckpointConnector(self, self._training.components, resume_data=resume_data)
         self._checkpoints.install()
-        self._files = DurableCheckpointIO()
+        self._files = FileStore()
         install_checkpoint_io(self, self._files)
         self.resume_from_checkpoint = resume_from_checkpoint
         if async_checkpoints:

@@ -10,14 +10,14 @@ from pytorch_lightning.callbacks import ModelCheckpoint
 
 from restrike.checkpoints import discovery
 from restrike.checkpoints.contents import Contents
-from restrike.checkpoints.files import DurableCheckpointIO
+from restrike.checkpoints.files import FileStore
 from restrike.checkpoints.store import CheckpointStore, DamagedCheckpointError
 from restrike.cli import main
 from restrike.plugins import SingleDevicePlugin
 from support.runs import Recorder, run
 
 pytestmark = pytest.mark.filterwarnings("ignore:Checkpoint directory")
-FILES = DurableCheckpointIO()
+FILES = FileStore()
 
 
 class FolderStore(CheckpointStore):

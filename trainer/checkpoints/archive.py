@@ -74,7 +74,10 @@ class _InertUnpickler(pickle.Unpickler):
     def __init__(self, path: str, file: io.BufferedReader) -> None:
         self._path, self._file, self._zip = path, file, zipfile.ZipFile(file)
         name = next(name for name in self._zip.namelist() if name.endswith("/data.pkl"))
-        super().__init__(self._zip.open(name))
+        record, self._has_checksums = self._zip.getinfo(name), _has_checksums(self._zip)
+        # `zipfile` checks the CRC as it reads, and would refuse a file that was saved without any.
+        pickled = self._zip.read(record) if self._has_checksums else self._read(record, 0, record.file_size)
+        super().__init__(io.BytesIO(pickled))
         self._folder = name.removesuffix("data.pkl")
         self._stand_ins: dict[str, type] = {}
         self._builders: dict[str, Callable[..., object]] = {
@@ -89,8 +92,9 @@ class _InertUnpickler(pickle.Unpickler):
         }
 
     def contents(self) -> Contents:
-        checkpoint, size, has_checksums = self.load(), self._file.seek(0, io.SEEK_END), _has_checksums(self._zip)
-        return Contents(checkpoint=checkpoint, classes=sorted(self._stand_ins), size=size, has_checksums=has_checksums)
+        checkpoint = self.load()
+        classes, size = sorted(self._stand_ins), self._file.seek(0, io.SEEK_END)
+        return Contents(checkpoint=checkpoint, classes=classes, size=size, has_checksums=self._has_checksums)
 
     def find_class(self, module: str, name: str) -> Callable[..., object]:
         full_name = f"{'builtins' if module == '__builtin__' else module}.{name}"

@@ -11,7 +11,7 @@ from typing import Any
 import fsspec
 import torch
 
-from restrike.checkpoints.files import DurableCheckpointIO
+from restrike.checkpoints.files import FileStore
 from restrike.checkpoints.snapshot import SnapshotBuffers, is_memory_view
 from restrike.checkpoints.store import Checkpoint, CheckpointStore
 from restrike.compat.callbacks import counting_pending_writes, reads_file_after_saving
@@ -99,7 +99,7 @@ class BackgroundCheckpointIO(pl.plugins.CheckpointIO):
 def check_can_save_in_background(strategy: pl.strategies.Strategy) -> None:
     """A sharding plugin overrides `save_checkpoint` to call its store on each rank. Other overrides may bypass it."""
     store = strategy.checkpoint_io
-    has_own_store = isinstance(store, CheckpointStore) and not isinstance(store, DurableCheckpointIO)
+    has_own_store = isinstance(store, CheckpointStore) and not isinstance(store, FileStore)
     if type(strategy).save_checkpoint is not pl.strategies.Strategy.save_checkpoint and not has_own_store:
         raise ValueError(
             f"async_checkpoints=True cannot work with {type(strategy).__name__}, which writes its files in its own "

@@ -41,15 +41,12 @@ class StoredObject:
     """Stands in for any other object. `parts` holds the arguments, state and items that pickle would have given it."""
 
     name: str
-    parts: dict[object, object]
-    _arguments: tuple[object, ...]
-    _items: list[object]
+    parts: dict[object, Any]
 
     def __new__(cls, *arguments: object, **keywords: object) -> "StoredObject":
         stored = super().__new__(cls)
         stored.parts = {"arguments": list(arguments)} if arguments else {}
         stored.parts.update(keywords.items())
-        stored._arguments, stored._items = arguments, []
         return stored
 
     def __call__(self, *arguments: object) -> "StoredObject":  # a method, which the file fetched with getattr
@@ -62,13 +59,12 @@ class StoredObject:
         self.parts[key] = value
 
     def append(self, item: object) -> None:
-        self._items.append(item)
-        self.parts["items"] = self._items
+        self.parts.setdefault("items", []).append(item)
 
     add = append
 
     def __repr__(self) -> str:
-        simple = [repr(one) if isinstance(one, str | int | float) else "..." for one in self._arguments]
+        simple = [repr(one) if isinstance(one, str | int | float) else "..." for one in self.parts.get("arguments", [])]
         return f"{self.name}({', '.join(simple)})"
 
 

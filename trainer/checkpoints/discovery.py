@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import fsspec
 
-from restrike.checkpoints.files import DurableCheckpointIO
+from restrike.checkpoints.files import FileStore
 from restrike.checkpoints.store import CheckpointStore, DamagedCheckpointError
 from restrike.compat.callbacks import ModelCheckpoint, callbacks_of
 from restrike.compat.lightning import pl
@@ -16,7 +16,7 @@ from restrike.compat.loggers import may_have_earlier_versions
 from restrike.data.errors import ResumeError, ResumeWarning
 from restrike.state.schema import KEY, LoggerVersion
 
-STORES: list[CheckpointStore] = [DurableCheckpointIO()]  # one of each kind, for reading without a Trainer
+STORES: list[CheckpointStore] = [FileStore()]  # one of each kind, for reading without a Trainer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,12 +31,12 @@ class Candidate:
 def store_of(trainer: pl.Trainer) -> CheckpointStore:
     """The one that its plugin has chosen. What a plain `CheckpointIO` writes is searched as ordinary files."""
     chosen = trainer.strategy.checkpoint_io
-    return chosen if isinstance(chosen, CheckpointStore) else DurableCheckpointIO()
+    return chosen if isinstance(chosen, CheckpointStore) else FileStore()
 
 
 def store_holding(path: str) -> CheckpointStore:
     """The one that can read `path`. If none can, the default one, whose error then says why."""
-    return next((store for store in STORES if store.holds(path)), DurableCheckpointIO())
+    return next((store for store in STORES if store.holds(path)), FileStore())
 
 
 def save_folder(trainer: pl.Trainer, explicit: list[str]) -> str:

@@ -20,7 +20,7 @@ from restrike.durable import UNFINISHED, write_durably
 _NO_ARCHIVE = "it is not the zip archive that torch writes"
 
 
-class DurableCheckpointIO(pl.plugins.TorchCheckpointIO, CheckpointStore):
+class FileStore(pl.plugins.TorchCheckpointIO, CheckpointStore):
     weights_only: bool | None = None  # set by the Trainer, for versions of Lightning that do not pass it along
 
     def save_checkpoint(self, checkpoint: Checkpoint, path: str | Path, storage_options: object = None) -> None:

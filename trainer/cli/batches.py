@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -11,9 +11,6 @@ from restrike.cli.pictures import ImageBatch
 from restrike.cli.user_code import importable_user_code
 from restrike.data import Pipeline, PipelineIterator, ops, readers
 from restrike.data.types import Sample
-
-if TYPE_CHECKING:
-    from restrike.compat.lightning import pl
 
 _STAGES = {"train": "fit", "val": "validate", "test": "test", "predict": "predict"}
 _OTHER_SETTINGS = ("model", "trainer", "optimizer", "lr_scheduler", "ckpt_path", "weights_only", "verbose", "output")
@@ -77,7 +74,7 @@ def _from_pipeline(pipeline: Pipeline, epoch: int, number: int) -> ImageBatch:
     return ImageBatch(batch, getattr(pipeline.reader, "classes", ()), box_formats[0], normalize)
 
 
-def _data_module(flags: Sequence[str]) -> "pl.LightningDataModule":
+def _data_module(flags: Sequence[str]) -> Any:
     """Builds the config's `data` and nothing else, so that no model is made and no hardware is asked for."""
     import jsonargparse
 

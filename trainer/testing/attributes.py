@@ -8,7 +8,7 @@ import sys
 import sysconfig
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from types import CodeType, FunctionType, MethodType, ModuleType
 
 import torch
@@ -49,7 +49,7 @@ def _roots(trainer: pl.Trainer) -> list[Member]:
     callbacks = [one for one in callbacks_of(trainer, pl.Callback) if not _is_framework(type(one))]
     schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
     datamodule = getattr(trainer, "datamodule", None)
-    owners: dict[Role, list[object]] = {
+    owners: dict[Role, Sequence[object]] = {
         "module": [trainer.lightning_module],
         "callback": callbacks,
         "datamodule": [] if datamodule is None else [datamodule],

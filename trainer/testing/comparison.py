@@ -50,7 +50,7 @@ class Mismatch:
 
 
 def differences(expected: list[Event], found: list[Event]) -> Iterator[Difference]:
-    """In the order in which they came about."""
+    """Every difference between two runs' events, the earliest first."""
     for one, other in zip_longest(expected, found):
         if one is None or other is None or one.where != other.where:
             places = [event.where if event else "the end of the run" for event in (one, other)]

@@ -43,7 +43,7 @@ class Program:
     def perform(self, job: Job) -> list[Record]:
         command = [self.path, *self.arguments]
         request = Request(job=job, command=command, directory=os.getcwd(), environments=_environments(self._ranks))
-        # Forks of one server hash strings alike, which would hide a set's order. So the first run has its own.
+        # The first run has its own server, and so its own hash seed, or a dependence on a set's order would not show.
         statuses = _send(request, server_number=int(job.saves))
         records = [_record(request, rank, status) for rank, status in enumerate(statuses)]
         if records[0].ranks_needed > self._ranks:
@@ -83,7 +83,7 @@ def _send(request: Request, server_number: int) -> list[int | None]:
         connection.send(request)
         return connection.recv()
     except BaseException as error:
-        _stop_servers()  # or a late reply would be taken for that to the next request
+        _stop_servers()  # or a late reply would be mistaken for the reply to the next request
         if isinstance(error, EOFError | ConnectionError):
             raise CannotCheck("The process that starts the runs has died. Look above for its error.") from None
         raise

@@ -7,12 +7,8 @@ from restrike.compat.lightning import pl
 from restrike.loops.steps import StepSignature
 from restrike.testing.attributes import snapshot
 from restrike.testing.records import Event, Job, Record, Stop
-from restrike.testing.run import copy_outputs
+from restrike.testing.run import RunIsOver, copy_outputs
 from restrike.testing.values import describe, describe_fields
-
-
-class LeaveFit(BaseException):
-    """Leaves `fit` without the hooks that end a run, in which people export and upload their model."""
 
 
 class Recorder(pl.callbacks.Checkpoint):
@@ -117,9 +113,10 @@ class InputRecorder(pl.Callback):
 
 
 def _finish(trainer: Any, record: Record) -> None:
+    """Leaves `fit` without the hooks that end a run, in which people export and upload their model."""
     record.last = snapshot(trainer)
     trainer.callbacks = []  # or they would take the exception for a crash, and report it
-    raise LeaveFit
+    raise RunIsOver
 
 
 def _training_batch(trainer: pl.Trainer, index: int) -> str:

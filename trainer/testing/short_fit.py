@@ -13,8 +13,8 @@ from restrike.compat.lightning import SpawnLauncher, pl
 from restrike.data.sources import ResumeWarning, random_state
 from restrike.interceptor import FilePath, Fit, Flags, Interceptor
 from restrike.loops.hooks import only_displays
-from restrike.testing.recorder import InputRecorder, LeaveFit, Recorder
-from restrike.testing.run import Run, explain
+from restrike.testing.recorder import InputRecorder, Recorder
+from restrike.testing.run import Run, RunIsOver, explain
 from restrike.testing.values import describe
 
 _VALIDATION_BATCHES = 2
@@ -85,7 +85,7 @@ class ShortFit(Interceptor):
             warnings.simplefilter("always", ResumeWarning)
             try:
                 fit(job.resumes.checkpoint if job.resumes else None)
-            except LeaveFit:
+            except RunIsOver:
                 pass
             except Exception as error:
                 run.record.error = explain(error)
