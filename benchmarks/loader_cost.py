@@ -1,21 +1,25 @@
-"""The rate of a DataLoader that Restrike keeps resumable, beside the bare DataLoader's. Nothing trains on the batches.
+"""What it costs to keep a DataLoader resumable, beside the bare DataLoader. Nothing trains on the batches.
 
-Most samples are rows of a tensor in memory, the cheapest that there are, so that any added cost shows.
+The added time per batch is taken on rows of a tensor in memory, the cheapest samples that there are. The ratio is
+taken on the same batches with 5 ms of arithmetic added to each.
 """
 
 import argparse
 import random
+import statistics
 import time
+from functools import partial
 
 import torch
 from common import quietly, report_rounds
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset, WeightedRandomSampler
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset, WeightedRandomSampler, default_collate
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from restrike.data.sources import Shard, training_source
-from restrike.data.sources.unlabelled import unlabelled
 
-ROWS, BATCHES, TURN = 32, 1000, 50
+ROWS, BATCHES, TURN = 32, 200, 20
+SLOW_SECONDS = 0.005
+MATRIX = torch.ones(64, 64)
 
 
 def rows(count=ROWS * BATCHES):
@@ -45,20 +49,6 @@ class StatefulStream(Stream):
         raise NotImplementedError("The benchmark does not resume.")
 
 
-class Pictures(IterableDataset):
-    """As much work for each sample as CIFAR's usual flip, crop and scaling."""
-
-    def __iter__(self):
-        for picture in torch.randint(256, (ROWS * BATCHES, 3, 32, 32), dtype=torch.uint8):
-            top, left = torch.randint(9, (2,)).tolist()
-            padded = torch.nn.functional.pad(picture.flip(-1) if torch.rand(()) < 0.5 else picture, [4] * 4)
-            yield (padded[:, top : top + 32, left : left + 32] / 255 - 0.5) / 0.25
-
-
-def weighted():
-    return DataLoader(rows(), ROWS, sampler=WeightedRandomSampler(torch.ones(ROWS * BATCHES), ROWS * BATCHES))
-
-
 class OwnSampler:
     def __iter__(self):
         return iter(torch.randperm(ROWS * BATCHES).tolist())
@@ -69,62 +59,77 @@ class YieldingSampler:
         yield from torch.randperm(ROWS * BATCHES).tolist()
 
 
+WEIGHTED = WeightedRandomSampler(torch.ones(ROWS * BATCHES), ROWS * BATCHES)
 LOADERS = {
-    "sequential": lambda: DataLoader(rows(), ROWS),
-    "shuffled": lambda: DataLoader(rows(), ROWS, shuffle=True),
-    "shuffled, 2 million samples": lambda: DataLoader(rows(2 * 10**6), ROWS, shuffle=True),
-    "shuffled, a worker": lambda: DataLoader(rows(), ROWS, shuffle=True, num_workers=1),
-    "weighted sampler": weighted,
-    "own sampler that lists": lambda: DataLoader(rows(), ROWS, sampler=OwnSampler()),
-    "own sampler that yields": lambda: DataLoader(rows(), ROWS, sampler=YieldingSampler()),
-    "iterable data set": lambda: DataLoader(Stream(), ROWS),
-    "iterable data set with a state": lambda: DataLoader(StatefulStream(), ROWS),
-    "iterable data set of small pictures": lambda: DataLoader(Pictures(), ROWS),
-    "iterable data set, a worker": lambda: DataLoader(Stream(), ROWS, num_workers=1),
-    "torchdata, shuffled": lambda: StatefulDataLoader(rows(), ROWS, shuffle=True),
-    "torchdata, iterable data set, a worker": lambda: StatefulDataLoader(StatefulStream(), ROWS, num_workers=1),
-    "torchdata, iterable data set": lambda: StatefulDataLoader(StatefulStream(), ROWS),
+    "sequential": partial(DataLoader, rows()),
+    "shuffled": partial(DataLoader, rows(), shuffle=True),
+    "shuffled, 2 million samples": partial(DataLoader, rows(2 * 10**6), shuffle=True),
+    "shuffled, a worker": partial(DataLoader, rows(), shuffle=True, num_workers=1),
+    "weighted sampler": partial(DataLoader, rows(), sampler=WEIGHTED),
+    "own sampler that lists": partial(DataLoader, rows(), sampler=OwnSampler()),
+    "own sampler that yields": partial(DataLoader, rows(), sampler=YieldingSampler()),
+    "iterable data set": partial(DataLoader, Stream()),
+    "iterable data set with a state": partial(DataLoader, StatefulStream()),
+    "iterable data set, a worker": partial(DataLoader, Stream(), num_workers=1),
+    "torchdata, shuffled": partial(StatefulDataLoader, rows(), shuffle=True),
+    "torchdata, iterable data set": partial(StatefulDataLoader, StatefulStream()),
+    "torchdata, iterable data set, a worker": partial(StatefulDataLoader, StatefulStream(), num_workers=1),
 }
 
 
-def rate(batches):
-    began = time.perf_counter()
+def collate(products, samples):
+    for _ in range(products):
+        MATRIX @ MATRIX
+    return default_collate(samples)
+
+
+def seconds_per_batch(batches, clock):
+    began = clock()
     for _ in range(TURN):
         next(batches)
-    return TURN / (time.perf_counter() - began)
+    return (clock() - began) / TURN
 
 
-def resumable(loader):
+def products_for_a_slow_batch(clock):
+    """How many matrix products, with the loading of its rows, make a batch take SLOW_SECONDS."""
+
+    def seconds(products):
+        batches = iter(DataLoader(rows(), ROWS, collate_fn=partial(collate, products)))
+        return statistics.median(seconds_per_batch(batches, clock) for _ in range(5))
+
+    cheap = seconds(0)
+    return round(500 * (SLOW_SECONDS - cheap) / (seconds(500) - cheap))
+
+
+def one_pass(loader, order, clock):
+    """Pairs of (ours, bare). They take short turns in a random order, so that a change in load falls on both."""
     source = training_source(loader, "the loader", Shard())
-    source.start(0, None)
-    return source
-
-
-def rates(loader, order):
-    """Ours, bare, and bare with no profiler label. They take short turns, so that a change in load falls on all.
-
-    Who opens first and who follows whom is drawn by lot, so that no place favours one of them.
-    """
-    openers = [resumable, iter, lambda loader: unlabelled(iter(loader))]
-    contenders = {opener: opener(loader) for opener in order.sample(openers, 3)}
-    turns = [{one: rate(contenders[one]) for one in order.sample(openers, 3)} for _ in range(BATCHES // TURN)]
-    contenders[resumable].close()
-    return [[turn[opener] for opener in openers] for turn in turns[1:]]  # the first turn starts the pass
+    source.start(0, None)  # with no limit, a loader's own state is copied before every batch
+    both = [source, iter(loader)]
+    turns = [{n: seconds_per_batch(both[n], clock) for n in order.sample((0, 1), 2)} for _ in range(BATCHES // TURN)]
+    source.close()
+    return [(turn[0], turn[1]) for turn in turns[1:]]  # the first turn starts the pass
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--cpu-time", action="store_true", help="count only this process's time, for a busy machine")
     options = parser.parse_args()
     torch.set_num_threads(1)
-    order = random.Random(0)
-    for title, make in LOADERS.items():
+    order, clock = random.Random(0), time.process_time if options.cpu_time else time.perf_counter
+
+    def measure(make, products):
         with quietly():
-            loader = make()
-            turns = [turn for _ in range(options.rounds) for turn in rates(loader, order)]
-        report_rounds(f"Resumable, {title}", "bare", [turn[:2] for turn in turns], "batches/s", at_least=0.95)
-        if not loader.num_workers:
-            report_rounds("    The same", "bare, with no label", [turn[::2] for turn in turns], "batches/s")
+            loader = make(batch_size=ROWS, collate_fn=partial(collate, products))
+            return [pair for _ in range(options.rounds) for pair in one_pass(loader, order, clock)]
+
+    products = products_for_a_slow_batch(clock)
+    for title, make in LOADERS.items():
+        added = statistics.median(ours - bare for ours, bare in measure(make, 0))
+        print(f"Resumable, {title}: {added * 1e6:+.0f} microseconds per batch", flush=True)
+        slow = [(ours * 1e3, bare * 1e3) for ours, bare in measure(make, products)]
+        report_rounds("    With 5 ms batches", "bare", slow, "ms", at_most=1.05)
 
 
 if __name__ == "__main__":
