@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -70,17 +69,6 @@ def shut_down(pipe: "Pipeline") -> None:
     pipe._shutdown()  # its graph refers to itself, so it would otherwise wait for the garbage collector
 
 
-@dataclass(frozen=True, kw_only=True)
-class ReaderInfo:
-    """What one of DALI's own iterators knows of the reader that its `reader_name` names."""
-
-    samples: int
-    num_shards: int
-    shard_sizes: list[int]
-    pads_last_batch: bool
-    sticks_to_shard: bool
-
-
 class BuiltIterator:
     """One of DALI's own iterators, and its settings."""
 
@@ -89,17 +77,14 @@ class BuiltIterator:
         self.last_batch_policy: str = iterator._last_batch_policy.name
         self.resets_itself: bool = iterator._auto_reset == "yes"
         self.num_pipelines: int = iterator._num_gpus
-        self.reader: ReaderInfo | None = None
-        if iterator._reader_name:
-            self.reader = ReaderInfo(
-                samples=iterator._size_no_pad,
-                num_shards=iterator._shards_num,
-                shard_sizes=iterator._shard_sizes_per_gpu_initial.tolist(),
-                pads_last_batch=iterator._last_batch_padded,
-                sticks_to_shard=iterator._is_stick_to_shard,
-            )
+        self.has_reader = named = bool(iterator._reader_name)  # the rest is known only with a `reader_name`
+        self.samples: int = iterator._size_no_pad if named else 0
+        self.num_shards: int = iterator._shards_num if named else 1
+        self.shard_sizes: list[int] = iterator._shard_sizes_per_gpu_initial.tolist() if named else []
+        self.pads_last_batch: bool = named and iterator._last_batch_padded
+        self.sticks_to_shard: bool = named and iterator._is_stick_to_shard
 
     @property
     def shard_size(self) -> int:
         """Of the shard that its first pipeline reads in this epoch."""
-        return int(self.iterator._shard_sizes_per_gpu_initial[self.iterator._shards_id[0]])
+        return self.shard_sizes[self.iterator._shards_id[0]]

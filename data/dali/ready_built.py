@@ -26,11 +26,11 @@ class ReadyBuiltDALI:
     def __init__(self, iterator: object, *, training: bool, ranks: int) -> None:
         cursor = self._cursor = _Cursor(iterator)
         self._training = training
-        self._sharded = cursor.reader is not None and cursor.num_pipelines == 1
+        self._sharded = cursor.has_reader and cursor.num_pipelines == 1
         self.batch_size = cursor.iterator.batch_size
-        if cursor.reader and cursor.reader.num_shards < ranks:
+        if cursor.has_reader and cursor.num_shards < ranks:
             raise ValueError(
-                f"This {type(iterator).__name__} reads {cursor.reader.num_shards} shard(s) under {ranks} ranks, which "
+                f"This {type(iterator).__name__} reads {cursor.num_shards} shard(s) under {ranks} ranks, which "
                 "would repeat samples. Pass shard_id=trainer.global_rank and num_shards=trainer.world_size to its "
                 "reader, or use restrike.data.dali.DALIPipeline."
             )
@@ -92,15 +92,15 @@ class ReadyBuiltDALI:
             yield batch
 
     def _fixed_length(self) -> int | None:
-        iterator, reader, policy = self._cursor.iterator, self._cursor.reader, self._cursor.last_batch_policy
+        iterator, policy = self._cursor.iterator, self._cursor.last_batch_policy
         if iterator.size < 0:
             return None
-        if reader is None or not self._sharded or policy == "DROP":
+        if not self._sharded or policy == "DROP":
             return len(iterator)
-        lengths = {math.ceil(size / self.batch_size) for size in reader.shard_sizes}
+        lengths = {math.ceil(size / self.batch_size) for size in self._cursor.shard_sizes}
         if self._training:
             return min(lengths) if policy == "PARTIAL" else max(lengths)  # PARTIAL can end in an empty batch
-        if len(lengths) > 1 and not reader.sticks_to_shard:
+        if len(lengths) > 1 and not self._cursor.sticks_to_shard:
             raise ValueError(
                 f"This {type(iterator).__name__} would evaluate {sorted(lengths)} batches by turns, as its reader "
                 "moves from shard to shard. Pass it stick_to_shard=True, or use restrike.data.dali.DALIPipeline."
@@ -108,8 +108,8 @@ class ReadyBuiltDALI:
         return math.ceil(self._cursor.shard_size / self.batch_size)
 
     def _layout(self) -> dict[str, object]:
-        reader, policy = self._cursor.reader, self._cursor.last_batch_policy
-        samples, shards = (reader.samples, reader.num_shards) if reader else (None, 1)
+        shards, policy = self._cursor.num_shards, self._cursor.last_batch_policy
+        samples = self._cursor.samples if self._cursor.has_reader else None
         return {"batch_size": self.batch_size, "num_shards": shards, "samples": samples, "last_batch": policy}
 
 
@@ -124,9 +124,7 @@ class _Cursor(BuiltIterator):
 
     @property
     def straddles_epochs(self) -> bool:
-        if self.reader is None or self.reader.pads_last_batch:
-            return False
-        return bool(self.reader.samples % (self.reader.num_shards * self.iterator.batch_size))
+        return not self.pads_last_batch and bool(self.samples % (self.num_shards * self.iterator.batch_size))
 
     def draw(self) -> object:
         """The next batch; or None at the end of DALI's epoch, with the iterator ready for its next."""

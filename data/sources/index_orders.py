@@ -20,7 +20,6 @@ from restrike.data.sources.torch_compat import TorchLoader, index_slot, is_stock
 from restrike.data.sources.workers import NumberedIndices, draws_only_at_first
 
 _MOST_IN_A_TABLE = 2**20  # samples; beyond that, making torch's permutation would hold up a resume
-_COMPUTED_AHEAD = 4096
 
 
 class IndexedOrderState(TypedDict):
@@ -39,21 +38,6 @@ class SamplerOrderState(TypedDict):
 
 def _unsharded_batches(loader: TorchLoader) -> Any:
     return getattr(loader.batch_sampler, "unsharded", loader.batch_sampler)
-
-
-class _ComputedOrder:
-    """A shuffle that needs no table. It computes many batches at a time, since each call of NumPy has a cost."""
-
-    def __init__(self, size: int, seed: int) -> None:
-        self._size, self._seed = size, seed
-        self._known = range(0)
-        self._samples: list[int] = []
-
-    def __call__(self, places: range) -> list[int]:
-        if places.start < self._known.start or places.stop > self._known.stop:
-            self._known = range(places.start, min(places.stop + _COMPUTED_AHEAD, self._size))
-            self._samples = sample_indices(self._known, self._size, seed=self._seed, epoch=0, shuffle=True).tolist()
-        return self._samples[places.start - self._known.start : places.stop - self._known.start]
 
 
 class IndexedOrder:
@@ -139,7 +123,7 @@ class IndexedOrder:
             self._seed = self._next_seed()
         size, seed = self._size, self._seed
         if size > _MOST_IN_A_TABLE:
-            return _ComputedOrder(size, seed)
+            return lambda places: sample_indices(places, size, seed=seed, epoch=0, shuffle=True).tolist()
         table = torch.randperm(size, generator=torch.Generator().manual_seed(seed)).numpy()  # as RandomSampler does
         return lambda places: table[places.start : places.stop].tolist()
 

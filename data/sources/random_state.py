@@ -16,7 +16,9 @@ class RandomState(TypedDict):
 
 
 def capture() -> RandomState:
-    return {"python": random.getstate(), "numpy": np.random.get_state(legacy=False), "torch": torch.get_rng_state()}
+    with np.random.get_bit_generator().lock:  # another thread may be drawing, and NumPy before 2.4 does not lock here
+        numpy = np.random.get_state(legacy=False)
+    return {"python": random.getstate(), "numpy": numpy, "torch": torch.get_rng_state()}
 
 
 def restore(state: RandomState) -> None:
@@ -24,7 +26,8 @@ def restore(state: RandomState) -> None:
     numpy = state["numpy"]
     if numpy["bit_generator"] == "MT19937":  # NumPy reads the key item by item, which is far quicker from a list
         numpy = {**numpy, "state": {**numpy["state"], "key": numpy["state"]["key"].tolist()}}
-    np.random.set_state(numpy)
+    with np.random.get_bit_generator().lock:
+        np.random.set_state(numpy)
     torch.set_rng_state(state["torch"])
 
 
@@ -63,9 +66,6 @@ class Stream:
         with cls(origin):
             seed = mix(draw_seed(None), random.getrandbits(64), np.random.bytes(8), label)
         return cls.seeded(seed)
-
-    def copy(self) -> "Stream":
-        return Stream(self.state)
 
     def advance(self, iterator: Iterator[object]) -> object:
         """`next(iterator)` on this stream. Call it inside `fork_rng`, which puts the global generators back."""

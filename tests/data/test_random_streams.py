@@ -60,11 +60,11 @@ def test_each_side_draws_what_it_would_alone(numpy_generator, turns):
         together[0].append(DRAWS[outside]())
         with stream:
             together[1].append(DRAWS[inside]())
-        earlier = stream.copy()
+        earlier = stream.state
         with random_state.fork_rng():
             DRAWS[inside]()
         with stream if is_saved else random_state.fork_rng():
             DRAWS[outside]()
         if is_saved:
-            stream = random_state.Stream(earlier.state)
+            stream = random_state.Stream(earlier)
     assert together == alone

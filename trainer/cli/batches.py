@@ -9,7 +9,7 @@ import numpy as np
 from restrike.cli.errors import InputError
 from restrike.cli.pictures import ImageBatch
 from restrike.cli.user_code import importable_user_code
-from restrike.data import Pipeline, PipelineIterator, ops, readers
+from restrike.data import Pipeline, ops, readers
 from restrike.data.types import Sample
 
 _STAGES = {"train": "fit", "val": "validate", "test": "test", "predict": "predict"}
@@ -29,6 +29,7 @@ def folder_pipeline(root: str, annotations: str | None, *, masks: bool) -> Pipel
 def from_config(flags: Sequence[str], split: str, epoch: int, number: int) -> ImageBatch:
     with importable_user_code(flags):
         from restrike.compat.lightning import is_overridden
+        from restrike.data.sources.pipeline import pipeline_of
 
         data = _data_module(flags)
         data.prepare_data()
@@ -39,12 +40,11 @@ def from_config(flags: Sequence[str], split: str, epoch: int, number: int) -> Im
             loader = next(iter(loader.values() if isinstance(loader, Mapping) else loader), None)
         if loader is None:
             raise InputError(f"{type(data).__name__} has no {split} data. Choose another --split.")
-        return from_loader(loader.pipeline if isinstance(loader, PipelineIterator) else loader, epoch, number)
+        pipeline = pipeline_of(loader)
+        return _from_loader(loader, epoch, number) if pipeline is None else from_pipeline(pipeline, epoch, number)
 
 
-def from_loader(loader: Pipeline | Iterable[object], epoch: int, number: int) -> ImageBatch:
-    if isinstance(loader, Pipeline):
-        return _from_pipeline(loader, epoch, number)
+def _from_loader(loader: Iterable[object], epoch: int, number: int) -> ImageBatch:
     if epoch:
         raise InputError(f"--epoch needs a Pipeline, and this data comes from a {type(loader).__name__}. Drop it.")
     batch = next(itertools.islice(loader, number, None), None)
@@ -58,7 +58,7 @@ def from_loader(loader: Pipeline | Iterable[object], epoch: int, number: int) ->
     return ImageBatch(dict(batch), classes, box_format=None, normalize=None)
 
 
-def _from_pipeline(pipeline: Pipeline, epoch: int, number: int) -> ImageBatch:
+def from_pipeline(pipeline: Pipeline, epoch: int, number: int) -> ImageBatch:
     box_formats = []
 
     def note_box_format(sample: Sample, rng: np.random.Generator) -> Sample:

@@ -42,7 +42,7 @@ def run(options: argparse.Namespace) -> int:
         if not os.path.isdir(os.path.expanduser(source)):
             raise InputError(f"{source} is not a folder. Name a folder of images, or a config with -c.")
         pipeline = batches.folder_pipeline(source, options.annotations, masks=options.masks)
-        batch = batches.from_loader(pipeline, options.epoch, options.batch)
+        batch = batches.from_pipeline(pipeline, options.epoch, options.batch)
     elif options.annotations or options.masks or not config_flags + flags:
         raise InputError("Name a folder of images, with --annotations if they are COCO's, or else a config with -c.")
     else:

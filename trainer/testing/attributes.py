@@ -16,8 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from restrike.compat.callbacks import callbacks_of
 from restrike.compat.lightning import pl
-from restrike.data import Pipeline, PipelineIterator
-from restrike.data.dali import DALIIterator
+from restrike.data.sources.protocol import is_registered, source_type
 from restrike.testing.records import Attribute, Role, Snapshot
 from restrike.testing.values import describe, kind_of, members, size_of
 
@@ -101,11 +100,12 @@ class _Walk:
             if _is_users(value.__globals__):
                 self._note_globals(value.__globals__)
                 yield from ((f"{path}.{name}", member, "global") for name, member in _closure(value))
-        elif isinstance(value, PipelineIterator | DALIIterator):  # the rest of it belongs to its threads
-            yield path, value.pipeline, "data"
+        elif (recipe := source_type(value).recipe(value)) is not value:  # the rest of it belongs to its threads
+            yield path, recipe, "data"
         elif not isinstance(value, pl.Trainer | pl.loggers.Logger) and _package(type(value)) not in _OPAQUE:
             self._note_class(type(value))
-            yield from _attributes(path, value, "data" if isinstance(value, Dataset | DataLoader | Pipeline) else role)
+            is_data = isinstance(value, Dataset | DataLoader) or is_registered(value)
+            yield from _attributes(path, value, "data" if is_data else role)
 
     def _note_class(self, kind: type) -> None:
         """Queues its class attributes. These include its methods, which lead on to their globals."""
