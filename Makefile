@@ -20,7 +20,7 @@ test-all: $(VENV)/.dev
 
 # The oldest supported versions, which are the ones that poptorch needs. torch 2.0.1 runs on Python 3.10 and 3.11.
 test-oldest: $(VENV)-oldest/.installed
-	$(VENV)-oldest/bin/pytest -n auto --dist worksteal tests/trainer tests/plugins tests/accelerators $(ARGS)
+	$(VENV)-oldest/bin/pytest -n auto --dist worksteal $(addprefix tests/,trainer plugins accelerators released) $(ARGS)
 
 # mypy cannot follow the folder mapping of an editable install, so it gets the same mapping as links.
 lint: $(VENV)/.dev

@@ -1,14 +1,12 @@
-import csv
 import shutil
-from collections import defaultdict
 from pathlib import Path
 
 import pytest
 from pytorch_lightning.callbacks import LearningRateMonitor, ModelCheckpoint
 from pytorch_lightning.loggers import CSVLogger, TensorBoardLogger
-from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 from restrike import Trainer, seed_everything
+from support.logs import history
 from support.runs import QUIET, Recorder
 
 pytestmark = pytest.mark.filterwarnings("ignore:(Checkpoint directory|The dirpath has changed|Experiment logs)")
@@ -33,20 +31,6 @@ def fit(logger, crash_at=None, ckpt_path="auto"):
     except MemoryError:
         assert crash_at is not None
     return Path(logger.log_dir)
-
-
-def history(folder):
-    """Every value of every name, as written, read by the formats' own readers."""
-    values = defaultdict(list)
-    for path in folder.glob("metrics.csv"):
-        for row in csv.DictReader(path.read_text().splitlines()):
-            for name, value in row.items():
-                values[name] += [(row["step"], value)] if value else []
-    for path in sorted(folder.rglob("*tfevents*"), key=lambda path: (path.name.split(".")[3], int(path.suffix[1:]))):
-        for event in LegacyEventFileLoader(str(path)).Load():
-            for value in event.summary.value:
-                values[value.tag] += [(event.step, value.simple_value)] if value.HasField("simple_value") else []
-    return {name: series for name, series in values.items() if series}
 
 
 @pytest.mark.parametrize("kind", [CSVLogger, TensorBoardLogger])

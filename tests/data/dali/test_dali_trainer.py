@@ -12,30 +12,15 @@ from restrike.data.dali import DALIPipeline
 from restrike.data.sources import ResumeError
 from restrike.plugins import IPUPlugin, SingleDevicePlugin
 from support import sweeps
+from support.dali import Model
 from support.loaders import Wrapper
 from support.ranks import ddp, on_ranks
-from support.runs import BARE, Recorder, assert_resumes_from_everywhere, run
+from support.runs import BARE, assert_resumes_from_everywhere, run
 from support.runs import samples as trained_on
 
 dali = pytest.importorskip("nvidia.dali")
 SHUFFLED = {"shuffle_after_epoch": True}
 SAVED = Path(__file__).with_name("dali_format_1.ckpt")
-
-
-class Model(Recorder):
-    def __init__(self, train, val=list):
-        super().__init__(train, val)
-        self.evaluated = []
-
-    def on_before_batch_transfer(self, batch, dataloader_idx):
-        batch = batch[0] if isinstance(batch, list) else batch
-        batch = {name: torch.tensor(value.tolist()) for name, value in batch.items()}
-        ids, x = batch["id"][:, 0], batch["image"].flatten(1)[:, :4] / 255
-        if "boxes" in batch:
-            x = x + batch["boxes"].flatten(1).sum(1, keepdim=True)
-        if not self.trainer.training:
-            self.evaluated += ids.tolist()
-        return {"x": x, "y": ids % 2, "index": ids}
 
 
 class MeanId(LightningModule):
