@@ -135,7 +135,7 @@ class Trainer(BaseTrainer):
         return self._enter(super().predict, *args, **kwargs)
 
     @wraps(pl.Trainer.save_checkpoint)
-    def save_checkpoint(self, filepath: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+    def save_checkpoint(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
         super().save_checkpoint(current_interceptor().save_path(filepath), *args, **kwargs)
 
     def wait_for_checkpoints(self) -> None:

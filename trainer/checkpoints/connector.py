@@ -11,7 +11,7 @@ from restrike.checkpoints import discovery
 from restrike.checkpoints.background import wait_for_files
 from restrike.checkpoints.safety import unsafe_objects
 from restrike.compat.access import signals_of
-from restrike.compat.callbacks import FINDERS, callbacks_of
+from restrike.compat.callbacks import FINDERS, all_callbacks, callbacks_of
 from restrike.compat.compiler import reached_recompile_limit
 from restrike.compat.lightning import CheckpointDict, CheckpointPath, TrainerFn, WarningCache, pl, rank_zero_info
 from restrike.compat.trainer import BaseCheckpointConnector
@@ -125,7 +125,7 @@ class CheckpointConnector(BaseCheckpointConnector):
         if self._state.fit.checkpoint:
             # Their search in `on_fit_start` would throw the checkpoint away.
             self._finders = list(callbacks_of(self.trainer, FINDERS))
-            self.trainer.callbacks = [one for one in callbacks_of(self.trainer) if one not in self._finders]  # type: ignore[attr-defined]
+            self.trainer.callbacks = [one for one in all_callbacks(self.trainer) if one not in self._finders]  # type: ignore[attr-defined]
             self._state.restore(Restore.WITH_CALLBACKS)
 
     def restore_training_state(self) -> None:

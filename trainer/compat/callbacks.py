@@ -20,8 +20,12 @@ _UNSAVED = ("_last_global_step_saved", LAST_SAVED_PATH, "_defer_save_until_valid
 C = TypeVar("C", bound=pl.Callback)
 
 
-def callbacks_of(trainer: pl.Trainer, kind: type[C] | tuple[type[C], ...] = pl.Callback) -> list[C]:  # type: ignore[assignment]
-    return [callback for callback in trainer.callbacks if isinstance(callback, kind)]  # type: ignore[attr-defined]
+def all_callbacks(trainer: pl.Trainer) -> list[pl.Callback]:
+    return list(trainer.callbacks)  # type: ignore[attr-defined]
+
+
+def callbacks_of(trainer: pl.Trainer, kind: type[C] | tuple[type[C], ...]) -> list[C]:
+    return [callback for callback in all_callbacks(trainer) if isinstance(callback, kind)]
 
 
 def unsaved_attributes(trainer: pl.Trainer, callback: ModelCheckpoint, saving_from: str | None) -> dict[str, object]:

@@ -102,7 +102,7 @@ class FitFacade(LoopFacade, BatchCounting, lightning.StockFitLoop):
     # Batches.
 
     @property
-    def batch_progress(self) -> lightning.BatchProgress:
+    def batch_progress(self) -> Any:
         return self.epoch_loop.batch_progress
 
     def batch_ready(self) -> None:

@@ -2,14 +2,12 @@
 
 from typing import Any
 
-import torch
-
 from restrike.compat.lightning import pl
 
 
 def install_hardware(
     trainer: pl.Trainer, accelerator: pl.accelerators.Accelerator, strategy: pl.strategies.Strategy
-) -> list[int | torch.device | str]:
+) -> list[Any]:
     """Swap in an accelerator and a strategy, and give the devices that the flags chose."""
     connector = trainer._accelerator_connector
     connector.accelerator = strategy.accelerator = accelerator

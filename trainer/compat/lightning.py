@@ -46,7 +46,6 @@ StockFitLoop = pl.loops.fit_loop._FitLoop
 StockEpochLoop = pl.loops.training_epoch_loop._TrainingEpochLoop
 StockEvaluationLoop = pl.loops.evaluation_loop._EvaluationLoop
 StockPredictionLoop = pl.loops.prediction_loop._PredictionLoop
-BatchProgress = pl.loops.progress._BatchProgress
 ModuleModes = pl.utilities.model_helpers._ModuleMode
 no_grad_context = _loops.utilities._no_grad_context
 without_gradient_sync = _loops.utilities._block_parallel_sync_behavior

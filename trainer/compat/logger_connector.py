@@ -162,7 +162,7 @@ class LoggerConnector(lightning.StockLoggerConnector):
         views = results.metrics(on_step=True)
         self._callback_metrics.update(views["callback"])
         self._logged_metrics.update(views["log"])
-        self._progress_bar_metrics.update(views["pbar"])
+        self._progress_bar_metrics.update(views["pbar"])  # type: ignore[arg-type]  # see `_as_numbers`
 
     @property
     def _training_results(self) -> Results:

@@ -8,7 +8,8 @@ import fsspec
 from restrike.compat import lightning
 from restrike.compat.lightning import pl
 
-CSVLogger, TensorBoardLogger = pl.loggers.CSVLogger, pl.loggers.TensorBoardLogger
+CSVLogger = pl.loggers.CSVLogger
+TensorBoardLogger = pl.loggers.TensorBoardLogger
 FileLogger = CSVLogger | TensorBoardLogger
 
 

@@ -54,7 +54,7 @@ class Entry:
         self.meta = meta
         self.metric = metric
         self.group: object = None
-        self.loss_weightd = True  # with all other ranks
+        self.shared = True  # with all other ranks
         self.is_placeholder = False  # made from a checkpoint or another rank, not by this process's own call
         self.clear()
         self.has_reset = False
@@ -324,10 +324,8 @@ def _as_float(value: torch.Tensor, meta: Options) -> torch.Tensor:
     return value.to(dtype)
 
 
-def _rows_in(batch: object) -> int:
+def _rows_in(batch: Any) -> int:
     """Lightning's count, found sooner for the usual flat batch of tensors."""
-    members = (
-        batch.values() if type(batch) is dict else batch if type(batch) is list or type(batch) is tuple else [batch]
-    )
+    members = batch.values() if type(batch) is dict else batch if type(batch) in (list, tuple) else [batch]
     rows = {member.shape[0] if type(member) is torch.Tensor and member.ndim else 0 for member in members}
     return rows.pop() if len(rows) == 1 and 0 not in rows else extract_batch_size(batch)

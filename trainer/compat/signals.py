@@ -80,7 +80,7 @@ class SignalConnector(lightning.StockSignalConnector):
             self._original_handlers[signal.SIGTERM] = signal.SIG_IGN
         raise Preempted(self.agreed)
 
-    def _record(self, number: int, frame: FrameType | None) -> None:
+    def _record(self, number: int, frame: FrameType) -> None:
         self._received.add(number)
         if number == signal.SIGINT:
             # A rank that waits for the others runs no Python, so only the system can stop it at once.
@@ -99,7 +99,7 @@ class _Relay:
         self.earlier = {number: signal.getsignal(number) for number in numbers}
         self.received: list[int] = []
 
-    def __call__(self, number: int, frame: FrameType | None) -> None:
+    def __call__(self, number: int, frame: FrameType) -> None:
         if os.getpid() != self._parent:  # a forked rank that has no handler of its own for this
             os._exit(128 + number)
         if number == signal.SIGINT and number in self.received:

@@ -72,4 +72,4 @@ class DirectStep:
                 self._clip(optimizer, trainer.gradient_clip_val, trainer.gradient_clip_algorithm)
             return loss
 
-        optimizer.step(closure=closure_and_clipping)  # type: ignore[call-overload]
+        optimizer.step(closure=closure_and_clipping)  # type: ignore[arg-type]

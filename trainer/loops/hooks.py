@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, Literal
 
 from restrike.compat.access import HOOK_NAME_ATTRIBUTE
-from restrike.compat.callbacks import STOCK_BARS, callbacks_of
+from restrike.compat.callbacks import STOCK_BARS, all_callbacks
 from restrike.compat.lightning import pl
 
 # "savers" are the checkpoint callbacks; "monitors" are those and EarlyStopping.
@@ -86,7 +86,7 @@ class Event:
 
     @property
     def current_owner(self) -> Owner | None:
-        return self.current and self.current.owner
+        return self.current.owner if self.current else None
 
     def names(self) -> list[str]:
         """The listeners, by names that are the same in another process."""
@@ -110,7 +110,7 @@ class Event:
         if group in ("module", "strategy"):
             yield self._trainer.lightning_module if group == "module" else self._trainer.strategy
             return
-        for callback in callbacks_of(self._trainer):
+        for callback in all_callbacks(self._trainer):
             saves = isinstance(callback, pl.callbacks.Checkpoint)
             monitors = saves or isinstance(callback, pl.callbacks.EarlyStopping)
             member = {"savers": saves, "non-savers": not saves, "monitors": monitors, "non-monitors": not monitors}
@@ -138,7 +138,7 @@ class Event:
             return "module"
         if not isinstance(owner, pl.Callback):
             return "strategy"
-        same_key = [other for other in callbacks_of(self._trainer) if other.state_key == owner.state_key]
+        same_key = [other for other in all_callbacks(self._trainer) if other.state_key == owner.state_key]
         return f"{owner.state_key}#{same_key.index(owner) if owner in same_key else 0}"
 
 
@@ -164,7 +164,7 @@ class HookWatcher:
         return True
 
     def _record(self) -> None:
-        self._callbacks, self._count = callbacks_of(self._trainer), len(self._attributes)
+        self._callbacks, self._count = all_callbacks(self._trainer), len(self._attributes)
         self._newest = next(reversed(self._attributes))
         self._assigned = [(name, hook) for name, hook in self._attributes.items() if name in _MODULE_METHODS]
 

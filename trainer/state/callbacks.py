@@ -4,7 +4,7 @@ import copy
 from typing import TypedDict
 
 from restrike.compat import callbacks
-from restrike.compat.callbacks import ModelCheckpoint, callbacks_of
+from restrike.compat.callbacks import ModelCheckpoint, all_callbacks, callbacks_of
 from restrike.compat.lightning import pl
 from restrike.state.component import Component
 
@@ -79,6 +79,6 @@ class FoundBatchSizes(Component[dict[str, object]]):
 
 
 def _load(trainer: pl.Trainer, states: CallbackStates) -> None:
-    for callback in callbacks_of(trainer):
+    for callback in all_callbacks(trainer):
         if state := states.get(callback.state_key):
             callback.load_state_dict(copy.deepcopy(state))

@@ -66,7 +66,7 @@ class StateManager:
             self.truncation = self._capture(Capture.SNAPSHOT | Capture.TRUNCATION)
             progress = self.state_of(Progress, self.truncation)
             if progress["stage"] == Stage.BATCH_END:  # its hooks have run, and only the counters are behind
-                progress.update(stage=Stage.BATCH.value, batch_is_open=True)
+                progress["stage"], progress["batch_is_open"] = Stage.BATCH.value, True
 
     def snapshot_end(self) -> None:
         self._frozen = self._capture(Capture.SNAPSHOT)

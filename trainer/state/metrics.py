@@ -10,7 +10,7 @@ from torchmetrics import Metric, MetricCollection
 from torchmetrics.utilities.data import dim_zero_cat
 
 from restrike.compat import ranks
-from restrike.compat.callbacks import callbacks_of
+from restrike.compat.callbacks import all_callbacks
 from restrike.compat.lightning import move_data_to_device, pl
 from restrike.compat.metrics import clear_cached_result, reductions, state_names
 from restrike.state.component import Component, warn
@@ -98,8 +98,8 @@ def _metrics(trainer: pl.Trainer) -> dict[str, Metric]:
 
 def _modules(trainer: pl.Trainer) -> Iterator[tuple[str, torch.nn.Module]]:
     yield from trainer.lightning_module.named_modules(prefix="module")
-    for number, callback in enumerate(callbacks_of(trainer)):
-        same_key = sum(other.state_key == callback.state_key for other in callbacks_of(trainer)[:number])
+    for number, callback in enumerate(all_callbacks(trainer)):
+        same_key = sum(other.state_key == callback.state_key for other in all_callbacks(trainer)[:number])
         for name, value in vars(callback).items():
             if isinstance(value, Metric | MetricCollection):
                 yield from value.named_modules(prefix=f"{callback.state_key}#{same_key}.{name}")

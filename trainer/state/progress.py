@@ -10,7 +10,7 @@ from restrike.compat.logger_connector import Metrics
 from restrike.state.component import Component, warn
 from restrike.state.fit_state import Stage
 
-_AVERAGING = (pl.callbacks.StochasticWeightAveraging, *WEIGHT_AVERAGING)
+_AVERAGING: tuple[type[pl.Callback], ...] = (pl.callbacks.StochasticWeightAveraging, *WEIGHT_AVERAGING)
 
 
 class ValidationEnd(TypedDict):
