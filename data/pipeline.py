@@ -189,7 +189,7 @@ class PipelineIterator:
             self._prefetcher.keep_only_from(self._schedule.rolled_over(self._position))
 
     def state_dict(self) -> dict[str, Any]:
-        """The position, and what it is a position in, as plain values that JSON can hold."""
+        """The position and the settings that it depends on, as plain values that JSON can hold."""
         return {
             "format": _STATE_FORMAT,
             "epoch": self.epoch,

@@ -177,7 +177,7 @@ class DALIIterator:
             self.position = start
 
     def state_dict(self) -> dict[str, Any]:
-        """This shard's position, and what it is a position in, as plain values that JSON can hold."""
+        """This shard's position and the settings that it depends on, as plain values that JSON can hold."""
         return self.state_at(self.position)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

@@ -132,7 +132,7 @@ def _copy(value: object) -> object:
     return copy.copy(value) if _is_flat(value) else copy.deepcopy(value)
 
 
-def _same(left: object, right: Any) -> bool:
+def _same(left: Any, right: Any) -> bool:
     if type(left) is not type(right):
         return False
     if isinstance(left, np.ndarray):

@@ -42,7 +42,7 @@ class FetcherState(TypedDict):
 
 
 class _Cursor:
-    """One source, and how much of its pass has been handed on."""
+    """One source, and how much of its pass the loop has received."""
 
     def __init__(self, source: Source[Any], retry_empty_pass: bool) -> None:
         self.source = source
@@ -127,12 +127,12 @@ class BatchFetcher:
         self._ranks = ranks
         self._in_batch: list[_Cursor] = []
         self.any_rank: Callable[..., list[bool]] | None = None  # given if the ranks' data may end at different steps
-        self.looks_ahead = False  # with no length, the only way to know that a batch is the last
+        self.looks_ahead = False  # set if the loop must know that a batch is the last, even with no length
         self.limit_to(limits)
         self.fetched = 0
         self.seconds_fetching = 0.0
         self.done = False
-        self._left_pass = False  # perhaps before it was done
+        self._pass_ended = False  # by the loop, perhaps before the data did
         self.latest: Fetched = (None, 0, 0)
         self._epoch = self._current = 0
 
@@ -145,7 +145,7 @@ class BatchFetcher:
     def start(self, epoch: int) -> None:
         self._signal_guard.enable()
         self._epoch, self._current, self.fetched = epoch, 0, 0
-        self.done, self._left_pass, self.latest = self.total == 0, False, (None, 0, 0)
+        self.done, self._pass_ended, self.latest = self.total == 0, False, (None, 0, 0)
         for cursor in self._cursors[:1] if self._mode == "sequential" else self._cursors:
             cursor.cycled = False
             cursor.start(epoch, self.length)
@@ -184,11 +184,11 @@ class BatchFetcher:
         self.fetched, self.done = fetched, fetched >= self.total
 
     def end_pass(self) -> None:
-        self._left_pass, self.latest = True, (None, 0, 0)
+        self._pass_ended, self.latest = True, (None, 0, 0)
 
     def state_dict(self, held_back: int = 0) -> FetcherState:
-        """The position after all batches handed on, but for the last `held_back`."""
-        sources, finished = [], (self.done or self._left_pass) and not held_back
+        """The position after all batches that the loop has received, but for the last `held_back`."""
+        sources, finished = [], (self.done or self._pass_ended) and not held_back
         for cursor in self._cursors:
             taken = max(cursor.taken - held_back, 0) if self._training else 0
             sources.append(cursor.state_dict(taken, self._epoch, finished=finished))

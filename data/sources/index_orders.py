@@ -41,7 +41,7 @@ def _unsharded_batches(loader: TorchLoader) -> Any:
 
 
 class IndexedOrder:
-    """Sequential or plainly shuffled. Its position is a count of samples, so it holds under any layout."""
+    """Sequential, or `shuffle=True`. Its position is a count of samples, so it holds under any layout."""
 
     kind = "sequential or plainly shuffled"
 

@@ -1,4 +1,4 @@
-"""What the sources share that read a DataLoader, or any other iterable with no source of its own."""
+"""The base class of the sources that read a DataLoader, or any other iterable with no source of its own."""
 
 import warnings
 from typing import Any

@@ -7,6 +7,7 @@ from typing import Any, TypedDict
 
 import numpy as np
 import torch
+from numpy.random.mtrand import get_bit_generator
 
 
 class RandomState(TypedDict):
@@ -16,7 +17,7 @@ class RandomState(TypedDict):
 
 
 def capture() -> RandomState:
-    with np.random.get_bit_generator().lock:  # another thread may be drawing, and NumPy before 2.4 does not lock here
+    with get_bit_generator().lock:  # another thread may be drawing, and NumPy before 2.4 does not lock here
         numpy = np.random.get_state(legacy=False)
     return {"python": random.getstate(), "numpy": numpy, "torch": torch.get_rng_state()}
 
@@ -26,7 +27,7 @@ def restore(state: RandomState) -> None:
     numpy = state["numpy"]
     if numpy["bit_generator"] == "MT19937":  # NumPy reads the key item by item, which is far quicker from a list
         numpy = {**numpy, "state": {**numpy["state"], "key": numpy["state"]["key"].tolist()}}
-    with np.random.get_bit_generator().lock:
+    with get_bit_generator().lock:
         np.random.set_state(numpy)
     torch.set_rng_state(state["torch"])
 

@@ -1,4 +1,4 @@
-"""What the sources of `Pipeline` and `DALIPipeline` share. A loader of theirs is the recipe or an iterator over it."""
+"""The base class of the sources of `Pipeline` and `DALIPipeline`. Their loader is such a recipe, or its iterator."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
