@@ -67,7 +67,7 @@ def with_randomness(trainer: pl.Trainer, state: Randomness) -> Iterator[None]:
     restore_randomness(trainer, present)
 
 
-def _owned_generators(trainer: pl.Trainer) -> Iterator[tuple[str, object]]:
+def _owned_generators(trainer: pl.Trainer) -> Iterator[tuple[str, generators.Generator]]:
     owners = {"module": trainer.lightning_module, "datamodule": getattr(trainer, "datamodule", None)}
     # Private attributes lead into the network and back to the trainer.
     members = {
