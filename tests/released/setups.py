@@ -110,7 +110,8 @@ def _stages():
     yield "extended", Setup(Recorder, {}, {"max_epochs": 1}, save_after_fit=True)
     yield "finished", Setup(Recorder, {"max_steps": 3}, save_after_fit=True, exact=False)
     yield "stop waits for min_epochs", Setup(Recorder, {**LIMITED, "callbacks": lambda: [Stop(1)], "min_epochs": 2})
-    yield "data afresh", Setup(Stateful, {**BUSY, "resume_data": False, "hooks": ["on_validation_end"]}, exact=False)
+    fixed = partial(Stateful, partial(loaders.shuffled, loaders.Fixed), lambda: loaders.pipeline(6))
+    yield "data afresh", Setup(fixed, {**BUSY, "resume_data": False, "hooks": ["on_validation_end"]}, exact=False)
 
 
 def _training():
