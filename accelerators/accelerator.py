@@ -1,3 +1,5 @@
+from typing import Any
+
 import torch
 
 from restrike.compat.lightning import pl
@@ -15,16 +17,16 @@ class Accelerator(pl.accelerators.Accelerator):
     def set_random_state(self, state: torch.Tensor, device: torch.device) -> None:
         """Restore what `get_random_state` gave."""
 
-    def on_reset_train_dataloader(self, dataloader: object) -> object:
+    def on_reset_train_dataloader(self, dataloader: Any) -> Any:
         return self._forward("on_reset_train_dataloader", dataloader)
 
-    def on_reset_val_dataloader(self, dataloader: object) -> object:
+    def on_reset_val_dataloader(self, dataloader: Any) -> Any:
         return self._forward("on_reset_val_dataloader", dataloader)
 
-    def on_reset_test_dataloader(self, dataloader: object) -> object:
+    def on_reset_test_dataloader(self, dataloader: Any) -> Any:
         return self._forward("on_reset_test_dataloader", dataloader)
 
-    def on_reset_predict_dataloader(self, dataloader: object) -> object:
+    def on_reset_predict_dataloader(self, dataloader: Any) -> Any:
         return self._forward("on_reset_predict_dataloader", dataloader)
 
     def _forward(self, hook: str, dataloader: object) -> object:

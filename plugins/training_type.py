@@ -34,10 +34,17 @@ class TrainingTypePlugin(pl.strategies.Strategy):
     #: Set by the loop for each step: this rank's rows over the mean of all ranks' rows. 0 if it has only padding.
     share: float = 1.0
 
-    def on_reset_train_dataloader(self, dataloader: Any) -> object:
-        return dataloader
+    def on_reset_train_dataloader(self, dataloader: Any) -> Any:
+        return self._reshape_loader(dataloader, "train")
 
-    on_reset_val_dataloader = on_reset_test_dataloader = on_reset_predict_dataloader = on_reset_train_dataloader
+    def on_reset_val_dataloader(self, dataloader: Any) -> Any:
+        return self._reshape_loader(dataloader, "val")
+
+    def on_reset_test_dataloader(self, dataloader: Any) -> Any:
+        return self._reshape_loader(dataloader, "test")
+
+    def on_reset_predict_dataloader(self, dataloader: Any) -> Any:
+        return self._reshape_loader(dataloader, "predict")
 
     def batch_to_device(self, batch: object, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
         if (device or self.root_device).type == "cuda":
@@ -62,6 +69,9 @@ class TrainingTypePlugin(pl.strategies.Strategy):
 
     def load_state_dict(self, state: StateDict) -> None:
         """Restore what `state_dict` gave. Called on resume, once the model and the optimizers are restored."""
+
+    def _reshape_loader(self, dataloader: object, stage: str) -> object:
+        return dataloader
 
 
 def _pinned(tensor: torch.Tensor) -> torch.Tensor:

@@ -84,18 +84,6 @@ class IPUPlugin(SingleDevicePlugin):
         self._executor.teardown()
         super().teardown()
 
-    def on_reset_train_dataloader(self, dataloader: object) -> object:
-        return regrouped(dataloader, self._training, "train")
-
-    def on_reset_val_dataloader(self, dataloader: object) -> object:
-        return self._for_inference(dataloader, "val")
-
-    def on_reset_test_dataloader(self, dataloader: object) -> object:
-        return self._for_inference(dataloader, "test")
-
-    def on_reset_predict_dataloader(self, dataloader: object) -> object:
-        return self._for_inference(dataloader, "predict")
-
     def optimize(self, batch: object, batch_idx: int) -> StepResult:
         layout, counts, trainer = self._training, row_counts(batch), self._module.trainer
         if trainer.accumulate_grad_batches != layout.accumulation:
@@ -153,7 +141,9 @@ class IPUPlugin(SingleDevicePlugin):
         rows = None if others else batch_size_of(first)
         return rows and rows // self._training.micro_batches
 
-    def _for_inference(self, dataloader: object, stage: str) -> object:
+    def _reshape_loader(self, dataloader: object, stage: str) -> object:
+        if stage == "train":
+            return regrouped(dataloader, self._training, stage)
         self._micro_batch_sizes.clear()
         return regrouped(dataloader, self._inference, stage)
 

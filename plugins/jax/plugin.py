@@ -122,20 +122,6 @@ class JaxPlugin(TrainingTypePlugin, pl.strategies.SingleDeviceStrategy):
         self._queued.clear()
         super().teardown()
 
-    def on_reset_train_dataloader(self, dataloader: object) -> object:
-        rows, count = getattr(source_type(dataloader).recipe(dataloader), "batch_size", None), self._layout.count
-        if isinstance(rows, int) and rows % count:
-            raise ValueError(
-                f"The training batch_size={rows} is the global batch, and does not divide among {count} JAX devices. "
-                f"Pass a multiple of {count}, or fewer devices: Trainer(devices=1)."
-            )
-        return self._with_numpy_output(dataloader)
-
-    def on_reset_val_dataloader(self, dataloader: object) -> object:
-        return self._with_numpy_output(dataloader)
-
-    on_reset_test_dataloader = on_reset_predict_dataloader = on_reset_val_dataloader
-
     def optimize(self, batch: object, batch_idx: int) -> StepResult:
         module = self._module
         trainer, module_state = module.trainer, module.restrike_state
@@ -205,7 +191,14 @@ class JaxPlugin(TrainingTypePlugin, pl.strategies.SingleDeviceStrategy):
             while len(queued) > _MIN_QUEUED and time.monotonic() < deadline:
                 queued.popleft().block_until_ready()
 
-    def _with_numpy_output(self, dataloader: object) -> object:
+    def _reshape_loader(self, dataloader: object, stage: str) -> object:
+        source, count = source_type(dataloader), self._layout.count
+        rows = getattr(source.recipe(dataloader), "batch_size", None)
+        if stage == "train" and isinstance(rows, int) and rows % count:
+            raise ValueError(
+                f"The training batch_size={rows} is the global batch, and does not divide among {count} JAX devices. "
+                f"Pass a multiple of {count}, or fewer devices: Trainer(devices=1)."
+            )
         if isinstance(dataloader, DataIterator):
             if isinstance(dataloader.source.device, PmapLayout):
                 raise ValueError(
@@ -213,7 +206,7 @@ class JaxPlugin(TrainingTypePlugin, pl.strategies.SingleDeviceStrategy):
                     "and filled rows as real. Leave devices= out: JaxPlugin splits each batch itself."
                 )
             return dataloader.source
-        return source_type(dataloader).with_numpy_output(dataloader)
+        return source.with_numpy_output(dataloader)
 
     def _evaluation_step(self, stage: str, batch: object) -> dict[str, jax.Array]:
         metrics = self._evaluate(self._params(), self._layout.step_input(batch))
