@@ -37,7 +37,6 @@ class Trace:
         self._output: object = None
         self._functions: list[Callable[..., object]] = []
         self._arguments: list[tuple[tuple[object, ...], dict[str, object]]] = []
-        self._logged: list[tuple[Options, object, int | None]] = []
 
     @contextmanager
     def intercepting(self) -> Iterator[None]:
@@ -50,12 +49,12 @@ class Trace:
             ignore_moves(metric)  # or poptorch would move the metric's state to the IPU, and never back
             vars(metric).update({name: partial(self._defer, getattr(metric, name)) for name in ("forward", "update")})
         if results is not None:
-            results.diverted = self._logged
+            results.defer_log = self._defer_log
         try:
             yield
         finally:
             if results is not None:
-                results.diverted = None
+                results.defer_log = None
             for metric, before in zip(metrics, attributes, strict=True):
                 vars(metric).clear()
                 vars(metric).update(before)
@@ -71,7 +70,6 @@ class Trace:
             output = self._step(micro_batch, batch_idx.reshape(()))
         if self._step.is_training:
             output["loss"] = poptorch.identity_loss(output["loss"], reduction="mean")
-        self._defer_logged()
         tensors: list[torch.Tensor] = []
 
         def to_placeholder(leaf: object) -> object:
@@ -142,22 +140,16 @@ class Trace:
             )
 
     def _defer(self, function: Callable[..., object], /, *args: object, **kwargs: object) -> _NoValueYet:
-        self._defer_logged()
         self._functions.append(function)
         self._arguments.append((args, kwargs))
         return _NoValueYet()
 
-    def _defer_logged(self) -> None:
-        for meta, value, batch_size in self._logged:
-            same = ("name", "prog_bar", "on_step", "on_epoch", "add_dataloader_idx", "metric_attribute")
-            kwargs = {name: getattr(meta, name) for name in same}
-            kwargs.update(value=value, reduce_fx=meta.reduction, batch_size=batch_size)
-            # Lightning's own `log`, since a subclass's override already ran while the step was traced.
-            self._functions.append(
-                partial(pl.LightningModule.log, self._step.module, logger=None if meta.logger else False)
-            )
-            self._arguments.append(((), kwargs))
-        self._logged.clear()
+    def _defer_log(self, meta: Options, value: object, batch_size: int | None) -> None:
+        # Lightning's own `log`, since a subclass's override already ran while the step was traced.
+        log = partial(pl.LightningModule.log, self._step.module, logger=None if meta.logger else False)
+        same = ("name", "prog_bar", "on_step", "on_epoch", "add_dataloader_idx", "metric_attribute")
+        options = {name: getattr(meta, name) for name in same}
+        self._defer(log, value=value, reduce_fx=meta.reduction, batch_size=batch_size, **options)
 
 
 class Traceable(torch.nn.Module):

@@ -1,6 +1,7 @@
 """What `self.log` writes to: one stage's running values, saveable, and reduced over ranks by their weights."""
 
 import math
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple, TypedDict
 
@@ -102,8 +103,8 @@ class Results(dict[str, Entry]):
         self.dataloader_idx: int | None = None
         self.loss_weight = 1.0  # of this rank in the present step; 0 for a filler batch
         self.uneven = False  # whether some rank may have no batch for the present step
-        # While a step is traced there are no values yet, so its calls are only recorded here.
-        self.diverted: list[tuple[Options, torch.Tensor | Metric, int | None]] | None = None
+        # Called in place of logging while a step is traced, when there are no values yet.
+        self.defer_log: Callable[[Options, object, int | None], None] | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
         return dict.__new__, (type(self),), vars(self), None, iter(self.items())
@@ -132,8 +133,8 @@ class Results(dict[str, Entry]):
         key, meta = _key_and_options(
             fx, name, how, reduce_fx, enable_graph, add_dataloader_idx, loader, metric_attribute, sync
         )
-        if self.diverted is not None:
-            return self.diverted.append((meta, value, batch_size))
+        if self.defer_log is not None:
+            return self.defer_log(meta, value, batch_size)
         entry = self._entry(key, meta)
         entry.group, entry.computed, entry.has_reset = sync_dist_group, None, False
         entry.shared = sync_dist_group is None and not rank_zero_only
