@@ -1,5 +1,7 @@
 """What a resume raises and warns of. They live here so that iterators can use them without importing torch."""
 
+import warnings
+
 
 class ResumeError(ValueError):
     """The run in a checkpoint cannot be continued as things now stand.
@@ -17,3 +19,7 @@ class ResumeError(ValueError):
 
 class ResumeWarning(UserWarning):
     """A resume is slower or less exact than the contract promises."""
+
+
+def warn_resume(message: str) -> None:
+    warnings.warn(message, ResumeWarning, stacklevel=2)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, TypedDict
 
 from restrike.data.dali.compat import BuiltIterator
-from restrike.data.errors import ResumeError, ResumeWarning
+from restrike.data.errors import ResumeError, warn_resume
 
 # How many batches each iterator has given. A hook may return the same iterator each time that loaders are set up.
 _COUNTS: "weakref.WeakKeyDictionary[object, Counter[str]]" = weakref.WeakKeyDictionary()
@@ -67,12 +67,10 @@ class ReadyBuiltDALI:
             raise ResumeError(f"The {name} had {state['layout']} and now has {self._layout()}.")
         if cursor.counts["drawn"] > state["drawn"]:
             raise ResumeError(f"This {name} is already past the saved position. Build a new one.")
-        warnings.warn(
+        warn_resume(
             f"A ready-built {name} resumes by fast-forward: {state['drawn']} batches are loaded again and dropped. "
             "That is exact if its pipeline has a seed; a ready-built validation iterator starts afresh. "
-            "restrike.data.dali.DALIPipeline resumes at once.",
-            ResumeWarning,
-            stacklevel=2,
+            "restrike.data.dali.DALIPipeline resumes at once."
         )
         while cursor.counts["drawn"] < state["drawn"]:
             cursor.draw_across_epochs()

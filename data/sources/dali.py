@@ -1,6 +1,5 @@
 """A DALI pipeline's iterator as a source, and the registration of DALI's own iterators."""
 
-import warnings
 from collections import deque
 from typing import TypedDict
 
@@ -10,7 +9,7 @@ from lightning_utilities.core.rank_zero import rank_zero_warn
 from restrike.data.dali import DALIIterator, DALIPipeline
 from restrike.data.dali.compat import ITERATOR_BASE_CLASS
 from restrike.data.dali.ready_built import ReadyBuiltDALI
-from restrike.data.errors import ResumeWarning
+from restrike.data.errors import warn_resume
 from restrike.data.fingerprint import Fingerprint
 from restrike.data.sources.protocol import Shard, register_source
 from restrike.data.sources.recipe import RecipeIterator, RecipeLoader, RecipeSource
@@ -35,11 +34,9 @@ class DALISource(RecipeSource):
         super().__init__(loader.take_over(), name, shard, training=training)
         self._recent = deque([self.loader.position], maxlen=_MOST_UNCONSUMED + 1)
         if training and (sources := self.loader.graph_info.unrestorable):
-            warnings.warn(
+            warn_resume(
                 f"DALI cannot restore {', '.join(sources)} in {name}, so this run will resume only with "
-                "resume_data=False. Make the source a function of the SampleInfo or BatchInfo that DALI passes it.",
-                ResumeWarning,
-                stacklevel=2,
+                "resume_data=False. Make the source a function of the SampleInfo or BatchInfo that DALI passes it."
             )
 
     def start(self, epoch: int, limit: int | None) -> None:

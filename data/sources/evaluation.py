@@ -1,10 +1,9 @@
 """Evaluation data: every pass starts from the first sample, so there is no position to save."""
 
-import warnings
 from collections.abc import Iterator
 from typing import Any, TypedDict
 
-from restrike.data.errors import ResumeWarning
+from restrike.data.errors import warn_resume
 from restrike.data.fingerprint import Fingerprint, describe_change, fingerprint
 from restrike.data.sources.attributes import Attributes, AttributeState
 from restrike.data.sources.iterable import IterableSource
@@ -71,8 +70,7 @@ class EvaluationSource(IterableSource):
     def load_state_dict(self, state: EvaluationState, *, finished: bool) -> int:
         saved = state["fingerprint"]
         if saved and self._fingerprint and (change := describe_change(saved, self._fingerprint)):
-            message = f"The data of {self.name} has changed: {change}. Its results will differ from the saved run's."
-            warnings.warn(message, ResumeWarning, stacklevel=2)
+            warn_resume(f"The data of {self.name} has changed: {change}. Its results will differ from the saved run's.")
             return 0
         self._attributes.restore(state["attributes"])
         if self._workers and state["workers"]:

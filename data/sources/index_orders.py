@@ -1,6 +1,5 @@
 """The order in which a map-style DataLoader asks for samples, in a form that can be entered in the middle."""
 
-import warnings
 import zlib
 from array import array
 from collections.abc import Callable, Iterable, Iterator
@@ -9,7 +8,7 @@ from typing import Any, TypedDict
 import torch
 from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
 
-from restrike.data.errors import ResumeError, ResumeWarning
+from restrike.data.errors import ResumeError, warn_resume
 from restrike.data.order import loss_weight, sample_indices, shard_rows
 from restrike.data.sources import random_state
 from restrike.data.sources.attributes import Attributes
@@ -190,12 +189,10 @@ class SamplerOrder:
         saved, self._checksum, self._awaits_rerun = self._checksum, 0, False
         self._replay.rerun()
         if self._checksum != saved:
-            warnings.warn(
+            warn_resume(
                 f"{self._name} does not resume exactly: its sampler now gives another order than the saved run had, "
                 "so this epoch may repeat or miss samples. Make the order depend only on the sampler's attributes "
-                "and on seeded generators.",
-                ResumeWarning,
-                stacklevel=2,
+                "and on seeded generators."
             )
 
     def _open(self) -> Pass:

@@ -1,12 +1,10 @@
 """The base class of the sources that read a DataLoader, or any other iterable with no source of its own."""
 
-import warnings
 from typing import Any
 
 import torch
 from torch.utils.data import BatchSampler, DataLoader
 
-from restrike.data.errors import ResumeWarning
 from restrike.data.sources import sharding
 from restrike.data.sources.parts import is_map_style, parts_of
 from restrike.data.sources.protocol import Shard, Source, register_source, source_type
@@ -63,9 +61,6 @@ class IterableSource(Source[Any]):
     def _rewind_parts(self, epoch: int) -> None:
         for part in parts_of(self.loader):
             source_type(part.owner).rewind(part.owner, epoch)
-
-    def _warn(self, what: str) -> None:
-        warnings.warn(f"{self.name} {what}.", ResumeWarning, stacklevel=3)
 
 
 def length_of(value: Any) -> int | None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any, TypedDict
 
-from restrike.data.errors import ResumeError
+from restrike.data.errors import ResumeError, warn_resume
 from restrike.data.fingerprint import Fingerprint, describe_change, fingerprint
 from restrike.data.sources.attributes import Attributes, AttributeState
 from restrike.data.sources.index_orders import IndexedOrder, SamplerOrder
@@ -110,4 +110,4 @@ class MapLoaderSource(IterableSource):
                 yield self._peeked.pop()
 
     def _warn_inexact(self, reason: str) -> None:
-        self._warn(f"does not resume bit for bit: {reason}")
+        warn_resume(f"{self.name} does not resume bit for bit: {reason}.")

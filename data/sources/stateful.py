@@ -8,7 +8,7 @@ from typing import TypedDict
 
 from torch.utils.data import DataLoader
 
-from restrike.data.errors import ResumeError
+from restrike.data.errors import ResumeError, warn_resume
 from restrike.data.sources import random_state
 from restrike.data.sources.attributes import Attributes, AttributeState
 from restrike.data.sources.iterable import IterableSource, length_of
@@ -110,9 +110,9 @@ class StatefulSource(IterableSource):
                 f"{self.name} had {state['layout']} and now has {self._layout()}. Its own state cannot be split anew."
             )
         if isinstance(self.loader, DataLoader) and self.loader.num_workers:
-            self._warn(
-                "resumes from its own state, which leaves out its workers' global generators. If its data set draws "
-                "from those, keep a generator in the data set's state instead"
+            warn_resume(
+                f"{self.name} resumes from its own state, which leaves out its workers' global generators. If its data "
+                "set draws from those, keep a generator in the data set's state instead."
             )
         self._order_at_start = state["order"]
         self._order.restore(self._order_at_start)
@@ -125,9 +125,10 @@ class StatefulSource(IterableSource):
         # The state before a first fetch may still be that of the pass before, which a loader would then go on with.
         can_refetch = self._refetch and (self._position > 1 or self._follows_whole_pass)
         if ended_early and not (can_refetch or self._exhausted):
-            self._warn(
-                "had batches left when the saved epoch ended. The resume is exact if its passes always go on from "
-                "where the last one stopped; if each starts anew, the next epoch may differ from the saved run's"
+            warn_resume(
+                f"{self.name} had batches left when the saved epoch ended. The resume is exact if its passes always go "
+                "on from where the last one stopped; if each starts anew, the next epoch may differ from the saved "
+                "run's."
             )
         self._snapshots = {self._position - self._refetch: (Snapshot(state["loader"]), state["stream_rng"])}
         return self._position

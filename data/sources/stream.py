@@ -5,7 +5,7 @@ from typing import TypedDict
 
 from torch.utils.data import DataLoader
 
-from restrike.data.errors import ResumeError
+from restrike.data.errors import ResumeError, warn_resume
 from restrike.data.sources.attributes import Attributes, AttributeState
 from restrike.data.sources.iterable import IterableSource
 from restrike.data.sources.parts import is_map_style, parts_of
@@ -69,9 +69,14 @@ class StreamSource(IterableSource):
         if self._workers and state["workers"]:
             self._workers.load_state_dict(state["workers"])
             if self.loader.persistent_workers:
-                self._warn("has persistent workers: what their copies of the data set remember is not restored")
+                warn_resume(
+                    f"{self.name} has persistent workers: what their copies of the data set remember is not restored."
+                )
         if state["holds_iterator"]:
-            self._warn("keeps an iterator in an attribute: if that runs on across epochs, its place is not restored")
+            warn_resume(
+                f"{self.name} keeps an iterator in an attribute: if that runs on across epochs, "
+                "its place is not restored."
+            )
         if finished and not self._runs_once:
             return 0
         if state["layout"] != self._layout():
@@ -80,10 +85,11 @@ class StreamSource(IterableSource):
             )
         self._replay.load_state_dict(state["replay"])
         if self._replay.position:
-            self._warn(
-                f"has no state, so it resumes by fast-forward: {self._replay.position} batches are loaded again and "
-                "dropped. That is exact if the stream repeats itself given the same random state. To skip the wait, "
-                "give it state_dict() and load_state_dict(); with workers, also use torchdata's StatefulDataLoader"
+            warn_resume(
+                f"{self.name} has no state, so it resumes by fast-forward: {self._replay.position} batches are loaded "
+                "again and dropped. That is exact if the stream repeats itself given the same random state. To skip "
+                "the wait, give it state_dict() and load_state_dict(); with workers, also use torchdata's "
+                "StatefulDataLoader."
             )
         return self._replay.position - self._earlier_batches
 
