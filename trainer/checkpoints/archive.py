@@ -1,12 +1,12 @@
 """Verifies and reads the zip archive that `torch.save` writes, without running code from it."""
 
-import dataclasses
 import io
 import pickle
+import pickletools
 import struct
 import zipfile
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import cache, partial
 
 import torch
 
@@ -24,10 +24,6 @@ _STORAGE_TYPES = {
 }
 _LOCAL_HEADER = struct.Struct("<26xHH")  # of a zip entry; it ends with the lengths of the two fields that follow
 _FOLDER_FLAG = 0x10  # among a zip entry's MS-DOS attributes
-
-
-class _UnknownDtypeError(ValueError):
-    """The file is intact, but a newer torch wrote it."""
 
 
 def verify_archive(path: str, file: io.BufferedReader) -> bool:
@@ -52,9 +48,7 @@ def verify_archive(path: str, file: io.BufferedReader) -> bool:
 def read_archive(path: str, file: io.BufferedReader) -> Contents:
     """Its tensors can be read for as long as `file` is open."""
     try:
-        return _InertUnpickler(path, file).contents()
-    except _UnknownDtypeError:
-        raise
+        return _Archive(path, file).contents()
     except Exception as error:  # damaged bytes can trip a parser in any way
         raise DamagedCheckpointError(path, error) from error
 
@@ -63,63 +57,26 @@ def _has_checksums(archive: zipfile.ZipFile) -> bool:
     return any(entry.CRC for entry in archive.infolist())  # torch can be told to write none
 
 
-class _Dictionary(dict[object, object]):
-    """An OrderedDict, without the attribute in which torch keeps the versions of a state dict's layers."""
-
-    def __setstate__(self, state: object) -> None:
-        pass
-
-
-class _InertUnpickler(pickle.Unpickler):
+class _Archive:
     def __init__(self, path: str, file: io.BufferedReader) -> None:
         self._path, self._file, self._zip = path, file, zipfile.ZipFile(file)
-        name = next(name for name in self._zip.namelist() if name.endswith("/data.pkl"))
-        record, self._has_checksums = self._zip.getinfo(name), _has_checksums(self._zip)
-        # `zipfile` checks the CRC as it reads, and would refuse a file that was saved without any.
-        pickled = self._zip.read(record) if self._has_checksums else self._read(record, 0, record.file_size)
-        super().__init__(io.BytesIO(pickled))
-        self._folder = name.removesuffix("data.pkl")
-        self._stand_ins: dict[str, type] = {}
-        self._builders: dict[str, Callable[..., object]] = {
-            serialization.REBUILD_TENSOR: _view,
-            serialization.REBUILD_TYPED_TENSOR: self._typed_view,
-            serialization.REBUILD_PARAMETER: lambda tensor, *_: tensor,
-            serialization.REBUILD_BYTES: lambda text, _: text.encode("latin-1"),
-            "torch.Size": tuple,
-            "collections.OrderedDict": _Dictionary,
-            "collections.Counter": _Dictionary,
-            "builtins.set": lambda items=(): sorted(items, key=repr),  # a set's order differs between processes
-        }
+        self._pickle_name = next(name for name in self._zip.namelist() if name.endswith("/data.pkl"))
+        self.classes: set[str] = set()  # that its pickle names
 
     def contents(self) -> Contents:
-        checkpoint = self.load()
-        classes, size = sorted(self._stand_ins), self._file.seek(0, io.SEEK_END)
-        return Contents(checkpoint=checkpoint, classes=classes, size=size, has_checksums=self._has_checksums)
+        record, has_checksums = self._zip.getinfo(self._pickle_name), _has_checksums(self._zip)
+        # `zipfile` checks the CRC as it reads, and would refuse a file that was saved without any.
+        pickled = self._zip.read(record) if has_checksums else self._read(record, 0, record.file_size)
+        try:
+            checkpoint = _InertUnpickler(pickled, self).load()
+        except pickle.UnpicklingError:  # rewriting is slow, and few files need it
+            checkpoint = _InertUnpickler(_calling_classes(pickled), self).load()
+        classes, size = sorted(self.classes - _BUILDERS.keys()), self._file.seek(0, io.SEEK_END)
+        return Contents(checkpoint=checkpoint, classes=classes, size=size, has_checksums=has_checksums)
 
-    def find_class(self, module: str, name: str) -> Callable[..., object]:
-        full_name = f"{'builtins' if module == '__builtin__' else module}.{name}"
-        if build := self._builders.get(full_name):
-            return lambda *arguments: build(*arguments)  # a new function, since the file may set attributes on it
-        if full_name not in self._stand_ins:
-            self._stand_ins[full_name] = type(full_name, (StoredObject,), {"name": full_name})
-        return self._stand_ins[full_name]
-
-    def persistent_load(self, identity: tuple[str, type[StoredObject], str, str, int]) -> StoredTensor:
-        _, kind, key, _, count = identity
-        record = self._zip.getinfo(f"{self._folder}data/{key}")
-        storage = Storage(f"{self._path}/{record.filename}", record.file_size, partial(self._read, record))
-        if kind.name in _STORAGE_TYPES:
-            return StoredTensor(storage, _STORAGE_TYPES[kind.name], (count,))
-        return StoredTensor(storage, torch.uint8, (record.file_size,))
-
-    def _typed_view(
-        self, whole: StoredTensor, offset: int, shape: Iterable[int], stride: Iterable[int], *rest: StoredObject
-    ) -> StoredTensor:
-        """Newer types, such as float8, have no storage class. They are named after `requires_grad` and the hooks."""
-        dtype = vars(torch).get(rest[2].name.removeprefix("torch."))
-        if not isinstance(dtype, torch.dtype):
-            raise _UnknownDtypeError(f"{self._path} holds a {rest[2].name}, which this torch lacks. Upgrade torch.")
-        return _view(dataclasses.replace(whole, dtype=dtype), offset, shape, stride)
+    def storage(self, key: str) -> Storage:
+        record = self._zip.getinfo(f"{self._pickle_name.removesuffix('.pkl')}/{key}")
+        return Storage(self._path, record.filename, record.file_size, partial(self._read, record))
 
     def _read(self, record: zipfile.ZipInfo, start: int, length: int) -> bytearray:
         if not 0 <= start <= start + length <= record.file_size:
@@ -134,5 +91,68 @@ class _InertUnpickler(pickle.Unpickler):
         return content
 
 
+class _InertUnpickler(pickle.Unpickler):
+    def __init__(self, pickled: bytes | bytearray, archive: _Archive) -> None:
+        super().__init__(io.BytesIO(pickled))
+        self._archive = archive
+
+    def find_class(self, module: str, name: str) -> type:
+        full_name = f"{'builtins' if module == '__builtin__' else module}.{name}"
+        self._archive.classes.add(full_name)
+        return _stand_in(full_name)
+
+    def persistent_load(self, identity: tuple[str, type[StoredObject], str, str, int]) -> StoredTensor:
+        _, kind, key, _, count = identity
+        storage = self._archive.storage(key)
+        if kind.name in _STORAGE_TYPES:
+            return StoredTensor(storage, _STORAGE_TYPES[kind.name], (count,))
+        return StoredTensor(storage, torch.uint8, (storage.size,))
+
+
+def _calling_classes(pickled: bytes | bytearray) -> bytearray:
+    """The same pickle, with `cls(...)` for each `cls.__new__(cls, ...)`, which pickle allows only for a real class.
+
+    A class that the file fetches with a call, as a nested one is with `getattr`, is a `StoredObject` here.
+    """
+    rewritten = bytearray(pickled)
+    for opcode, _, position in pickletools.genops(bytes(pickled)):
+        if opcode.name == "NEWOBJ" and position is not None:
+            rewritten[position] = ord(pickle.REDUCE)
+    return rewritten
+
+
+@cache  # so that two files' stand-ins for a class are equal
+def _stand_in(name: str) -> type:
+    builder = {"__new__": lambda _, *arguments: _BUILDERS[name](*arguments)} if name in _BUILDERS else {}
+    return type(name, (StoredObject,), {"name": name, **builder})
+
+
+class _Dictionary(dict[object, object]):
+    """An OrderedDict, without the attribute in which torch keeps the versions of a state dict's layers."""
+
+    def __setstate__(self, state: object) -> None:
+        pass
+
+
 def _view(whole: StoredTensor, offset: int, shape: Iterable[int], stride: Iterable[int], *_: object) -> StoredTensor:
     return StoredTensor(whole.storage, whole.dtype, tuple(shape), tuple(stride), offset)
+
+
+def _typed_view(
+    whole: StoredTensor, offset: int, shape: Iterable[int], stride: Iterable[int], *rest: StoredObject
+) -> StoredTensor:
+    """Newer types, such as float8, have no storage class. They are named after `requires_grad` and the hooks."""
+    dtype = vars(torch).get(rest[2].name.removeprefix("torch."), rest[2].name)
+    return StoredTensor(whole.storage, dtype, tuple(shape), tuple(stride), offset)
+
+
+_BUILDERS: dict[str, Callable[..., object]] = {
+    serialization.REBUILD_TENSOR: _view,
+    serialization.REBUILD_TYPED_TENSOR: _typed_view,
+    serialization.REBUILD_PARAMETER: lambda tensor, *_: tensor,
+    serialization.REBUILD_BYTES: lambda text, _: text.encode("latin-1"),
+    "torch.Size": tuple,
+    "collections.OrderedDict": _Dictionary,
+    "collections.Counter": _Dictionary,
+    "builtins.set": lambda items=(): sorted(items, key=repr),  # a set's order differs between processes
+}

@@ -12,7 +12,8 @@ import torch
 class Storage:
     """The stored bytes that one or more tensors are views of."""
 
-    name: str  # unique in the checkpoint
+    path: str  # of the file that holds them
+    name: str  # unique in that file
     size: int
     read: Callable[[int, int], bytearray]  # takes a start and a length
 
@@ -20,7 +21,7 @@ class Storage:
 @dataclass(frozen=True, eq=False)
 class StoredTensor:
     storage: Storage
-    dtype: torch.dtype
+    dtype: torch.dtype | str  # only its name, if this torch lacks it
     shape: tuple[int, ...]
     stride: tuple[int, ...] = (1,)
     offset: int = 0
@@ -28,7 +29,12 @@ class StoredTensor:
     def __repr__(self) -> str:
         return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
 
+    def __setstate__(self, state: object) -> None:
+        """The attributes that a file sets on a tensor are left out."""
+
     def read(self) -> torch.Tensor:
+        if not isinstance(self.dtype, torch.dtype):
+            raise ValueError(f"{self.storage.path} holds a {self.dtype}, which this torch lacks. Upgrade torch.")
         if math.prod(self.shape) == 0:
             return torch.empty(self.shape, dtype=self.dtype)
         width = torch.empty((), dtype=self.dtype).element_size()
@@ -41,15 +47,17 @@ class StoredObject:
     """Stands in for any other object. `parts` holds the arguments, state and items that pickle would have given it."""
 
     name: str
+    arguments: tuple[object, ...]
     parts: dict[object, Any]
 
-    def __new__(cls, *arguments: object, **keywords: object) -> "StoredObject":
+    def __new__(cls, /, *arguments: object, **keywords: object) -> "StoredObject":
         stored = super().__new__(cls)
+        stored.arguments = arguments
         stored.parts = {"arguments": list(arguments)} if arguments else {}
         stored.parts.update(keywords.items())
         return stored
 
-    def __call__(self, *arguments: object) -> "StoredObject":  # a method, which the file fetched with getattr
+    def __call__(self, *arguments: object) -> "StoredObject":  # a method or a class that a call has fetched
         return type(self)(self, *arguments)
 
     def __setstate__(self, state: object) -> None:
@@ -64,7 +72,7 @@ class StoredObject:
     add = append
 
     def __repr__(self) -> str:
-        simple = [repr(one) if isinstance(one, str | int | float) else "..." for one in self.parts.get("arguments", [])]
+        simple = [repr(one) if isinstance(one, str | int | float) else "..." for one in self.arguments]
         return f"{self.name}({', '.join(simple)})"
 
 

@@ -36,8 +36,6 @@ def differences(first: object, second: object, *, incidental: bool) -> Iterator[
 def _unpack(value: object) -> Container | None:
     if isinstance(value, StoredObject):
         return value.name, value.parts
-    if hasattr(value, "__name__"):  # each file has its own stand-in for a class, so only the names can be equal
-        return f"class {value.__name__}", {}
     if isinstance(value, dict) and value.get("restrike.type") in ("set", "frozenset"):
         return "dict", {**value, "items": sorted((members(value["items"]) or {}).values(), key=repr)}
     inside = members(value)

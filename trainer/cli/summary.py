@@ -62,7 +62,7 @@ def _size(part: object) -> dict[str, int]:
         value = waiting.pop()
         if isinstance(value, StoredTensor):
             tensors += 1
-            storages[value.storage.name] = value.storage.size
+            storages[value.storage.path, value.storage.name] = value.storage.size
         elif id(value) not in seen and (inside := members(value)):
             seen.add(id(value))
             waiting.extend(inside.values())
