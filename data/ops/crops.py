@@ -7,8 +7,8 @@ import numpy as np
 
 from restrike.data import checks
 from restrike.data.deferred import DeferringOp
-from restrike.data.ops import geometry
-from restrike.data.ops.image_field import view_of
+from restrike.data.ops.image_field import moved, view_of
+from restrike.data.ops.resize import resize
 from restrike.data.types import Sample
 
 _ATTEMPTS = 10
@@ -38,7 +38,7 @@ class CenterCrop(_Crop):
 
     def call_deferred(self, sample: Sample, rng: np.random.Generator) -> Sample:
         rows, columns = self._margins(sample)
-        return geometry.crop(sample, round(rows / 2), round(columns / 2), *self._size)  # torchvision's rounding
+        return _crop(sample, round(rows / 2), round(columns / 2), *self._size)  # torchvision's rounding
 
 
 class RandomCrop(_Crop):
@@ -47,7 +47,7 @@ class RandomCrop(_Crop):
     def call_deferred(self, sample: Sample, rng: np.random.Generator) -> Sample:
         rows, columns = self._margins(sample)
         down, across = rng.random(), rng.random()
-        return geometry.crop(sample, int(down * (rows + 1)), int(across * (columns + 1)), *self._size)
+        return _crop(sample, int(down * (rows + 1)), int(across * (columns + 1)), *self._size)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +73,7 @@ class RandomResizedCrop(_Crop):
 
     def call_deferred(self, sample: Sample, rng: np.random.Generator) -> Sample:
         view = view_of(sample)
-        return geometry.resize(geometry.crop(sample, *self._window(view.height, view.width, rng)), *self._size)
+        return resize(_crop(sample, *self._window(view.height, view.width, rng)), *self._size)
 
     def _window(self, rows: int, columns: int, rng: np.random.Generator) -> tuple[int, int, int, int]:
         (least, most), (narrowest, widest) = self.scale, self.ratio
@@ -88,3 +88,13 @@ class RandomResizedCrop(_Crop):
         # The largest window in the middle whose ratio is allowed.
         height, width = min(rows, max(1, round(columns / narrowest))), min(columns, max(1, round(rows * widest)))
         return (rows - height) // 2, (columns - width) // 2, height, width
+
+
+def _crop(sample: Sample, top: int, left: int, height: int, width: int) -> Sample:
+    return moved(
+        sample,
+        view_of(sample).cropped(top, left, height, width),
+        lambda corners: np.clip(corners - (left, top, left, top), 0, (width, height, width, height)),
+        lambda masks: masks[..., top : top + height, left : left + width],
+        drop_empty=True,
+    )

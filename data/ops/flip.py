@@ -6,8 +6,7 @@ import numpy as np
 
 from restrike.data import checks
 from restrike.data.deferred import DeferringOp
-from restrike.data.ops import geometry
-from restrike.data.ops.image_field import view_of
+from restrike.data.ops.image_field import moved, view_of
 from restrike.data.types import Sample
 
 
@@ -27,6 +26,13 @@ class RandomFlip(DeferringOp):
         checks.flags(vertical=self.vertical)
 
     def call_deferred(self, sample: Sample, rng: np.random.Generator) -> Sample:
-        if rng.random() < self.p:
-            return geometry.flip(sample, axis=0 if self.vertical else 1)
-        return {**sample, "image": view_of(sample)}
+        view, axis = view_of(sample), 0 if self.vertical else 1
+        if rng.random() >= self.p:
+            return {**sample, "image": view}
+
+        def mirror(corners: np.ndarray) -> np.ndarray:
+            edges = [1, 3] if self.vertical else [0, 2]
+            corners[:, edges] = view.shape[axis] - corners[:, edges[::-1]]
+            return corners
+
+        return moved(sample, view.flipped(axis), mirror, lambda masks: np.flip(masks, axis - 2))

@@ -1,11 +1,17 @@
-"""Takes the image out of a sample, and raises a clear error if it is missing or of the wrong kind."""
+"""How an op takes the image out of a sample, and puts a moved one back with its boxes and masks."""
+
+from collections.abc import Callable
 
 import numpy as np
 
+from restrike.data import checks
+from restrike.data.boxes import BOX_FORMATS, from_corners, object_fields, to_corners
 from restrike.data.deferred import Deferred
 from restrike.data.images.view import ImageView
 from restrike.data.types import Sample
 from restrike.data.values import as_numpy
+
+Move = Callable[[np.ndarray], np.ndarray]
 
 _MAX_CHANNELS = 4
 
@@ -33,3 +39,30 @@ def view_of(sample: Sample) -> ImageView:
             "and use ops.Normalize after every other image op."
         )
     return ImageView.of(image.array() if isinstance(image, Deferred) else image)
+
+
+def moved(sample: Sample, image: ImageView, move_corners: Move, move_masks: Move, drop_empty: bool = False) -> Sample:
+    """The sample with a new image. `drop_empty` drops each object whose box has no area left."""
+    result = {**sample, "image": image}
+    if "masks" in sample:
+        masks, size = np.asarray(as_numpy(sample["masks"])), view_of(sample).shape[:2]
+        if masks.shape[-2:] != size:
+            raise ValueError(
+                f"'masks' has shape {masks.shape}, and the image's height and width are {size}. "
+                "An op that moves the image must move its masks too."
+            )
+        result["masks"] = move_masks(masks)
+    if "boxes" in sample:
+        if "box_format" not in sample:
+            raise ValueError(
+                "the sample has 'boxes' and does not say how to read them. "
+                f"Give it a field 'box_format' that is one of {', '.join(map(repr, BOX_FORMATS))}."
+            )
+        checks.one_of("box_format", sample["box_format"], BOX_FORMATS)
+        objects = object_fields(result)
+        corners = move_corners(to_corners(objects["boxes"], sample["box_format"], *view_of(sample).shape[:2]))
+        objects["boxes"] = from_corners(corners, sample["box_format"], image.height, image.width)
+        if drop_empty and not (kept := (corners[:, 2:] > corners[:, :2]).all(axis=1)).all():
+            objects = {field: values[kept] for field, values in objects.items()}
+        result.update(objects)
+    return result

@@ -7,8 +7,8 @@ import numpy as np
 
 from restrike.data import checks
 from restrike.data.deferred import DeferringOp
-from restrike.data.ops import geometry
-from restrike.data.ops.image_field import view_of
+from restrike.data.images.view import ImageView
+from restrike.data.ops.image_field import moved, view_of
 from restrike.data.types import Sample
 
 
@@ -45,4 +45,15 @@ class Pad(DeferringOp):
             )
         height, width = map(max, checks.height_and_width(self.size), view.shape)
         top, left = ((height - view.height) // 2, (width - view.width) // 2) if self.centered else (0, 0)
-        return geometry.pad(sample, top, left, height, width, fill)
+        rows, columns = slice(top, top + view.height), slice(left, left + view.width)
+        canvas = np.empty((height, width, *view.shape[2:]), view.dtype)
+        canvas[0] = fill
+        canvas[1:] = canvas[0].copy()  # By rows, as NumPy is slow to repeat a few channels.
+        canvas[rows, columns] = view.pixels()
+
+        def pad_masks(masks: np.ndarray) -> np.ndarray:
+            padded = np.zeros((*masks.shape[:-2], height, width), masks.dtype)
+            padded[..., rows, columns] = masks
+            return padded
+
+        return moved(sample, ImageView.of(canvas), lambda corners: np.add(corners, (left, top, left, top)), pad_masks)

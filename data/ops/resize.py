@@ -6,8 +6,7 @@ import numpy as np
 
 from restrike.data import checks
 from restrike.data.deferred import DeferringOp
-from restrike.data.ops import geometry
-from restrike.data.ops.image_field import view_of
+from restrike.data.ops.image_field import moved, view_of
 from restrike.data.types import Sample
 
 
@@ -45,9 +44,24 @@ class Resize(DeferringOp):
             object.__setattr__(self, "size", checks.height_and_width(self.size))
 
     def call_deferred(self, sample: Sample, rng: np.random.Generator) -> Sample:
-        return geometry.resize(sample, *(self.size or self._in_proportion(*view_of(sample).shape[:2])))
+        return resize(sample, *(self.size or self._in_proportion(*view_of(sample).shape[:2])))
 
     def _in_proportion(self, height: int, width: int) -> tuple[int, int]:
         wanted = ((self.shorter_side, min(height, width)), (self.longer_side, max(height, width)))
         scale = min(new / old for new, old in wanted if new is not None)
         return max(1, round(height * scale)), max(1, round(width * scale))
+
+
+def resize(sample: Sample, height: int, width: int) -> Sample:
+    view = view_of(sample)
+    return moved(
+        sample,
+        view.resized(height, width),
+        lambda corners: corners * (width, height, width, height) / ((view.width, view.height) * 2),
+        lambda masks: masks[..., _nearest(view.height, height), :][..., _nearest(view.width, width)],
+    )
+
+
+def _nearest(before: int, after: int) -> np.ndarray:
+    """For each new pixel, the old one under its centre."""
+    return (2 * np.arange(after) + 1) * before // (2 * after)
