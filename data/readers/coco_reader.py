@@ -16,7 +16,7 @@ from restrike.data.readers.image_files import ImageFileReader, existing_folder, 
 from restrike.data.types import PathLike, Sample
 
 if TYPE_CHECKING:
-    from restrike.data.readers.coco_json import Annotation, Id
+    from restrike.data.readers.coco_tables import Annotation, Id
 
 
 def coco(
@@ -105,10 +105,10 @@ class CocoReader(ImageFileReader):
         skip_broken: bool,
         exclude: Iterable[PathLike],
     ) -> None:
-        from restrike.data.readers import coco_json, coco_tables
+        from restrike.data.readers import coco_tables
 
         self._root, self._source, self._box_format, self.max_boxes = root, source, box_format, max_boxes
-        document = coco_json.parse(source)
+        document = coco_tables.parse(source)
         images, annotations = document.images, document.annotations or []
         if not images:
             raise ValueError(f"{source} lists no images. Pass a file that has at least one.")
@@ -145,7 +145,11 @@ class CocoReader(ImageFileReader):
         self._boxes = boxes.take(self._places, axis=0)
         self._labels, self._crowds = labels[self._places], crowds[self._places]
         self._segmentations = _Segmentations(annotations, self._places) if masks else None
-        self._check_max_boxes()
+        if max_boxes is not None and (most := counts[positions].max()) > max_boxes:
+            raise ValueError(
+                f"max_boxes={max_boxes} is too few: {self.sample_name(int(counts[positions].argmax()))} has {most} "
+                f"objects. Pass max_boxes={most} or more."
+            )
 
     def __len__(self) -> int:
         return len(self._paths)
@@ -201,14 +205,6 @@ class CocoReader(ImageFileReader):
         self.category_to_label = {category: int(category) if own_ids else label for label, category in enumerate(names)}
         self.label_to_category = {label: category for category, label in self.category_to_label.items()}
         self.classes = {label: names[category] for label, category in self.label_to_category.items()}
-
-    def _check_max_boxes(self) -> None:
-        counts = np.diff(self._starts)
-        if self.max_boxes is not None and counts.max() > self.max_boxes:
-            raise ValueError(
-                f"max_boxes={self.max_boxes} is too few: {self.sample_name(int(counts.argmax()))} has {counts.max()} "
-                f"objects. Pass max_boxes={counts.max()} or more."
-            )
 
     def _masks(self, segmentations: "_Segmentations", objects: range, height: int, width: int) -> np.ndarray:
         from restrike.data.readers.coco_masks import mask_of

@@ -1,13 +1,14 @@
 """Labelled image files: in one folder per class, or as the user lists them."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator
+from numbers import Integral
 from pathlib import Path
 
 from restrike.data import checks
 from restrike.data.deferred import UnreadFile
 from restrike.data.fingerprint import Fingerprint, listing_digest
-from restrike.data.readers.file_list import numbered_pairs, read_list_file
 from restrike.data.readers.image_files import ImageFileReader, existing_folder, files_to_skip, normalize_path, to_nfc
 from restrike.data.types import PathLike, Sample
 
@@ -17,6 +18,8 @@ _LAYOUT = "readers.file needs a folder per class, as in root/cat/1.jpg, or else 
 _IGNORED_FOLDERS = frozenset(
     {"__macosx", "__pycache__", "@eadir", "#recycle", "$recycle.bin", "system volume information", "lost+found"}
 )
+# A path may hold spaces and commas, so the label is whatever follows the last separator.
+_LINE = re.compile(r'(?P<quote>"?)(?P<path>.+?)(?P=quote)\s*[\s,;]\s*"?(?P<label>-?[0-9]+)(\.0+)?"?')
 
 
 def file(
@@ -58,9 +61,9 @@ class FileReader(ImageFileReader):
         else:
             self._root = existing_folder(root, "Pass the folder that the listed paths start from, and then the list.")
             if isinstance(file_list, str | os.PathLike):
-                listed_in, files, self.classes = file_list, read_list_file(file_list), []
+                listed_in, files, self.classes = file_list, _read_list_file(file_list), []
             else:
-                listed_in, (files, self.classes) = "file_list", numbered_pairs(file_list)
+                listed_in, (files, self.classes) = "file_list", _numbered_pairs(file_list)
             if not files:
                 raise ValueError(f"{listed_in} is empty. List at least one path and its label.")
             files = [(normalize_path(self._root, path), label) for path, label in files]
@@ -117,3 +120,40 @@ def _visible_entries(folder: str | Path) -> list[os.DirEntry[str]]:
             entry for entry in entries if not entry.name.startswith(".") and entry.name.lower() not in _IGNORED_FOLDERS
         ]
     return sorted(visible, key=lambda entry: (to_nfc(entry.name), entry.name))
+
+
+def _read_list_file(path: PathLike) -> list[tuple[str, int]]:
+    try:
+        text = Path(path).expanduser().read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from error
+    entries = []
+    for number, line in enumerate(text.split("\n"), 1):
+        cells = line.strip().rstrip(",; \t")  # Spreadsheets save empty cells and rows too.
+        if entry := _LINE.fullmatch(cells):
+            entries.append((entry["path"], int(entry["label"])))
+        elif cells:
+            raise ValueError(
+                f"Line {number} of {path}, {line[:200]!r}, is not a path and an integer label. Write lines such as "
+                "'cat/1.jpg 0' with no header, or read the file yourself and pass its (path, label) pairs."
+            )
+    return entries
+
+
+def _numbered_pairs(pairs: object) -> tuple[list[tuple[str, int]], list[str]]:
+    """The pairs with integer labels, and the names of the classes if the labels were strings."""
+    cure = "Pass the path of a list file, or (path, label) pairs whose labels are all integers or all strings."
+    if not isinstance(pairs, Iterable):
+        raise TypeError(f"file_list is a {type(pairs).__name__}. {cure}")
+    entries = list(pairs.items() if isinstance(pairs, dict) else pairs)
+    named = None
+    for position, entry in enumerate(entries):
+        is_pair = isinstance(entry, tuple | list) and len(entry) == 2 and isinstance(entry[0], str | os.PathLike)
+        if is_pair and named is None:
+            named = isinstance(entry[1], str)
+        if not is_pair or not isinstance(entry[1], str if named else Integral):
+            raise TypeError(f"file_list[{position}] is {entry!r}. {cure}")
+    if not named:
+        return [(os.fspath(path), int(label)) for path, label in entries], []
+    labels = {name: label for label, name in enumerate(sorted({name for _, name in entries}))}
+    return [(os.fspath(path), labels[name]) for path, name in entries], list(labels)
