@@ -36,14 +36,12 @@ class Prefetcher:
         """Waits for the batch at `position`, after submitting the ones that follow it."""
         self._pool.grow_to(self._loader.num_threads)
         self.keep_only_from(position)
-        jobs = self._pool.jobs
-        if not jobs:
-            self._submit(position)
+        jobs, schedule = self._pool.jobs, self._schedule
         while len(jobs) <= self._depth:
-            following = self._schedule.rolled_over(self._schedule.after_step(jobs[-1].position))
+            following = schedule.rolled_over(schedule.after_step(jobs[-1].position)) if jobs else position
             if following.epoch != position.epoch and not cross_epochs:
                 break
-            self._submit(following)
+            self._pool.submit(_BatchJob(self._loader, following, schedule.rows_at(following)))
         batch = jobs[0].result()
         jobs.popleft()
         return batch
@@ -56,9 +54,6 @@ class Prefetcher:
     def close(self) -> None:
         self._pool.stop(timeout=None)
         self._finalizer.detach()
-
-    def _submit(self, position: Position) -> None:
-        self._pool.submit(_BatchJob(self._loader, position, self._schedule.rows_at(position)))
 
 
 class _BatchJob:
@@ -86,8 +81,13 @@ class _BatchJob:
         with self._lock:
             self._parts_left -= 1
             last = self._parts_left == 0
-        if last and not self.cancelled:
-            self._outcome.put(self._assemble())
+        if not last or self.cancelled:
+            return
+        try:
+            # The first error by row is raised, whichever thread was quicker.
+            self._outcome.put(self._errors[min(self._errors)] if self._errors else self._builder.finish())
+        except BaseException as error:
+            self._outcome.put(error)
 
     def result(self) -> object:
         outcome = None
@@ -97,15 +97,6 @@ class _BatchJob:
         if isinstance(outcome, BaseException):
             raise outcome
         return outcome
-
-    def _assemble(self) -> object:
-        """The batch, or the error to raise in its place."""
-        if self._errors:
-            return self._errors[min(self._errors)]  # The first by row, whichever thread was quicker.
-        try:
-            return self._builder.finish()
-        except BaseException as error:
-            return error
 
 
 class _Pool:
