@@ -26,9 +26,9 @@ class RandomFlip(DeferringOp):
         checks.flags(vertical=self.vertical)
 
     def call_deferred(self, sample: Sample, rng: np.random.Generator) -> Sample:
-        view, axis = view_of(sample), 0 if self.vertical else 1
         if rng.random() >= self.p:
-            return {**sample, "image": view}
+            return {**sample, "image": view_of(sample)}
+        view, axis = view_of(sample), 0 if self.vertical else 1
 
         def mirror(corners: np.ndarray) -> np.ndarray:
             edges = [1, 3] if self.vertical else [0, 2]
