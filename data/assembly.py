@@ -50,7 +50,7 @@ class BatchBuilder:
         if loader.arrays is None:
             batch, scaling = self._stack()
         else:
-            batch, scaling = loader.gather(rows.indices), None
+            batch, scaling = loader.arrays.gather(rows.indices, loader.allocate), None
         batch["index"] = index = loader.allocate(rows.indices.shape, np.dtype(np.int64))
         index[:] = rows.indices
         index[rows.counted :] = -1

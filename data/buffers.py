@@ -64,36 +64,29 @@ class RowBlocks:
     """Equal blocks of rows, each aligned for one JAX device. They act as one array while a batch is written."""
 
     def __init__(self, blocks: list[np.ndarray]) -> None:
-        self._blocks, self._rows = blocks, len(blocks[0])
+        self.blocks, self._rows = blocks, len(blocks[0])
         self.shape = (self._rows * len(blocks), *blocks[0].shape[1:])
         self.dtype = blocks[0].dtype
 
     def __getitem__(self, rows: int | slice) -> np.ndarray:
         """One row or a slice of rows. It is a view for one row or one whole block, and otherwise a copy."""
         if not isinstance(rows, slice):
-            return self._blocks[rows // self._rows][rows % self._rows]
+            return self.blocks[rows // self._rows][rows % self._rows]
         start, stop, _ = rows.indices(self.shape[0])
         if start % self._rows == 0 and stop - start == self._rows:
-            return self._blocks[start // self._rows]
-        return np.concatenate(self._blocks)[rows]
+            return self.blocks[start // self._rows]
+        return np.concatenate(self.blocks)[rows]
 
     def __setitem__(self, where: int | tuple[int, slice], value: ArrayLike) -> None:
         row, within = (where[0], where[1:]) if isinstance(where, tuple) else (where, ())
-        self._blocks[row // self._rows][(row % self._rows, *within)] = value
-
-
-def needs_blocks(shape: tuple[int, ...], dtype: np.dtype, count: int) -> bool:
-    """Whether splitting one array into `count` equal blocks of rows would leave some of them unaligned."""
-    if count == 1 or shape[0] % count:
-        return False
-    # Indices and counts are not written a row at a time. JAX narrows them to int32, which is a copy anyway.
-    if len(shape) == 1 and dtype == np.int64:
-        return False
-    return math.prod(shape) * dtype.itemsize // count % ALIGNMENT != 0
+        self.blocks[row // self._rows][(row % self._rows, *within)] = value
 
 
 def allocate_in_blocks(allocate: Allocate, count: int, shape: tuple[int, ...], dtype: np.dtype) -> Any:
-    if not needs_blocks(shape, dtype, count):
+    """One array, or `RowBlocks` if splitting it into `count` equal blocks of rows would leave some unaligned."""
+    # Indices and counts are not written a row at a time. JAX narrows them to int32, which is a copy anyway.
+    is_index = len(shape) == 1 and dtype == np.int64
+    if is_index or shape[0] % count or math.prod(shape) * dtype.itemsize // count % ALIGNMENT == 0:
         return allocate(shape, dtype)
     return RowBlocks([allocate((shape[0] // count, *shape[1:]), dtype) for _ in range(count)])
 

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from restrike.data.buffers import BufferPool, RowBlocks, allocate_in_blocks, needs_blocks
+from restrike.data.buffers import BufferPool, allocate_in_blocks
 from restrike.data.deferred import BrokenImageError, Deferred, UnreadFile, can_defer, run_op
 from restrike.data.order import sample_generator
 from restrike.data.readers.array_reader import ArrayReader
 from restrike.data.readers.image_files import ImageFileReader
 from restrike.data.schedule import Schedule
 from restrike.data.threads import default_threads
-from restrike.data.types import Batch, Op, Reader, Sample
+from restrike.data.types import Op, Reader, Sample
 from restrike.data.values import as_numpy
 
 if TYPE_CHECKING:
@@ -41,10 +41,8 @@ class Loader:
         self._reader, self._ops, self._seed = reader, ops, schedule.seed
         self._read = _read_function(reader, ops)
         self.stage = stage
-        self.allocate = self._allocate_whole = BufferPool().allocate if stage is None else stage.allocate
-        self._blocks = blocks
-        if blocks > 1:
-            self.allocate = partial(allocate_in_blocks, self._allocate_whole, blocks)
+        allocate = BufferPool().allocate if stage is None else stage.allocate
+        self.allocate = allocate if blocks == 1 else partial(allocate_in_blocks, allocate, blocks)
         self.max_boxes: int | None = getattr(reader, "max_boxes", None)
         # Numeric arrays with no ops are read a whole batch at a time.
         self.arrays = reader if isinstance(reader, ArrayReader) and reader.numeric and not ops else None
@@ -85,15 +83,6 @@ class Loader:
                 "which is each row's place in the reader. Give yours another name."
             )
         return sample
-
-    def gather(self, indices: np.ndarray) -> Batch:
-        """The fields of a batch of plain arrays."""
-        arrays, count = self.arrays, self._blocks
-        assert arrays is not None
-        if count == 1 or not any(needs_blocks((len(indices), *v.shape), v.dtype, count) for v in arrays[0].values()):
-            return arrays.gather(indices, self._allocate_whole)
-        blocks = [arrays.gather(block, self._allocate_whole) for block in indices.reshape(count, -1)]
-        return {field: RowBlocks([block[field] for block in blocks]) for field in blocks[0]}
 
     def name_sample(self, index: int) -> str:
         name = getattr(self._reader, "sample_name", None)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from restrike.data.buffers import Allocate
+from restrike.data.buffers import Allocate, RowBlocks
 from restrike.data.fingerprint import Fingerprint, array_fingerprint
 from restrike.data.types import Batch, Sample
 from restrike.data.values import as_numpy, is_numeric, is_tensor
@@ -50,14 +50,22 @@ class ArrayReader:
         batch = {}
         for name, array in self._fields.items():
             batch[name] = rows = allocate((len(indices), *array.shape[1:]), array.dtype.newbyteorder("="))
-            if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
-                array.take(indices, axis=0, out=rows, mode="clip")  # The default mode writes through a buffer.
+            if isinstance(rows, RowBlocks):
+                for block, own in zip(rows.blocks, indices.reshape(len(rows.blocks), -1), strict=True):
+                    _take(array, own, block)
             else:
-                rows[...] = array[indices]  # `take` would first copy the entire array.
+                _take(array, indices, rows)
         return batch
 
     def fingerprint(self) -> Fingerprint:
         return array_fingerprint(self._fields)
+
+
+def _take(array: np.ndarray, indices: np.ndarray, out: np.ndarray) -> None:
+    if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
+        array.take(indices, axis=0, out=out, mode="clip")  # The default mode writes through a buffer.
+    else:
+        out[...] = array[indices]  # `take` would first copy the entire array.
 
 
 def _as_rows(name: str, value: object) -> np.ndarray:
