@@ -55,6 +55,6 @@ def convert(batch: Batch, output: str, device: object) -> Batch:
         return {name: torch.from_numpy(rows) if isinstance(rows, np.ndarray) else rows for name, rows in batch.items()}
     if isinstance(device, Layout):
         return device.place(batch)
-    from restrike.data.jax.transfer import on_device
+    from restrike.data.jax.layouts import on_device
 
     return on_device(batch, device)

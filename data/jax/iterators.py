@@ -55,7 +55,7 @@ class DataIterator:
         return self
 
     def __next__(self) -> Batch:
-        batch = self._take()
+        batch = next(self.source)
         self._index = batch["index"]
         return self._select_fields(batch)
 
@@ -72,9 +72,6 @@ class DataIterator:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    def _take(self) -> Batch:
-        return next(self.source)
 
     def _select_fields(self, batch: Batch) -> Batch:
         return {field: batch[field] for field in self._output_map or batch}
@@ -129,7 +126,11 @@ class PeekableDataIterator(DataIterator):
 
     def __next__(self) -> Batch:
         with self._lock:
-            batch = super().__next__()
+            if self._peeked is None:
+                batch = super().__next__()
+            else:
+                batch = self._select_fields({**self.peek(), "index": self._index_peeked})
+                self._index, self._peeked = self._index_peeked, None
             if not self.source.remaining:
                 self._latest_spec = _spec(batch)
             return batch
@@ -143,13 +144,6 @@ class PeekableDataIterator(DataIterator):
             if self._peeked is not None:
                 wait([self._peeked])
             super().close()
-
-    def _take(self) -> Batch:
-        if self._peeked is None:
-            return super()._take()
-        batch = {**self.peek(), "index": self._index_peeked}
-        self._peeked = None
-        return batch
 
     def _load_next(self, peeked: "Future[Batch]") -> None:
         join = threading.current_thread().join

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 
-from restrike.data.jax.transfer import narrowed, sharded
+from restrike.data.jax.layouts import narrowed, sharded
 
 
 class DataParallel:
