@@ -9,7 +9,7 @@ from typing import ClassVar, TypeGuard
 
 import numpy as np
 
-from restrike.data.types import Op, Sample
+from restrike.data.types import Sample
 
 
 class BrokenImageError(ValueError):
@@ -75,7 +75,7 @@ class DeferringOp(ABC):
         """Like calling the op, except that `image` may be `Deferred`, both in `sample` and in the result."""
 
     def __call__(self, sample: Sample, rng: np.random.Generator) -> Sample:
-        return _materialize(self.call_deferred(sample, rng))
+        return materialize(self.call_deferred(sample, rng))
 
 
 def can_defer(op: object) -> TypeGuard[DeferringOp]:
@@ -83,10 +83,6 @@ def can_defer(op: object) -> TypeGuard[DeferringOp]:
     return type(op).__call__ is DeferringOp.__call__
 
 
-def run_op(op: Op, sample: Sample, rng: np.random.Generator) -> Sample:
-    return op.call_deferred(sample, rng) if can_defer(op) else op(_materialize(sample), rng)
-
-
-def _materialize(sample: Sample) -> Sample:
+def materialize(sample: Sample) -> Sample:
     image = sample.get("image")
     return {**sample, "image": image.array()} if isinstance(image, Deferred) else sample

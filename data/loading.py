@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from restrike.data.buffers import BufferPool, allocate_in_blocks
-from restrike.data.deferred import BrokenImageError, Deferred, UnreadFile, can_defer, run_op
+from restrike.data.deferred import BrokenImageError, Deferred, UnreadFile, can_defer, materialize
 from restrike.data.order import sample_generator
 from restrike.data.readers.array_reader import ArrayReader
 from restrike.data.readers.image_files import ImageFileReader
@@ -64,7 +64,8 @@ class Loader:
                         decode_position = op_position
                     # An op that builds a new dict need not know about `box_format`.
                     box_format = sample.get("box_format")
-                    sample = _as_sample(run_op(op, sample, rng), "End the op with `return sample`.")
+                    returned = op.call_deferred(sample, rng) if can_defer(op) else op(materialize(sample), rng)
+                    sample = _as_sample(returned, "End the op with `return sample`.")
                     if box_format is not None:
                         sample.setdefault("box_format", box_format)
                 if isinstance(image := sample.get("image"), Deferred):

@@ -30,7 +30,8 @@ def dataset(dataset: Any, fields: Sequence[str] | None = None) -> "DatasetReader
 class DatasetReader:
     def __init__(self, dataset: Reader, fields: Sequence[str] | None) -> None:
         checks.random_access("dataset", dataset)
-        if fields is not None and not _are_field_names(fields):
+        are_strings = isinstance(fields, list | tuple) and all(isinstance(field, str) for field in fields)
+        if fields is not None and not (are_strings and 0 < len(fields) == len(set(fields))):
             raise ValueError(
                 f"fields={fields!r} cannot name a sample's items. Pass a list of different strings, such as ['x', 'y']."
             )
@@ -61,8 +62,3 @@ class DatasetReader:
                 "Name each one: readers.dataset(dataset, fields=[...])."
             )
         return dict(zip(fields, values, strict=True))
-
-
-def _are_field_names(fields: Sequence[str]) -> bool:
-    strings = isinstance(fields, list | tuple) and all(isinstance(field, str) for field in fields)
-    return strings and 0 < len(fields) == len(set(fields))
