@@ -5,7 +5,6 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from restrike.data.errors import ResumeError, ResumeWarning
-from restrike.data.sources import dali, pipeline  # noqa: F401 (they register their sources)
 from restrike.data.sources.evaluation import EvaluationSource
 from restrike.data.sources.map_loader import MapLoaderSource
 from restrike.data.sources.parts import has_state, is_map_style

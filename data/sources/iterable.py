@@ -7,7 +7,8 @@ from torch.utils.data import BatchSampler, DataLoader
 
 from restrike.data.sources import sharding
 from restrike.data.sources.parts import is_map_style, parts_of
-from restrike.data.sources.protocol import Shard, Source, register_source, source_type
+from restrike.data.sources.protocol import Shard, Source, register_source
+from restrike.data.sources.recipe import RecipeIterator
 from restrike.data.sources.torch_compat import is_stock, iterates_as_torch_does, stop_workers, with_batches
 
 
@@ -22,7 +23,10 @@ class IterableSource(Source[Any]):
 
     def close(self) -> None:
         for part in parts_of(self.loader):
-            source_type(part.owner).release(part.owner)
+            if isinstance(part.owner, RecipeIterator):
+                part.owner.close()
+            elif isinstance(part.owner, DataLoader):
+                stop_workers(part.owner)
 
     @classmethod
     def sharded(cls, loader: object, shard: Shard, *, stage: str, device: torch.device | None) -> object:
@@ -48,19 +52,13 @@ class IterableSource(Source[Any]):
         batches = type(loader.batch_sampler)(loader.batch_sampler.sampler, batch_size, drop_last)
         return with_batches(loader, batches, batch_size=batch_size, drop_last=drop_last)
 
-    @classmethod
-    def rewind(cls, loader: Any, epoch: int) -> None:
-        if is_map_style(loader) and loader.persistent_workers:
-            stop_workers(loader)
-
-    @classmethod
-    def release(cls, loader: object) -> None:
-        if isinstance(loader, DataLoader):
-            stop_workers(loader)
-
     def _rewind_parts(self, epoch: int) -> None:
+        """Make the next pass of each loader inside this one independent of its earlier passes."""
         for part in parts_of(self.loader):
-            source_type(part.owner).rewind(part.owner, epoch)
+            if isinstance(part.owner, RecipeIterator):
+                part.owner.seek(epoch)
+            elif is_map_style(part.owner) and part.owner.persistent_workers:
+                stop_workers(part.owner)
 
 
 def length_of(value: Any) -> int | None:

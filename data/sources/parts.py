@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from restrike.data.sources.protocol import source_type
+from restrike.data.pipeline import Pipeline, PipelineIterator
 from restrike.data.sources.torch_compat import LIVE_ITERATOR
 
 MAX_DEPTH = 8
@@ -20,7 +20,7 @@ class Part:
     path: str
     owner: Any
     holds_samples: bool  # a map-style data set, or something inside one
-    opaque: bool  # its source says that its attributes are not to be searched
+    opaque: bool  # a pipeline, whose position alone decides its batches, so its attributes are not searched
 
 
 def has_state(thing: object) -> bool:
@@ -46,7 +46,7 @@ def _walk(value: object, path: str, holds_samples: bool, depth: int, seen: set[i
     elif _is_part(value):
         seen.add(id(value))
         holds_samples |= isinstance(value, Dataset) and not isinstance(value, IterableDataset)
-        yield (part := Part(path, value, holds_samples, source_type(value).opaque))
+        yield (part := Part(path, value, holds_samples, isinstance(value, Pipeline | PipelineIterator)))
         if part.opaque:
             return
         if is_map_style(value):

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 
@@ -33,7 +33,6 @@ class Source(ABC, Generic[Loader]):
     """
 
     supports_resharding = False  # whether a position inside an epoch holds for any number of ranks
-    opaque: ClassVar[bool] = False  # if so, the loader's attributes are not searched for generators and counters
 
     def __init__(self, loader: Loader, name: str, shard: Shard, *, training: bool = True) -> None:
         self.loader, self.name, self.shard, self.training = loader, name, shard, training
@@ -87,7 +86,6 @@ class Source(ABC, Generic[Loader]):
 
     def close(self) -> None:
         """Stop threads and workers. `state_dict` and `start` still work afterwards."""
-        self.release(self.loader)
 
     @classmethod
     def sharded(cls, loader: Loader, shard: Shard, *, stage: str, device: torch.device | None) -> object:
@@ -107,37 +105,6 @@ class Source(ABC, Generic[Loader]):
     @classmethod
     def rebatched(cls, loader: Loader, batch_size: int, *, drop_last: bool) -> object:
         raise NotImplementedError(f"{cls.__name__} defines batch_size(), so it needs rebatched() too.")
-
-    @classmethod
-    def unshuffled(cls, loader: Loader) -> object:
-        """For `overfit_batches`."""
-        return loader
-
-    @classmethod
-    def with_numpy_output(cls, loader: Loader) -> object:
-        """For a plugin that has no use for torch tensors."""
-        return loader
-
-    @classmethod
-    def recipe(cls, loader: Loader) -> object:
-        """What the user made, if the loader is only an iterator over that."""
-        return loader
-
-    @classmethod
-    def rewind(cls, loader: Loader, epoch: int) -> None:
-        """For a loader inside a wrapper: make its next pass independent of the earlier ones."""
-
-    @classmethod
-    def release(cls, loader: Loader) -> None:
-        """Stop the loader's threads and workers."""
-
-    # The names that these had in 0.1.
-    def share(self, number: int) -> float:
-        return self.loss_weight(number)
-
-    @property
-    def splits_anew(self) -> bool:
-        return self.supports_resharding
 
 
 _SOURCES: dict[type | str, type[Source[Any]]] = {}

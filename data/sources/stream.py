@@ -3,13 +3,16 @@
 from collections.abc import Iterator
 from typing import TypedDict
 
+import torch
 from torch.utils.data import DataLoader
 
+from restrike.data.dali.compat import ITERATOR_BASE_CLASS
+from restrike.data.dali.ready_built import ReadyBuiltDALI
 from restrike.data.errors import ResumeError, warn_resume
 from restrike.data.sources.attributes import Attributes, AttributeState
 from restrike.data.sources.iterable import IterableSource
 from restrike.data.sources.parts import is_map_style, parts_of
-from restrike.data.sources.protocol import Shard
+from restrike.data.sources.protocol import Shard, register_source
 from restrike.data.sources.replay import Pass, Replay, ReplayState
 from restrike.data.sources.torch_compat import iterates_as_torch_does
 from restrike.data.sources.workers import Workers, WorkersState
@@ -118,3 +121,12 @@ class StreamSource(IterableSource):
             if not part.opaque
             for value in vars(part.owner).values()
         )
+
+
+@register_source(ITERATOR_BASE_CLASS)
+class ReadyBuiltSource(StreamSource):
+    """DALI's own iterators are streams too. Sharding wraps one in a loader that has a state."""
+
+    @classmethod
+    def sharded(cls, loader: object, shard: Shard, *, stage: str, device: torch.device | None) -> ReadyBuiltDALI:
+        return ReadyBuiltDALI(loader, training=stage == "train", ranks=shard.count)

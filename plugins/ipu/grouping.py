@@ -6,7 +6,7 @@ from itertools import chain, islice
 from typing import Any
 
 from restrike.compat.lightning import MisconfigurationException, length_or_none, rank_zero_warn
-from restrike.data.sources import source_type
+from restrike.data.sources.recipe import recipe_of
 from restrike.plugins.ipu.batches import concat_batches, row_counts
 
 
@@ -77,7 +77,7 @@ class StatefulGroupedBatches(GroupedBatches):
 
 def batch_size_of(batches: object) -> int | None:
     """The rows in a batch, if this loader or batch sampler declares them."""
-    owners = (batches, getattr(batches, "batch_sampler", None), source_type(batches).recipe(batches))
+    owners = (batches, getattr(batches, "batch_sampler", None), recipe_of(batches))
     sizes = (getattr(owner, "batch_size", None) for owner in owners)
     return next((size for size in sizes if isinstance(size, int)), None)
 

@@ -14,7 +14,7 @@ import optax
 from restrike.compat.lightning import MisconfigurationException, pl
 from restrike.data.jax import DataIterator
 from restrike.data.jax.layouts import PmapLayout
-from restrike.data.sources import source_type
+from restrike.data.sources.recipe import recipe_of, with_numpy_output
 from restrike.plugins.jax import steps, trees
 from restrike.plugins.jax.batches import DataParallel
 from restrike.plugins.jax.metrics import PendingMetrics
@@ -192,8 +192,8 @@ class JaxPlugin(TrainingTypePlugin, pl.strategies.SingleDeviceStrategy):
                 queued.popleft().block_until_ready()
 
     def _reshape_loader(self, dataloader: object, stage: str) -> object:
-        source, count = source_type(dataloader), self._layout.count
-        rows = getattr(source.recipe(dataloader), "batch_size", None)
+        count = self._layout.count
+        rows = getattr(recipe_of(dataloader), "batch_size", None)
         if stage == "train" and isinstance(rows, int) and rows % count:
             raise ValueError(
                 f"The training batch_size={rows} is the global batch, and does not divide among {count} JAX devices. "
@@ -206,7 +206,7 @@ class JaxPlugin(TrainingTypePlugin, pl.strategies.SingleDeviceStrategy):
                     "and filled rows as real. Leave devices= out: JaxPlugin splits each batch itself."
                 )
             return dataloader.source
-        return source.with_numpy_output(dataloader)
+        return with_numpy_output(dataloader)
 
     def _evaluation_step(self, stage: str, batch: object) -> dict[str, jax.Array]:
         metrics = self._evaluate(self._params(), self._layout.step_input(batch))

@@ -27,7 +27,6 @@ class Table:
 
 @register_source(Table)
 class TableSource(Source):
-    opaque = True  # or `loaded` would be saved and restored
     epoch = position = 0
 
     def start(self, epoch, limit):

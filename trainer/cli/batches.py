@@ -29,7 +29,7 @@ def folder_pipeline(root: str, annotations: str | None, *, masks: bool) -> Pipel
 def from_config(flags: Sequence[str], split: str, epoch: int, number: int) -> ImageBatch:
     with importable_user_code(flags):
         from restrike.compat.lightning import is_overridden
-        from restrike.data.sources.pipeline import pipeline_of
+        from restrike.data.sources.recipe import pipeline_of
 
         data = _data_module(flags)
         data.prepare_data()

@@ -10,9 +10,10 @@ from restrike.compat import lightning, ranks
 from restrike.compat.access import assembler_of, awaited_signals, give_length, mode_of
 from restrike.compat.lightning import CombinedLoader, RunningStage, TrainerFn, pl
 from restrike.compat.loop import LoopFacade
-from restrike.data.sources import EvaluationSource, source_type, training_source
+from restrike.data.sources import EvaluationSource, training_source
 from restrike.data.sources.fetcher import BatchFetcher
 from restrike.data.sources.protocol import is_registered
+from restrike.data.sources.recipe import recipe_of
 from restrike.data.sources.worker_signals import WorkerSignalGuard
 from restrike.loops.hooks import is_profiled, profile
 from restrike.loops.reshaping import is_absent, reshaped, shard_of
@@ -120,6 +121,6 @@ def _lengths(trainer: pl.Trainer, loader: Sized, name: str, training: bool) -> l
 
 
 def _name(loader: object, prefix: str, number: int | None) -> str:
-    kind = type(source_type(loader).recipe(loader)).__name__
+    kind = type(recipe_of(loader)).__name__
     over = f" over {type(loader.dataset).__name__}" if isinstance(loader, DataLoader) else ""
     return f"the {prefix} loader{'' if number is None else f' {number}'} ({kind}{over})"

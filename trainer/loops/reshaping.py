@@ -9,6 +9,7 @@ from restrike.compat.access import rebuildable, shards_loaders
 from restrike.compat.lightning import RunningStage, TrainerFn, pl
 from restrike.data.sources import Shard, source_type
 from restrike.data.sources.protocol import is_registered
+from restrike.data.sources.recipe import unshuffled
 from restrike.data.sources.sharding import sharding_of
 from restrike.data.sources.torch_compat import with_batches
 from restrike.loops.steps import has_transfer_hooks
@@ -31,7 +32,7 @@ def reshaped(trainer: pl.Trainer, loader: object, stage: RunningStage, trainer_f
     if is_absent(loader):
         return loader
     if trainer_fn == TrainerFn.FITTING and trainer.overfit_batches > 0:  # type: ignore[attr-defined]
-        loader = source_type(loader).unshuffled(loader)
+        loader = unshuffled(loader)
     loader = _sharded(trainer, loader, stage)
     hook_name = f"on_reset_{stage.dataloader_prefix}_dataloader"
     if hook := getattr(trainer.accelerator, hook_name, None) or getattr(trainer.strategy, hook_name, None):

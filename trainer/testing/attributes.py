@@ -16,7 +16,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from restrike.compat.callbacks import callbacks_of
 from restrike.compat.lightning import pl
-from restrike.data.sources.protocol import is_registered, source_type
+from restrike.data.sources.protocol import is_registered
+from restrike.data.sources.recipe import recipe_of
 from restrike.testing.records import Attribute, Role, Snapshot
 from restrike.testing.values import describe, kind_of, members, size_of
 
@@ -100,7 +101,7 @@ class _Walk:
             if _is_users(value.__globals__):
                 self._note_globals(value.__globals__)
                 yield from ((f"{path}.{name}", member, "global") for name, member in _closure(value))
-        elif (recipe := source_type(value).recipe(value)) is not value:  # the rest of it belongs to its threads
+        elif (recipe := recipe_of(value)) is not value:  # the rest of it belongs to its threads
             yield path, recipe, "data"
         elif not isinstance(value, pl.Trainer | pl.loggers.Logger) and _package(type(value)) not in _OPAQUE:
             self._note_class(type(value))
