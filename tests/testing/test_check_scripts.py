@@ -54,6 +54,7 @@ def write(**files):
         Path(name.replace("_", ".")).write_text(text)
 
 
+@pytest.mark.slow
 def test_a_global_is_named_on_the_rank_that_loses_it(capsys):
     namespace = "lightning.pytorch" if find_spec("lightning") else "pytorch_lightning"  # the script's own choice
     write(model_py=MODEL.format(namespace=namespace), train_py=SCRIPT)

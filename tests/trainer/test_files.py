@@ -114,6 +114,7 @@ def test_a_damaged_file_is_refused_by_name_or_is_harmless(intact, where, cut):
         assert not cut and repr(loaded) == repr(load(intact))
 
 
+@pytest.mark.slow
 def test_no_single_damaged_byte_goes_unnoticed(tmp_path):
     path, files = tmp_path / "small.ckpt", Trainer(**BARE).strategy.checkpoint_io
     files.save_checkpoint({"weights": torch.arange(5)}, path)
