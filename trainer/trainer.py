@@ -15,7 +15,6 @@ from restrike.compat.callbacks import without_folder_warning
 from restrike.compat.compiler import uncompiled
 from restrike.compat.install import install_checkpoint_io
 from restrike.compat.lightning import CheckpointPath, check_namespace, flags_from_environment, is_overridden, pl
-from restrike.compat.loop import Loop
 from restrike.compat.signals import relaying_signals
 from restrike.compat.trainer import BaseTrainer
 from restrike.data.datamodule import PipelineDataModule
@@ -63,9 +62,8 @@ class Trainer(BaseTrainer):
         self._hardware_flags = {name: flags[name] for name in ("accelerator", "devices", "strategy")}
         self._install_facades()
         self._training = FitLoop(self.fit_loop, saves_in_background=async_checkpoints)
-        self.predict_loop.loop = PredictionLoop(self.predict_loop)
-        evaluation = [self._training.validation, EvaluationLoop(self.validate_loop), EvaluationLoop(self.test_loop)]
-        self._loops: list[Loop] = [self._training, *evaluation, self.predict_loop.loop]
+        others = EvaluationLoop(self.validate_loop), EvaluationLoop(self.test_loop), PredictionLoop(self.predict_loop)
+        self._loops = (self._training, self._training.validation, *others)
         self._checkpoints = CheckpointConnector(self, self._training.components, resume_data=resume_data)
         self._checkpoints.install()
         self._files = FileStore()
@@ -136,7 +134,7 @@ class Trainer(BaseTrainer):
 
     @wraps(pl.Trainer.save_checkpoint)
     def save_checkpoint(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
-        super().save_checkpoint(current_interceptor().save_path(filepath), *args, **kwargs)
+        super().save_checkpoint(current_interceptor().save_path(filepath), *args, **kwargs)  # type: ignore[arg-type]
 
     def wait_for_checkpoints(self) -> None:
         """Return once this rank's background saves are on the disk. Call it before a hook reads one of the files."""

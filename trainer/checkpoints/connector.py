@@ -10,7 +10,6 @@ from typing import Any
 from restrike.checkpoints import discovery
 from restrike.checkpoints.background import wait_for_files
 from restrike.checkpoints.safety import unsafe_objects
-from restrike.compat.access import signals_of
 from restrike.compat.callbacks import FINDERS, all_callbacks, callbacks_of
 from restrike.compat.compiler import reached_recompile_limit
 from restrike.compat.lightning import CheckpointDict, CheckpointPath, TrainerFn, WarningCache, pl, rank_zero_info
@@ -71,10 +70,10 @@ class CheckpointConnector(BaseCheckpointConnector):
         return found.path
 
     def save_on_signal(self) -> None:
-        trainer = self.trainer
+        trainer, signals = self.trainer, self._state.fit.facade.signals
         folder = trainer.strategy.broadcast(discovery.save_folder(trainer, self._explicit_folders))
         paths = [os.path.join(folder, SIGNAL_FILE)]
-        if signals_of(trainer).agreed == signals_of(trainer).requeue_signal and not self._searched:
+        if signals.agreed == signals.requeue_signal and not self._searched:
             paths.append(self.hpc_save_path(trainer.default_root_dir))  # what a requeued job finds by itself
         for path in paths:
             trainer.save_checkpoint(path)
@@ -142,9 +141,9 @@ class CheckpointConnector(BaseCheckpointConnector):
         self.loaded = {}
 
     def _run_state(self) -> RunState:
-        trainer = self.trainer
+        trainer, signals = self.trainer, self._state.fit.facade.signals
         # After an error on one rank, the others will not join a collective.
-        others_are_gone = trainer.world_size > 1 and trainer.interrupted and signals_of(trainer).agreed is None
+        others_are_gone = trainer.world_size > 1 and trainer.interrupted and signals.agreed is None
         if self._state.fit.loaders is None or others_are_gone:
             return RunState(format=FORMAT, run=self._run, progress=[], logs=[], ranks=[])
         return self._state.state_dict(self._run)

@@ -1,15 +1,13 @@
 """The facades of validation, testing and prediction."""
 
 from collections.abc import Callable
-from typing import TypedDict, TypeVar
+from typing import TypedDict
 
 from restrike.compat import lightning
 from restrike.compat.lightning import RunningStage, TrainerFn
 from restrike.compat.logger_connector import Metrics
-from restrike.compat.loop import BatchCounting, LoopFacade
+from restrike.compat.loop import LoopFacade
 from restrike.compat.results import Results
-
-T = TypeVar("T")
 
 
 class EvaluationCounters(TypedDict):
@@ -18,7 +16,18 @@ class EvaluationCounters(TypedDict):
     reload_epoch: float
 
 
-class EvaluationFacade(LoopFacade, BatchCounting, lightning.StockEvaluationLoop):
+class InferenceFacade(LoopFacade):
+    max_batches: list[int | float]
+
+    def teardown(self) -> None:
+        self.loop.close()
+
+    @lightning.no_grad_context
+    def without_gradients(self, work: Callable[[], object]) -> object:
+        return work()
+
+
+class EvaluationFacade(InferenceFacade, lightning.StockEvaluationLoop):
     def __init__(self, stock: lightning.StockEvaluationLoop) -> None:
         super().__init__(stock.trainer, stock._trainer_fn, stock._stage, stock.verbose, stock.inference_mode)
         self._results = Results(stock.trainer, training=False)  # type: ignore[assignment]
@@ -27,10 +36,6 @@ class EvaluationFacade(LoopFacade, BatchCounting, lightning.StockEvaluationLoop)
     def teardown(self) -> None:
         self.loop.close()
         self._results.cpu()
-
-    @lightning.no_grad_context
-    def without_gradients(self, work: Callable[[], T]) -> T:
-        return work()
 
     def set_limits(self, limits: list[int | float]) -> None:
         self._max_batches = limits
@@ -67,15 +72,8 @@ class EvaluationFacade(LoopFacade, BatchCounting, lightning.StockEvaluationLoop)
         self._seen_batches_per_dataloader.update(counters["logged_batches"])
 
 
-class PredictionFacade(LoopFacade, BatchCounting, lightning.StockPredictionLoop):
+class PredictionFacade(InferenceFacade, lightning.StockPredictionLoop):
     stage, trainer_fn = RunningStage.PREDICTING, TrainerFn.PREDICTING
-
-    def teardown(self) -> None:
-        self.loop.close()
-
-    @lightning.no_grad_context
-    def without_gradients(self, work: Callable[[], T]) -> T:
-        return work()
 
     def begin_pass(self) -> None:
         self.batch_progress.reset_on_run()

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypedDict
 from restrike.compat import lightning
 from restrike.compat.evaluation_loop import EvaluationFacade
 from restrike.compat.lightning import RunningStage, TrainerFn, pl
-from restrike.compat.loop import BatchCounting, LoopFacade
+from restrike.compat.loop import LoopFacade
 from restrike.compat.results import Results
 
 
@@ -26,7 +26,7 @@ class _EpochFacade(lightning.StockEpochLoop):
         return self.trainer.accumulate_grad_batches != 1 and super()._should_accumulate()
 
 
-class FitFacade(LoopFacade, BatchCounting, lightning.StockFitLoop):
+class FitFacade(LoopFacade, lightning.StockFitLoop):
     stage, trainer_fn = RunningStage.TRAINING, TrainerFn.FITTING
     epoch_loop: _EpochFacade
     keeps_gradients = False  # restored ones, which the next batch must add to whatever its number
@@ -63,7 +63,7 @@ class FitFacade(LoopFacade, BatchCounting, lightning.StockFitLoop):
         self._last_train_dl_reload_epoch = epoch
 
     def ignore_validation_data(self, module: pl.LightningModule) -> None:
-        self.validation.loader_origin.instance = module  # as when there is no data module
+        self.validation.data_source.instance = module  # as when there is no data module
 
     # Epochs.
 
@@ -119,6 +119,10 @@ class FitFacade(LoopFacade, BatchCounting, lightning.StockFitLoop):
     @property
     def accumulating(self) -> bool:
         return self.epoch_loop._should_accumulate()
+
+    @property
+    def optimizer(self) -> pl.core.optimizer.LightningOptimizer:
+        return self.trainer.strategy._lightning_optimizers[0]
 
     @property
     def skips_backward(self) -> bool:

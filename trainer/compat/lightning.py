@@ -39,6 +39,8 @@ else:
 CheckpointDict = dict[str, Any]
 CheckpointPath = str | os.PathLike[str] | None
 
+HOOK_NAME_ATTRIBUTE = "_current_fx_name"  # on the module; `self.log` reads it
+
 _loops, _data = pl.loops, pl.trainer.connectors.data_connector
 
 # Loops, whose counters and attributes stock callbacks, the Tuner and the checkpoint connector read and write.

@@ -6,8 +6,9 @@ from typing import Any, Protocol
 
 from restrike.compat import lightning
 from restrike.compat.compiler import logging_outside_graphs
-from restrike.compat.lightning import CombinedLoader, pl
+from restrike.compat.lightning import CombinedLoader, RunningStage, TrainerFn, pl
 from restrike.compat.logger_connector import LoggerConnector
+from restrike.compat.signals import SignalConnector
 
 
 class Loop(Protocol):
@@ -26,6 +27,9 @@ class Loop(Protocol):
 class LoopFacade:
     trainer: pl.Trainer
     loop: Loop
+    stage: RunningStage
+    trainer_fn: TrainerFn
+    batch_progress: Any  # its counters are of another type in each loop
     _data_source: lightning.DataSource
     _combined_loader: CombinedLoader | None
 
@@ -40,7 +44,7 @@ class LoopFacade:
         self.loop.start_pass()
 
     @property
-    def loader_origin(self) -> lightning.DataSource:
+    def data_source(self) -> lightning.DataSource:
         return self._data_source
 
     @property
@@ -56,6 +60,10 @@ class LoopFacade:
     def logs(self) -> LoggerConnector:
         return self.trainer._logger_connector  # type: ignore[return-value]
 
+    @property
+    def signals(self) -> SignalConnector:
+        return self.trainer._signal_connector  # type: ignore[return-value]
+
     @contextmanager
     def as_in_epoch(self, epoch: int) -> Iterator[None]:
         counter = self.trainer.fit_loop.epoch_progress.current
@@ -66,16 +74,12 @@ class LoopFacade:
             counter.completed = actual
 
     def load_stock_loader_states(self) -> None:
-        """Only the fit loop is given any."""
+        """From a checkpoint of stock Lightning, which holds them only for training."""
 
     def set_sampler_epochs(self) -> None:
         assert self.loaders is not None
         for loader in self.loaders.flattened:
             lightning.set_sampler_epoch(loader, self.trainer.current_epoch)
-
-
-class BatchCounting:
-    batch_progress: Any  # its counters are of another type in each loop
 
     def batch_ready(self) -> None:
         self.batch_progress.increment_ready()

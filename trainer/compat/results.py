@@ -59,9 +59,8 @@ class Entry:
         self.is_placeholder = False  # made from a checkpoint or another rank, not by this process's own call
         self.clear()
         self.has_reset = False
-        suffix = f"/dataloader_idx_{meta.dataloader_idx}" * (
-            meta.add_dataloader_idx and meta.dataloader_idx is not None
-        )
+        numbered = meta.add_dataloader_idx and meta.dataloader_idx is not None
+        suffix = f"/dataloader_idx_{meta.dataloader_idx}" if numbered else ""
         forked = meta.on_step and meta.on_epoch
         self.name = meta.name + suffix
         self.step_name = f"{meta.name}_step{suffix}" if forked else self.name
@@ -128,11 +127,9 @@ class Results(dict[str, Entry]):
         metric_attribute: str | None = None,
         rank_zero_only: bool = False,
     ) -> None:
-        loader = self.dataloader_idx
-        how, sync = (prog_bar, logger, on_step, on_epoch), sync_dist and not rank_zero_only
-        key, meta = _key_and_options(
-            fx, name, how, reduce_fx, enable_graph, add_dataloader_idx, loader, metric_attribute, sync
-        )
+        loader, sync = self.dataloader_idx, sync_dist and not rank_zero_only
+        settings = (prog_bar, logger, on_step, on_epoch, reduce_fx, enable_graph, add_dataloader_idx)
+        key, meta = _key_and_options(fx, name, *settings, loader, metric_attribute, sync)
         if self.defer_log is not None:
             return self.defer_log(meta, value, batch_size)
         entry = self._entry(key, meta)
@@ -287,21 +284,11 @@ if hasattr(torch, "compiler"):
 
 
 @lru_cache(maxsize=4096)
-def _key_and_options(
-    fx: str,
-    name: str,
-    how: tuple[bool, bool, bool, bool],
-    reduce_fx: object,
-    enable_graph: bool,
-    add_dataloader_idx: bool,
-    loader: int | None,
-    metric_attribute: str | None,
-    sync: bool,
-) -> tuple[str, Options]:
-    suffix = f".{loader}" if add_dataloader_idx and loader is not None else ""
-    return f"{fx}.{name}{suffix}", Options(
-        fx + suffix, name, *how, _reduction(reduce_fx), enable_graph, add_dataloader_idx, loader, metric_attribute, sync
-    )
+def _key_and_options(*fields: Any) -> tuple[str, Options]:
+    """From the fields of `Options` as `log` got them."""
+    meta = Options(*fields)
+    suffix = f".{meta.dataloader_idx}" if meta.add_dataloader_idx and meta.dataloader_idx is not None else ""
+    return f"{meta.fx}.{meta.name}{suffix}", meta._replace(fx=meta.fx + suffix, reduction=_reduction(meta.reduction))
 
 
 def _reduction(reduce_fx: object) -> str:

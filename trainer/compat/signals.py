@@ -66,10 +66,17 @@ class SignalConnector(lightning.StockSignalConnector):
         )
         self.agreed = next((number for number, flag in zip(self.handled, flags, strict=True) if flag), None)
 
-    def exit(self) -> None:
-        """Once all ranks have saved."""
-        assert self.agreed is not None
+    def agree_and_stop(self) -> None:
+        self.agree()
+        self.stop_if_agreed()
+
+    def stop_if_agreed(self) -> None:
+        """If all ranks know of a signal, save a checkpoint and exit."""
+        if self.agreed is None:
+            return
         trainer, launcher = self.trainer, self.trainer.strategy.launcher
+        if trainer.state.fn == TrainerFn.FITTING and not trainer.sanity_checking and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+            trainer._checkpoint_connector.save_on_signal()  # type: ignore[attr-defined]
         if self.agreed == self.requeue_signal and trainer.is_global_zero:
             _requeue()
         if isinstance(launcher, lightning.ScriptLauncher):

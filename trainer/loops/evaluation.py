@@ -2,35 +2,25 @@
 
 from collections import ChainMap
 
-from restrike.compat.access import mode_of
 from restrike.compat.callbacks import callbacks_of
 from restrike.compat.evaluation_loop import EvaluationFacade
 from restrike.compat.fit_loop import FitFacade
-from restrike.compat.lightning import WEIGHT_AVERAGING, ModuleModes, TrainerFn, is_overridden, verify_dataloader_idx
+from restrike.compat.lightning import WEIGHT_AVERAGING, ModuleModes, TrainerFn, is_overridden
 from restrike.compat.logger_connector import Metrics
+from restrike.data.sources.fetcher import Fetched
 from restrike.loops.hooks import Event, only_displays
+from restrike.loops.inference import InferenceLoop
 from restrike.loops.loaders import set_up_loaders
-from restrike.loops.preemption import agree_and_stop_if_signalled
-from restrike.loops.steps import BatchEvents, StepSignature
 from restrike.state.data import LoadersState
-from restrike.state.fit_state import EvaluationState, Loaders
 from restrike.state.metrics import align_list_states
 
 
-class EvaluationLoop:
+class EvaluationLoop(InferenceLoop):
+    facade: EvaluationFacade
+
     def __init__(self, facade: EvaluationFacade) -> None:
-        self.facade, self.trainer, facade.loop = facade, facade.trainer, self
-        self.state = EvaluationState()
-        self._prefix = "test" if facade.trainer_fn == TrainerFn.TESTING else "validation"
-
-    @property
-    def loaders(self) -> Loaders:
-        assert self.state.loaders is not None
-        return self.state.loaders
-
-    def run(self) -> list[Metrics]:
-        """One pass; or, after a resume from its last hooks, only those of them that were pending."""
-        return self.facade.without_gradients(self._run)
+        super().__init__(facade, "test" if facade.trainer_fn == TrainerFn.TESTING else "validation")
+        self._dataloader_idx = 0  # of the loader whose results are not yet collected
 
     def set_up_data(self, saved: LoadersState | None = None) -> None:
         trainer, facade = self.trainer, self.facade
@@ -43,7 +33,7 @@ class EvaluationLoop:
         if fitting and (not trainer.sanity_checking or trainer.fit_loop.validates_this_epoch):  # type: ignore[attr-defined]
             facade.record_reload()
         self.close()
-        self.state.loaders = set_up_loaders(facade, facade.stage, facade.trainer_fn, saved)
+        self.state.loaders = set_up_loaders(facade, saved)
         facade.set_limits(self.loaders.limits)
 
     def set_up_during_training(self, saved: LoadersState | None = None) -> None:
@@ -64,19 +54,12 @@ class EvaluationLoop:
         self.loaders.fetcher.limit_to(self.facade.max_batches)
         self.loaders.fetcher.start(self.trainer.current_epoch)
 
-    def close(self) -> None:
-        if self.state.loaders is not None:
-            self.loaders.fetcher.close()
-
     def _run(self) -> list[Metrics]:
+        """One pass; or, after a resume from its last hooks, only those of them that were pending."""
         trainer, prefix = self.trainer, self._prefix
         pending, self.state.pending_hooks, modes = self.state.pending_hooks, None, ModuleModes()
-        if pending is None:
-            self.set_up_data()
-            if self.facade.loaders is None or sum(self.facade.max_batches) == 0:
-                return []
-            self.start_pass()
-            self._check_signatures()
+        if pending is None and not self._prepare_pass():
+            return []
         modes.capture(trainer.lightning_module)
         Event(trainer, f"on_{prefix}_model_eval", "module")()
         if pending is None:
@@ -95,57 +78,38 @@ class EvaluationLoop:
         return outputs
 
     def _run_batches(self) -> None:
-        trainer, facade, logs, prefix = self.trainer, self.facade, self.facade.logs, self._prefix
-        fetcher = self.loaders.fetcher
-        signature = StepSignature(trainer.lightning_module, f"{prefix}_step")
-        events = BatchEvents(trainer, prefix)
-        step = Event(trainer, f"{prefix}_step", "strategy")
-        width = 3 if self._passes_dataloader_idx() else 2  # whether hooks get `dataloader_idx`
-        previous_loader = 0
-        while not fetcher.done and (item := fetcher.latest if signature.takes_iterator else next(fetcher, None)):
-            events.refresh()
-            if item[2] != previous_loader:
-                events.bar.catch_up()
-                self._end_loaders(range(previous_loader, item[2]))
-                previous_loader = item[2]
-            if not signature.takes_iterator:
-                item = (events.transfer(item[0], item[2]), *item[1:])
-            facade.mark_last_batch(fetcher.done)
-            facade.batch_ready()
-            logs.on_batch_start(item[0], item[2] if width == 3 else None)
-            on_all_ranks = self.loaders.all_ranks_have(*item[1:])
-            if trainer.world_size > 1:
-                logs.set_loss_weight(fetcher.loss_weight(), uneven=not on_all_ranks)
-                trainer.strategy.steps_alone = not on_all_ranks and fetcher.length is not None  # type: ignore[attr-defined]
-            try:
-                events.start(*item[:width])
-                facade.batch_started()
-                output = step(*signature.arguments(fetcher, item[:width]))
-                facade.batch_processed()
-                if signature.takes_iterator:
-                    item = fetcher.latest
-                events.end(output, *item[:width])
-            except StopIteration:  # from `next(dataloader_iter)`, or a step's or a hook's way to end the pass
-                break
-            logs.on_batch_end()
-            facade.batch_completed()
-            if not trainer.sanity_checking:
-                facade.log_step(item[2])
-            if on_all_ranks:
-                agree_and_stop_if_signalled(trainer)
-        events.bar.catch_up()
-        self._end_loaders(range(previous_loader, len(self.loaders.limits) if width == 3 else 1))
-        fetcher.end_pass()
-        logs.end_last_loader()
+        self._dataloader_idx = 0
+        super()._run_batches()
+        self._end_loaders(len(self.loaders.limits) if self._passes_dataloader_idx() else 1)
+        self.loaders.fetcher.end_pass()
+        self.facade.logs.end_last_loader()
 
-    def _end_loaders(self, loaders: range) -> None:
-        """Collect their results. Only the first gave this rank batches, but the rest may have given other ranks."""
-        numbered = self._passes_dataloader_idx()
+    def _before_transfer(self, item: Fetched) -> None:
+        if item[2] != self._dataloader_idx:
+            self._end_loaders(item[2])
+
+    def _before_hooks(self, item: Fetched) -> None:
+        fetcher, logs = self.loaders.fetcher, self.facade.logs
+        self.facade.mark_last_batch(fetcher.done)
+        logs.on_batch_start(item[0], item[2] if self._passes_dataloader_idx() else None)
+        if self.trainer.world_size > 1:
+            uneven = not self.loaders.all_ranks_have(*item[1:])
+            logs.set_loss_weight(fetcher.loss_weight(), uneven=uneven)
+            self.trainer.strategy.steps_alone = uneven and fetcher.length is not None  # type: ignore[attr-defined]
+
+    def _after_hooks(self, item: Fetched, output: object) -> None:
+        self.facade.logs.on_batch_end()
+        if not self.trainer.sanity_checking:
+            self.facade.log_step(item[2])
+
+    def _end_loaders(self, stop: int) -> None:
+        """Collect the results of loaders before `stop`, also of those that had batches only for other ranks."""
+        loaders, self._dataloader_idx = range(self._dataloader_idx, stop), stop
         self.trainer.strategy.steps_alone = False  # type: ignore[attr-defined]
         for loader in loaders if self.trainer.world_size > 1 else loaders[:1]:
             if 0 in self.loaders.common:
                 align_list_states(self.trainer)
-            self.state.outputs.append(self.facade.logs.end_loader(loader if numbered else None))
+            self.state.outputs.append(self.facade.logs.end_loader(loader if self._passes_dataloader_idx() else None))
 
     def _end_pass(self, pending: tuple[str, list[str]] | None) -> None:
         logs, prefix = self.facade.logs, self._prefix
@@ -168,16 +132,3 @@ class EvaluationLoop:
         end()
         self.state.event = None
         logs.reset_results()
-
-    def _passes_dataloader_idx(self) -> bool:
-        loaders = self.facade.loaders
-        return loaders is not None and mode_of(loaders) == "sequential" and len(loaders.flattened) > 1
-
-    def _check_signatures(self) -> None:
-        module, prefix, numbered = self.trainer.lightning_module, self._prefix, self._passes_dataloader_idx()
-        signature = StepSignature(module, f"{prefix}_step")
-        signature.warn_if_experimental()
-        verify_dataloader_idx((f"{prefix}_step",), numbered and not signature.takes_iterator, self.facade.stage, module)
-        verify_dataloader_idx(
-            (f"on_{prefix}_batch_start", f"on_{prefix}_batch_end"), numbered, self.facade.stage, module
-        )

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 import torch
 
 from restrike.checkpoints.background import BackgroundCheckpointIO, saving_in_background
-from restrike.compat.access import mode_of, signals_of
 from restrike.compat.callbacks import ModelCheckpoint
 from restrike.compat.fit_loop import FitFacade
 from restrike.compat.lightning import PossibleUserWarning, WarningCache, is_overridden, rank_zero_info, rank_zero_warn
+from restrike.compat.loaders import mode_of
 from restrike.data.sources.fetcher import BatchFetcher
 from restrike.loops.bars import position_bar
 from restrike.loops.data_wait import DataWait
@@ -17,7 +17,6 @@ from restrike.loops.evaluation import EvaluationLoop
 from restrike.loops.hooks import Event, HookWatcher, profile
 from restrike.loops.loaders import set_up_loaders
 from restrike.loops.optimization import taken_over_by
-from restrike.loops.preemption import agree_and_stop_if_signalled, stop_if_signalled
 from restrike.loops.resume import Resume, saved_loaders
 from restrike.loops.training_hooks import TrainingHooks, epoch_start, train_start
 from restrike.loops.validation_schedule import set_validation_interval, validation_is_due
@@ -26,7 +25,7 @@ from restrike.state.fit_state import FitState, Stage
 from restrike.state.manager import StateManager
 from restrike.state.metrics import TorchMetrics
 from restrike.state.progress import StopReasons
-from restrike.state.rng import StartHookRNG
+from restrike.state.randomness import StartHookRNG
 
 
 class FitLoop:
@@ -64,7 +63,7 @@ class FitLoop:
             return
         self.close()
         saved = saved_loaders(self.components, TrainData)
-        self.state.loaders = set_up_loaders(facade, facade.stage, facade.trainer_fn, saved)
+        self.state.loaders = set_up_loaders(facade, saved)
         facade.max_batches = self.fetcher.total
         if facade.max_batches == 0:
             return
@@ -229,7 +228,7 @@ class FitLoop:
         self._batch_end_arguments = (None, None, 0)
         if hooks.has_other_ranks:
             self._set_loss_weight(1.0)
-        signals_of(trainer).agree()
+        facade.signals.agree()
         facade.batch_completed()
         facade.logs.end_training_batch()
         if validation_is_due(facade, hooks.signature.takes_iterator):
@@ -248,7 +247,7 @@ class FitLoop:
         facade.logs.flush_training_step()
         self.components.snapshot_validation_start()
         if runs_batches:
-            stop_if_signalled(trainer)
+            facade.signals.stop_if_agreed()
         trainer.validating = True
         if runs_batches and not facade.accumulating:
             Event(trainer, "on_validation_model_zero_grad", "module")()
@@ -256,7 +255,7 @@ class FitLoop:
         trainer.training = True
         facade.logs.return_to_training()
         facade.seconds_since_validation = 0.0
-        signals_of(trainer).agree()
+        facade.signals.agree()
         self._close_batch(hooks)
 
     def _close_batch(self, hooks: TrainingHooks) -> None:
@@ -269,7 +268,7 @@ class FitLoop:
                 logger.save()
         if self._background:
             self._background.after_batch()
-        stop_if_signalled(trainer)
+        facade.signals.stop_if_agreed()
 
     def _set_loss_weight(self, weight: float) -> None:
         self.components[TorchMetrics].begin_step(is_filler=not weight)
@@ -291,7 +290,7 @@ class FitLoop:
             hooks.schedulers.after_epoch(plateau=True)
         self.facade.epoch_completed()
         self.state.stage = Stage.BETWEEN_EPOCHS
-        agree_and_stop_if_signalled(self.trainer)
+        self.facade.signals.agree_and_stop()
 
     def _dispatch(self, event: Event, *args: object) -> None:
         if self.state.pending_hooks is not None:

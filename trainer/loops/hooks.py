@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
-from restrike.compat.access import HOOK_NAME_ATTRIBUTE
 from restrike.compat.callbacks import STOCK_BARS, all_callbacks
-from restrike.compat.lightning import pl
+from restrike.compat.lightning import HOOK_NAME_ATTRIBUTE, pl
 
 # "savers" are the checkpoint callbacks; "monitors" are those and EarlyStopping.
 Group = Literal["callbacks", "savers", "non-savers", "monitors", "non-monitors", "module", "strategy"]

@@ -7,8 +7,8 @@ from functools import partial
 from torch.utils.data import DataLoader
 
 from restrike.compat import lightning, ranks
-from restrike.compat.access import assembler_of, awaited_signals, give_length, mode_of
 from restrike.compat.lightning import CombinedLoader, RunningStage, TrainerFn, pl
+from restrike.compat.loaders import assembler_of, give_length, mode_of
 from restrike.compat.loop import LoopFacade
 from restrike.data.sources import EvaluationSource, training_source
 from restrike.data.sources.fetcher import BatchFetcher
@@ -19,7 +19,8 @@ from restrike.loops.hooks import is_profiled, profile
 from restrike.loops.reshaping import is_absent, reshaped, shard_of
 from restrike.state.data import LoadersState
 from restrike.state.fit_state import Loaders
-from restrike.state.randomness import LoaderRequest, capture_randomness, with_randomness
+from restrike.state.randomness import capture_randomness, restore_randomness
+from restrike.state.schema import LoaderRequest
 
 # As Lightning's profilers name them.
 _FETCH_ACTIONS = {
@@ -30,25 +31,25 @@ _FETCH_ACTIONS = {
 }
 
 
-def set_up_loaders(
-    facade: LoopFacade, stage: RunningStage, trainer_fn: TrainerFn, saved: LoadersState | None = None
-) -> Loaders:
+def set_up_loaders(facade: LoopFacade, saved: LoadersState | None = None) -> Loaders:
     """With `saved`, the loaders are asked for as in the saved run: a subset drawn at random comes out the same."""
+    trainer = facade.trainer
     if saved is None:
-        request = LoaderRequest(epoch=facade.trainer.current_epoch, random=capture_randomness(facade.trainer))
-        return _set_up(facade, stage, trainer_fn, request, [])
-    request, kinds = saved["request"], [source["kind"] for source in saved["fetcher"]["sources"]]
-    with with_randomness(facade.trainer, request["random"]), facade.as_in_epoch(request["epoch"]):
-        return _set_up(facade, stage, trainer_fn, request, kinds)
+        return _set_up(facade, LoaderRequest(epoch=trainer.current_epoch, random=capture_randomness(trainer)), [])
+    request, present = saved["request"], capture_randomness(trainer)
+    restore_randomness(trainer, request["random"])
+    with facade.as_in_epoch(request["epoch"]):
+        loaders = _set_up(facade, request, [source["kind"] for source in saved["fetcher"]["sources"]])
+    restore_randomness(trainer, present)
+    return loaders
 
 
-def _set_up(
-    facade: LoopFacade, stage: RunningStage, trainer_fn: TrainerFn, request: LoaderRequest, saved_kinds: list[str]
-) -> Loaders:
-    trainer, prefix, training = facade.trainer, str(stage.dataloader_prefix), stage == RunningStage.TRAINING
-    given = lightning.request_loaders(facade.loader_origin)
-    combined = facade.loaders = _combined(facade, given, stage, trainer_fn)
-    loaders = combined.flattened = [reshaped(trainer, loader, stage, trainer_fn) for loader in combined.flattened]
+def _set_up(facade: LoopFacade, request: LoaderRequest, saved_kinds: list[str]) -> Loaders:
+    trainer, stage = facade.trainer, facade.stage
+    prefix, training = str(stage.dataloader_prefix), stage == RunningStage.TRAINING
+    given = lightning.request_loaders(facade.data_source)
+    combined = facade.loaders = _combined(facade, given)
+    loaders = combined.flattened = [reshaped(facade, loader) for loader in combined.flattened]
     names = [_name(loader, prefix, number if len(loaders) > 1 else None) for number, loader in enumerate(loaders)]
     lengths = [_lengths(trainer, loader, name, training) for loader, name in zip(loaders, names, strict=True)]
     # Training ends where the shortest rank's data does. Evaluation goes on until the longest has been seen.
@@ -61,7 +62,7 @@ def _set_up(
     sources = [
         training_source(loader, name, shard, dict(enumerate(saved_kinds)).get(number))
         if training
-        else EvaluationSource(loader, name, shard, resumable=trainer_fn == TrainerFn.FITTING)
+        else EvaluationSource(loader, name, shard, resumable=facade.trainer_fn == TrainerFn.FITTING)
         for number, (loader, name) in enumerate(zip(loaders, names, strict=True))
     ]
     fetcher = BatchFetcher(
@@ -71,7 +72,7 @@ def _set_up(
         assembler_of(combined),
         training=training,
         profiled=partial(profile, trainer, _FETCH_ACTIONS[prefix]) if is_profiled(trainer) else None,
-        signal_guard=WorkerSignalGuard(loaders, awaited_signals(trainer)),
+        signal_guard=WorkerSignalGuard(loaders, facade.signals.handled),
         ranks=shard.count,
     )
     if isinstance(given, CombinedLoader):
@@ -86,8 +87,8 @@ def _set_up(
     return Loaders(fetcher=fetcher, limits=limits, common=common, request=request)
 
 
-def _combined(facade: LoopFacade, given: object, stage: RunningStage, trainer_fn: TrainerFn) -> CombinedLoader:
-    trainer = facade.trainer
+def _combined(facade: LoopFacade, given: object) -> CombinedLoader:
+    trainer, stage, trainer_fn = facade.trainer, facade.stage, facade.trainer_fn
     trainer.strategy.barrier(f"{stage.dataloader_prefix}_dataloader()")
     if isinstance(given, CombinedLoader):
         # A copy, so that setting up the user's CombinedLoader again does not reshape its loaders twice.
@@ -99,7 +100,7 @@ def _combined(facade: LoopFacade, given: object, stage: RunningStage, trainer_fn
     for loader in combined.flattened:
         # Lightning's check calls `iter()`, which would move a loader that has a position.
         if not is_registered(loader) and not hasattr(type(loader), "__iter__"):
-            lightning.check_iterable(loader, facade.loader_origin, trainer_fn)
+            lightning.check_iterable(loader, facade.data_source, trainer_fn)
     return combined
 
 

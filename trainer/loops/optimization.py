@@ -5,11 +5,10 @@ from contextlib import nullcontext
 
 import torch
 
-from restrike.compat.access import as_hook, lightning_optimizers
 from restrike.compat.fit_loop import FitFacade
 from restrike.compat.lightning import MisconfigurationException, WarningCache, pl, without_gradient_sync
 from restrike.loops.direct import DirectStep, can_go_direct
-from restrike.loops.hooks import Event
+from restrike.loops.hooks import Event, Listener
 from restrike.plugins import StepResult, TrainingTypePlugin
 
 _UNCHANGED = nullcontext()
@@ -47,7 +46,7 @@ class AutomaticOptimization:
             with without_gradient_sync(trainer.strategy):
                 closure()
         else:
-            self._optimizer_step(trainer.current_epoch, batch_idx, lightning_optimizers(trainer)[0], closure)
+            self._optimizer_step(trainer.current_epoch, batch_idx, facade.optimizer, closure)
             facade.count_updates(0 if accumulating else 1)
         if not outputs:
             raise MisconfigurationException(
@@ -108,34 +107,30 @@ class AutomaticOptimization:
         return None, {}
 
 
-class ManualOptimization:
-    def __init__(self, facade: FitFacade) -> None:
-        self._facade = facade
-        self._training_step = Event(facade.trainer, "training_step", "strategy")
-
-    def __call__(self, arguments: tuple[object, ...], batch_idx: int) -> object:
-        with self._facade.counting_manual_steps():
-            output = self._training_step(*arguments)
-            self._facade.trainer.strategy.post_training_step()
-        if output is None:
-            return {}
-        if isinstance(output, torch.Tensor):
-            return {"loss": output.detach()}
-        if not isinstance(output, Mapping):
-            raise MisconfigurationException(
-                "In manual optimization, `training_step` must either return a Tensor or have no return."
-            )
-        return {key: value.detach() if key == "loss" else value for key, value in output.items()}
+def optimize_manually(facade: FitFacade, training_step: Event, arguments: tuple[object, ...], batch_idx: int) -> object:
+    with facade.counting_manual_steps():
+        output = training_step(*arguments)
+        facade.trainer.strategy.post_training_step()
+    if output is None:
+        return {}
+    if isinstance(output, torch.Tensor):
+        return {"loss": output.detach()}
+    if not isinstance(output, Mapping):
+        raise MisconfigurationException(
+            "In manual optimization, `training_step` must either return a Tensor or have no return."
+        )
+    return {key: value.detach() if key == "loss" else value for key, value in output.items()}
 
 
 class PluginOptimization:
     def __init__(self, facade: FitFacade, plugin: TrainingTypePlugin) -> None:
-        self._facade = facade
-        self._plugin = plugin
+        self._facade, self._plugin = facade, plugin
+        # As the hook `training_step`, so that `self.log` works in the steps that it runs.
+        self._optimize = Event(facade.trainer, "training_step", "strategy")
+        self._optimize.listeners = [Listener(plugin, plugin.optimize)]
 
     def __call__(self, arguments: tuple[object, ...], batch_idx: int) -> object:
-        with as_hook(self._facade.trainer, "training_step"):  # so that `self.log` works in the steps that it runs
-            result = self._plugin.optimize(arguments[0], batch_idx)
+        result = self._optimize(arguments[0], batch_idx)
         if not isinstance(result, StepResult) or result.updates < 0:
             raise TypeError(
                 f"{type(self._plugin).__name__}.optimize returned {result!r}. Return a "

@@ -5,8 +5,9 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from restrike.compat import lightning
-from restrike.compat.access import rebuildable, shards_loaders
 from restrike.compat.lightning import RunningStage, TrainerFn, pl
+from restrike.compat.loaders import rebuildable, shards_loaders
+from restrike.compat.loop import LoopFacade
 from restrike.data.sources import Shard, source_type
 from restrike.data.sources.protocol import is_registered
 from restrike.data.sources.recipe import unshuffled
@@ -28,7 +29,8 @@ def is_absent(loader: object) -> bool:
     return type(loader) is list and not loader
 
 
-def reshaped(trainer: pl.Trainer, loader: object, stage: RunningStage, trainer_fn: TrainerFn) -> Any:
+def reshaped(facade: LoopFacade, loader: object) -> Any:
+    trainer, stage, trainer_fn = facade.trainer, facade.stage, facade.trainer_fn
     if is_absent(loader):
         return loader
     if trainer_fn == TrainerFn.FITTING and trainer.overfit_batches > 0:  # type: ignore[attr-defined]

@@ -4,18 +4,19 @@ from contextlib import nullcontext
 
 from restrike.compat.callbacks import FINDERS, ModelCheckpoint, callbacks_of
 from restrike.compat.lightning import WEIGHT_AVERAGING, pl
+from restrike.data.errors import warn_resume
 from restrike.loops.bars import position_bar
 from restrike.loops.evaluation import EvaluationLoop
 from restrike.loops.hooks import Event, is_override, only_displays
 from restrike.loops.training_hooks import epoch_start, train_start
-from restrike.state.component import Restore, warn
+from restrike.state.component import Restore
 from restrike.state.data import LoadersState, TrainData, ValidationData, has_data_left
 from restrike.state.fit_state import LoadedCheckpoint, Stage
 from restrike.state.manager import StateManager
 from restrike.state.optimizers import Schedule, preserving_optimizer_state
 from restrike.state.plugin import PluginState
 from restrike.state.progress import Progress
-from restrike.state.rng import StartHookRNG
+from restrike.state.randomness import RNG, StartHookRNG
 
 # Their start hooks change nothing that a checkpoint holds.
 _HARMLESS = (ModelCheckpoint, pl.callbacks.Timer, pl.callbacks.LearningRateMonitor)
@@ -68,11 +69,11 @@ class Resume:
                 callback.on_validation_epoch_end(trainer, trainer.lightning_module)  # swaps the trained ones back
         if in_epoch and self._fit.stage is not Stage.EPOCH_START:
             position_bar(trainer, self._fit.facade.batch_idx + 1)
-        state.restore(Restore.LAST, restarts_epoch=self._restarts_epoch)
+        state[RNG].load_state_dict({**state.saved(RNG), "owned": {}})  # restoring may have drawn from the global ones
         state.end_resume()
 
     def _continue_without_position(self) -> None:
-        warn(
+        warn_resume(
             f"{self._checkpoint.path} holds no data position or random state, as it was not saved by a Restrike fit. "
             "Training goes on from its step, but not bit for bit."
         )
@@ -106,7 +107,7 @@ class Resume:
             self._repeat(on_train_start)
         # This is how people change a learning rate on resume, so it is not undone.
         if self._is_ours and rates != _learning_rates(trainer):
-            warn(
+            warn_resume(
                 f"`on_train_start` changed the restored learning rates from {rates} to {_learning_rates(trainer)}. "
                 "If that is meant only for a fresh start, do it `if not trainer.is_resuming`."
             )

@@ -6,17 +6,11 @@ from functools import partial
 import numpy as np
 import torch
 
-from restrike.compat.access import transfer_with_hooks
-from restrike.compat.lightning import (
-    is_param_in_hook_signature,
-    move_data_to_device,
-    pl,
-    rank_zero_warn,
-    takes_dataloader_iter,
-)
+from restrike.compat import lightning
+from restrike.compat.lightning import is_param_in_hook_signature, move_data_to_device, pl, rank_zero_warn
+from restrike.compat.loaders import transfer_with_hooks
 from restrike.data.sources.fetcher import BatchFetcher
-from restrike.loops.bars import ThrottledBar
-from restrike.loops.hooks import Event, HookWatcher, is_profiled
+from restrike.loops.hooks import Event, is_profiled
 from restrike.plugins import TrainingTypePlugin
 
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
@@ -27,7 +21,7 @@ class StepSignature:
     def __init__(self, module: pl.LightningModule, step_name: str) -> None:
         step = getattr(module, step_name)
         self._name = step_name
-        self.takes_iterator = takes_dataloader_iter(step)
+        self.takes_iterator = lightning.takes_dataloader_iter(step)
         self._takes_batch_idx = is_param_in_hook_signature(step, "batch_idx", min_args=2)
 
     def warn_if_experimental(self) -> None:
@@ -42,26 +36,6 @@ class StepSignature:
         if self.takes_iterator:
             return (fetcher,)
         return hook_arguments if self._takes_batch_idx else (hook_arguments[0], *hook_arguments[2:])
-
-
-class BatchEvents:
-    """An evaluation or prediction batch's transfer and two events, with the bar throttled."""
-
-    def __init__(self, trainer: pl.Trainer, prefix: str) -> None:
-        self._trainer, self._prefix = trainer, prefix
-        self._watcher = HookWatcher(trainer)
-        self._resolve()
-
-    def refresh(self) -> None:
-        if self._watcher.changed():
-            self.bar.catch_up()
-            self._resolve()
-
-    def _resolve(self) -> None:
-        self.transfer = batch_transfer(self._trainer)
-        self.start = Event(self._trainer, f"on_{self._prefix}_batch_start")
-        self.end = Event(self._trainer, f"on_{self._prefix}_batch_end")
-        self.bar = ThrottledBar(self.end)
 
 
 def batch_transfer(trainer: pl.Trainer) -> Callable[[object, int], object]:

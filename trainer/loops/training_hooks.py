@@ -1,6 +1,5 @@
 """The hooks of training. Those of a batch are resolved once for many batches."""
 
-from collections.abc import Callable
 from functools import partial
 
 from restrike.compat.callbacks import ModelCheckpoint, save_if_stepped_over
@@ -8,7 +7,7 @@ from restrike.compat.fit_loop import FitFacade
 from restrike.compat.lightning import WarningCache, pl
 from restrike.loops.bars import ThrottledBar
 from restrike.loops.hooks import Event, Listener, is_profiled, profile
-from restrike.loops.optimization import AutomaticOptimization, ManualOptimization, PluginOptimization, taken_over_by
+from restrike.loops.optimization import AutomaticOptimization, PluginOptimization, optimize_manually, taken_over_by
 from restrike.loops.schedulers import Schedulers
 from restrike.loops.steps import StepSignature, batch_transfer
 
@@ -33,7 +32,7 @@ class TrainingHooks:
         self.has_other_ranks = trainer.world_size > 1
         self._profiled = partial(profile, trainer, "run_training_batch") if is_profiled(trainer) else None
         self._automatic = AutomaticOptimization(facade, warnings)
-        self._manual = ManualOptimization(facade)
+        self._manual = partial(optimize_manually, facade, Event(trainer, "training_step", "strategy"))
         self._module = trainer.lightning_module
         self._by_plugin = None
         if plugin := taken_over_by(trainer):
@@ -57,11 +56,11 @@ class TrainingHooks:
 
 def _with_multiple_updates(facade: FitFacade, listener: Listener) -> Listener:
     """Makes a ModelCheckpoint also save when a batch of several updates steps over its interval."""
-    if not isinstance(listener.owner, ModelCheckpoint):
+    if not isinstance(callback := listener.owner, ModelCheckpoint):
         return listener
-    return Listener(listener.owner, partial(_call_and_save, facade, listener.owner, listener.call))
 
+    def call_and_save(*args: object) -> None:
+        listener.call(*args)
+        save_if_stepped_over(facade.trainer, callback, facade.steps_in_batch)
 
-def _call_and_save(facade: FitFacade, callback: ModelCheckpoint, hook: Callable[..., object], *args: object) -> None:
-    hook(*args)
-    save_if_stepped_over(facade.trainer, callback, facade.steps_in_batch)
+    return Listener(callback, call_and_save)

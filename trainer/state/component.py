@@ -1,13 +1,11 @@
 """One piece of saved state, and the row of the table that says how it is handled."""
 
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, Flag, auto
 from typing import Any, ClassVar, Generic, TypeVar
 
-from restrike.data.errors import ResumeWarning
 from restrike.state.fit_state import FitState
 
 State = TypeVar("State")
@@ -28,7 +26,6 @@ class Restore(Flag):
     BEFORE_DATA = auto()  # before the loaders are set up
     BEFORE_HOOKS = auto()  # before `on_train_start` and `on_train_epoch_start` are called again
     AFTER_HOOKS = auto()
-    LAST = auto()  # once nothing else will run before training does
     AROUND_HOOKS = BEFORE_HOOKS | AFTER_HOOKS  # the hooks see the state, and what they do to it is undone
 
 
@@ -90,7 +87,3 @@ class Row:
     def __post_init__(self) -> None:
         if self.scope is Scope.SHARDED and self.component.reshard is Component.reshard:
             raise TypeError(f"{self.component.__name__} is sharded but has no `reshard`. Define it, or use PER_RANK.")
-
-
-def warn(message: str) -> None:
-    warnings.warn(message, ResumeWarning, stacklevel=2)

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import Literal, TypedDict
 
-from restrike.data.errors import ResumeError
+from restrike.data.errors import ResumeError, warn_resume
 from restrike.data.sources.fetcher import FetcherState
-from restrike.state.component import Component, warn
+from restrike.state.component import Component
 from restrike.state.fit_state import Loaders, Stage
-from restrike.state.randomness import LoaderRequest
+from restrike.state.schema import LoaderRequest
 
 _CURE = "To keep the model, the optimizer and the step, and start the data afresh, pass Trainer(resume_data=False)."
 
@@ -41,7 +41,7 @@ class TrainData(Component[LoadersState | None]):
                 raise ResumeError(f"Cannot resume from {checkpoint.path}. {reason}") from None
             fetcher.done = True
         if state["draws_differ"] == "always" or (state["draws_differ"] and fetcher.length is None):
-            warn(
+            warn_resume(
                 f"{checkpoint.path} was saved by Restrike 0.1.0, which read these loaders in another way. If they draw "
                 "random numbers, the run may not go on bit for bit. For that, finish it with 0.1.0."
             )
@@ -69,7 +69,7 @@ class ValidationData(Component[LoadersState | None]):
             try:
                 loaders.fetcher.load_state_dict(state["fetcher"], finished=True)
             except ResumeError as error:
-                warn(f"Validation will differ from the saved run's. {error}")
+                warn_resume(f"Validation will differ from the saved run's. {error}")
 
     @classmethod
     def describe(cls, state: LoadersState | None) -> dict[str, object]:

@@ -3,14 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any, Protocol
+from typing import Protocol
 
 from restrike.compat.fit_loop import FitFacade
 from restrike.compat.logger_connector import Metrics
 from restrike.data.sources.fetcher import BatchFetcher
-from restrike.state.randomness import LoaderRequest
-
-ComponentStates = dict[str, Any]  # by key; each value has the type that its component declares
+from restrike.state.schema import ComponentStates, LoaderRequest
 
 
 class Stage(str, Enum):

@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 from restrike.compat import ranks
 from restrike.state import encoding
 from restrike.state.component import Capture, Component, Restore, Row, Scope, State
-from restrike.state.fit_state import ComponentStates, FitState, Stage
+from restrike.state.fit_state import FitState, Stage
 from restrike.state.log_files import LogFiles
 from restrike.state.progress import Progress, StopReasons
 from restrike.state.registry import COMPONENTS
-from restrike.state.schema import FORMAT, RankState, RunState
+from restrike.state.schema import FORMAT, ComponentStates, RankState, RunState
 
 C = TypeVar("C", bound=Component[Any])
 

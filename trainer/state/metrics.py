@@ -1,6 +1,7 @@
-"""The running state of torchmetrics, which a module's `state_dict` leaves out by default."""
+"""The epoch's running metrics: the values of `self.log`, and the states of torchmetrics."""
 
 import copy
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,11 +13,31 @@ from torchmetrics.utilities.data import dim_zero_cat
 from restrike.compat import ranks
 from restrike.compat.callbacks import all_callbacks
 from restrike.compat.lightning import move_data_to_device, pl
+from restrike.compat.logger_connector import LoggedState
 from restrike.compat.metrics import clear_cached_result, reductions, state_names
-from restrike.state.component import Component, warn
+from restrike.compat.results import EntryState
+from restrike.data.errors import warn_resume
+from restrike.state.component import Component
 
 MetricState = dict[str, Any]  # by attribute: a tensor, a list of them, or a counter
 MetricStates = dict[str, MetricState]  # by the metric's path in the module or a callback
+
+
+class LoggedValues(Component[LoggedState]):
+    def state_dict(self) -> LoggedState:
+        return self.fit.facade.logs.state_dict()
+
+    def load_state_dict(self, state: LoggedState) -> None:
+        self.fit.facade.logs.load_state_dict(state)
+
+    def reshard(self, states: list[LoggedState]) -> LoggedState:
+        """Each partial sum goes to exactly one rank."""
+        own, parts = super().reshard(states), [state["results"] for state in self.inherited(states)]
+        results = {
+            stage: {key: _summed(entry, [part[stage].get(key) for part in parts]) for key, entry in entries.items()}
+            for stage, entries in own["results"].items()
+        }
+        return {**own, "results": results}
 
 
 class TorchMetrics(Component[MetricStates]):
@@ -50,7 +71,7 @@ class TorchMetrics(Component[MetricStates]):
         present = dict(_modules(self.trainer))
         # MetricTracker, for one, makes a new metric in each epoch.
         if lost := [name for name in state if name.startswith("module.") and name not in present]:
-            warn(f"The saved run had made metrics that this one has not, so their values are lost: {lost}.")
+            warn_resume(f"The saved run had made metrics that this one has not, so their values are lost: {lost}.")
 
     def _capture(self) -> MetricStates:
         for _, collection in _modules(self.trainer):
@@ -77,6 +98,13 @@ def align_list_states(trainer: pl.Trainer) -> None:
             getattr(metrics[name], key).append(torch.empty((0, *shape), dtype=dtype, device=metrics[name].device))
 
 
+def _summed(entry: EntryState, parts: list[EntryState | None]) -> EntryState:
+    sums = [(part["total"], part["weight"]) for part in parts if part is not None and part["total"] is not None]
+    combine = {"max": torch.maximum, "min": torch.minimum}.get(entry["meta"]["reduction"], torch.add)
+    total = functools.reduce(combine, [total for total, _ in sums]) if sums else None
+    return {**entry, "total": total, "weight": sum(weight for _, weight in sums)}
+
+
 def _merged(name: str, metric: Metric, parts: list[MetricState]) -> MetricState:
     state = dict(parts[0])
     for key, reduce in reductions(metric).items():
@@ -87,7 +115,7 @@ def _merged(name: str, metric: Metric, parts: list[MetricState]) -> MetricState:
             state[key] = reduce(values if reduce is dim_zero_cat else torch.stack(values))
         else:
             message = f"{name} ({type(metric).__name__}) cannot be merged for fewer ranks. This epoch's value of it"
-            warn(f"{message} leaves out what the ranks that are gone had seen.")
+            warn_resume(f"{message} leaves out what the ranks that are gone had seen.")
             return parts[0]
     return state
 

@@ -6,8 +6,7 @@ It only moves values between keys, so it also works on a file whose tensors were
 from typing import Any
 
 from restrike.data.errors import ResumeError
-from restrike.state.fit_state import ComponentStates
-from restrike.state.schema import FORMAT, RankState, RunState
+from restrike.state.schema import FORMAT, ComponentStates, RankState, RunState
 
 Format1 = dict[str, Any]
 _STATEFUL = "loader with its own state"
@@ -73,8 +72,7 @@ def _snapshot_from_1(point: Format1, *, is_first: bool) -> ComponentStates:
         "metrics": point["metrics"],
         "epoch_outputs": point["epoch_outputs"],
         "logged_values": point["logs"],
-        "global_rng": {key: point["random"][key] for key in ("host", "device")},
-        "generators": point["random"]["owned"],
+        "rng": point["random"],
         "train_data": point["train"] and _loaders_from_1(point["train"]),
         "val_data": point["val"] and _loaders_from_1(point["val"]),
         **({"early_stopping": point["early_stopping"]} if "early_stopping" in point else {}),

@@ -2,8 +2,9 @@
 
 from typing import TypedDict
 
+from restrike.data.errors import warn_resume
 from restrike.plugins import DDPPlugin, TrainingTypePlugin
-from restrike.state.component import Component, warn
+from restrike.state.component import Component
 
 
 class SavedPlugin(TypedDict):
@@ -25,7 +26,7 @@ class PluginState(Component[SavedPlugin]):
         if isinstance(plugin, TrainingTypePlugin) and state["kind"] == type(plugin).__name__:
             plugin.load_state_dict(state["state"])
         elif state["kind"] != DDPPlugin.__name__:  # whose state is only how its ranks differed
-            warn(f"{path} holds the state of a {state['kind']}, which a {type(plugin).__name__} cannot use.")
+            warn_resume(f"{path} holds the state of a {state['kind']}, which a {type(plugin).__name__} cannot use.")
 
     @classmethod
     def describe(cls, state: SavedPlugin) -> dict[str, str]:

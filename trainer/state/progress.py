@@ -7,7 +7,8 @@ from restrike.compat.evaluation_loop import EvaluationCounters
 from restrike.compat.fit_loop import FitCounters
 from restrike.compat.lightning import WEIGHT_AVERAGING, pl, rank_zero_info
 from restrike.compat.logger_connector import Metrics
-from restrike.state.component import Component, warn
+from restrike.data.errors import warn_resume
+from restrike.state.component import Component
 from restrike.state.fit_state import Stage
 
 _AVERAGING: tuple[type[pl.Callback], ...] = (pl.callbacks.StochasticWeightAveraging, *WEIGHT_AVERAGING)
@@ -63,11 +64,11 @@ class Progress(Component[ProgressState]):
         assert self.fit.checkpoint is not None
         path = self.fit.checkpoint.path
         if state["inside_step"]:
-            warn(f"{path} was saved in the middle of a training step, so the run goes on, but not bit for bit.")
+            warn_resume(f"{path} was saved in the middle of a training step, so the run goes on, but not bit for bit.")
         if callbacks_of(self.trainer, pl.callbacks.ModelPruning):
-            warn("ModelPruning does not save its masks, so the run goes on, but not bit for bit.")
+            warn_resume("ModelPruning does not save its masks, so the run goes on, but not bit for bit.")
         if state["after_training"] and callbacks_of(self.trainer, _AVERAGING):
-            warn(
+            warn_resume(
                 f"{path} was saved after training had ended, when the averaged weights may have replaced the "
                 "trained ones. So the run goes on, but not bit for bit. Resume from a file saved during training."
             )

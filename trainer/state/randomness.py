@@ -1,70 +1,66 @@
 """All the generators of a run: the global ones, the device's, and those that the user's objects keep."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TypedDict
-
-import torch
 
 from restrike.accelerators.selection import accelerator_of
 from restrike.compat.lightning import pl
 from restrike.data.sources import generators, random_state
 from restrike.data.sources.parts import parts_of
+from restrike.state.component import Component
+from restrike.state.fit_state import FitState
+from restrike.state.schema import Randomness
 
 
-class GlobalState(TypedDict):
-    host: random_state.RandomState
-    device: torch.Tensor | None
+class RNG(Component[Randomness]):
+    def state_dict(self) -> Randomness:
+        return capture_randomness(self.trainer)
+
+    def load_state_dict(self, state: Randomness) -> None:
+        restore_randomness(self.trainer, state)
+
+    def reshard(self, states: list[Randomness]) -> Randomness:
+        state = super().reshard(states)
+        if self.inherited(states):
+            return state
+        # A new rank must not repeat the draws of the one that it copies.
+        stream = random_state.Stream.branched(state["host"], self.trainer.global_rank)
+        return Randomness(host=stream.state, device=None, owned=state["owned"])
 
 
-class Randomness(GlobalState):
-    owned: dict[str, object]  # by the generator's path in the module, the data module or the training loader
+class StartHookRNG(Component[dict[str, Randomness]]):
+    """The random state before each start hook. A resume calls those hooks again, and they must draw the same."""
 
+    def __init__(self, fit: FitState) -> None:
+        super().__init__(fit)
+        self._before: dict[str, Randomness] = {}
 
-class LoaderRequest(TypedDict):
-    """The epoch and the random state in which the user's `*_dataloader()` ran."""
+    def record(self, hook: str) -> None:
+        self._before[hook] = capture_randomness(self.trainer)
 
-    epoch: int
-    random: Randomness
+    def rewind(self, hook: str) -> None:
+        if hook in self._before:
+            restore_randomness(self.trainer, self._before[hook])
 
+    def state_dict(self) -> dict[str, Randomness]:
+        return dict(self._before)
 
-def capture_global(trainer: pl.Trainer) -> GlobalState:
-    device = accelerator_of(trainer).get_random_state(trainer.strategy.root_device)
-    return GlobalState(host=random_state.capture(), device=device)
-
-
-def restore_global(trainer: pl.Trainer, state: GlobalState) -> None:
-    random_state.restore(state["host"])
-    if state["device"] is not None:
-        accelerator_of(trainer).set_random_state(state["device"], trainer.strategy.root_device)
-
-
-def capture_owned(trainer: pl.Trainer) -> dict[str, object]:
-    return {path: generators.get_state(generator) for path, generator in _owned_generators(trainer)}
-
-
-def restore_owned(trainer: pl.Trainer, states: dict[str, object]) -> None:
-    for path, generator in _owned_generators(trainer):
-        if path in states:
-            generators.set_state(generator, states[path])
+    def load_state_dict(self, state: dict[str, Randomness]) -> None:
+        self._before = dict(state)
 
 
 def capture_randomness(trainer: pl.Trainer) -> Randomness:
-    return Randomness(**capture_global(trainer), owned=capture_owned(trainer))
+    device = accelerator_of(trainer).get_random_state(trainer.strategy.root_device)
+    owned = {path: generators.get_state(generator) for path, generator in _owned_generators(trainer)}
+    return Randomness(host=random_state.capture(), device=device, owned=owned)
 
 
 def restore_randomness(trainer: pl.Trainer, state: Randomness) -> None:
-    restore_global(trainer, state)
-    restore_owned(trainer, state["owned"])
-
-
-@contextmanager
-def with_randomness(trainer: pl.Trainer, state: Randomness) -> Iterator[None]:
-    """Draw from `state` inside, and leave the generators as they were."""
-    present = capture_randomness(trainer)
-    restore_randomness(trainer, state)
-    yield
-    restore_randomness(trainer, present)
+    random_state.restore(state["host"])
+    if state["device"] is not None:
+        accelerator_of(trainer).set_random_state(state["device"], trainer.strategy.root_device)
+    for path, generator in _owned_generators(trainer):
+        if path in state["owned"]:
+            generators.set_state(generator, state["owned"][path])
 
 
 def _owned_generators(trainer: pl.Trainer) -> Iterator[tuple[str, generators.Generator]]:

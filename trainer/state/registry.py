@@ -4,14 +4,14 @@ import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack
 
-from restrike.state import callbacks, data, module, optimizers, progress, rng
+from restrike.state import callbacks, data, module, optimizers, progress
 from restrike.state.component import Capture, Restore, Row, Scope
 from restrike.state.epoch_outputs import EpochOutputs
-from restrike.state.fit_state import ComponentStates
 from restrike.state.log_files import LogFiles
-from restrike.state.logged_values import LoggedValues
-from restrike.state.metrics import TorchMetrics
+from restrike.state.metrics import LoggedValues, TorchMetrics
 from restrike.state.plugin import PluginState
+from restrike.state.randomness import RNG, StartHookRNG
+from restrike.state.schema import ComponentStates
 
 PER_RANK, REPLICATED, SHARDED = Scope
 
@@ -21,7 +21,7 @@ COMPONENTS = [
     # The end-of-epoch hooks of a truncated epoch move these two, and in a longer run they would not have.
     Row("schedule", optimizers.Schedule, PER_RANK, Restore.BEFORE_DATA, Capture.TRUNCATION),
     Row("progress", progress.Progress, PER_RANK, Restore.BEFORE_DATA),
-    Row("start_hook_rng", rng.StartHookRNG, PER_RANK, Restore.BEFORE_DATA),
+    Row("start_hook_rng", StartHookRNG, PER_RANK, Restore.BEFORE_DATA),
     Row("validation_counters", progress.ValidationCounters, PER_RANK, Restore.BEFORE_HOOKS),
     Row("validation_clock", progress.ValidationClock, PER_RANK, Restore.AROUND_HOOKS),
     Row("modes", module.Modes, PER_RANK, Restore.AROUND_HOOKS, Capture.SNAPSHOT | Capture.BEFORE_VALIDATION),
@@ -29,9 +29,7 @@ COMPONENTS = [
     Row("epoch_outputs", EpochOutputs, SHARDED, Restore.AROUND_HOOKS, per_epoch=True),
     Row("logged_values", LoggedValues, SHARDED, Restore.AROUND_HOOKS, per_epoch=True),
     Row("gradients", module.Gradients, SHARDED, Restore.AROUND_HOOKS, Capture.SAVE, per_epoch=True),
-    # Before the data, since a loader's own state overrides them. Loading the data may draw from the global ones.
-    Row("global_rng", rng.GlobalRNG, PER_RANK, Restore.AFTER_HOOKS | Restore.LAST),
-    Row("generators", rng.OwnedGenerators, PER_RANK, Restore.AFTER_HOOKS),
+    Row("rng", RNG, PER_RANK, Restore.AFTER_HOOKS),  # before the data, since a loader's own state overrides it
     Row("train_data", data.TrainData, PER_RANK, Restore.AFTER_HOOKS),
     Row("val_data", data.ValidationData, PER_RANK, Restore.AFTER_HOOKS),
     Row("monitors", callbacks.Monitors, PER_RANK, Restore.AFTER_HOOKS, Capture.SAVE),

@@ -1,11 +1,28 @@
 """The layout of the key that Restrike adds to a checkpoint."""
 
-from typing import TypedDict
+from typing import Any, TypedDict
 
-from restrike.state.fit_state import ComponentStates
+import torch
+
+from restrike.data.sources.random_state import RandomState
 
 KEY = "restrike"
 FORMAT = 2
+
+ComponentStates = dict[str, Any]  # by key; each value has the type that its component declares
+
+
+class Randomness(TypedDict):
+    host: RandomState
+    device: torch.Tensor | None
+    owned: dict[str, object]  # by the generator's path in the module, the data module or the training loader
+
+
+class LoaderRequest(TypedDict):
+    """The epoch and the random state in which the user's `*_dataloader()` ran."""
+
+    epoch: int
+    random: Randomness
 
 
 class RankState(TypedDict):

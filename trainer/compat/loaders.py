@@ -1,8 +1,7 @@
-"""Public names for the private attributes of Lightning's objects that our loops need."""
+"""The private parts of Lightning's handling of loaders, and of its CombinedLoader."""
 
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from operator import itemgetter
 from typing import TypeVar
 
@@ -10,10 +9,8 @@ from torch.utils.data import DataLoader
 
 from restrike.compat import lightning
 from restrike.compat.lightning import CombinedLoader, pl
-from restrike.compat.signals import SignalConnector
 
 T = TypeVar("T")
-HOOK_NAME_ATTRIBUTE = "_current_fx_name"  # on the module; `self.log` reads it
 
 
 def shards_loaders(trainer: pl.Trainer) -> bool:
@@ -32,18 +29,6 @@ def rebuildable(loader: T) -> T:
     loader = copy.copy(loader)
     del vars(loader)["__pl_saved_args"], vars(loader)["__pl_saved_kwargs"]
     return loader
-
-
-def signals_of(trainer: pl.Trainer) -> SignalConnector:
-    return trainer._signal_connector  # type: ignore[return-value]
-
-
-def awaited_signals(trainer: pl.Trainer) -> list[int]:
-    return signals_of(trainer).handled
-
-
-def save_on_signal(trainer: pl.Trainer) -> None:
-    trainer._checkpoint_connector.save_on_signal()  # type: ignore[attr-defined]
 
 
 def mode_of(loaders: CombinedLoader) -> str:
@@ -78,15 +63,3 @@ def transfer_with_hooks(trainer: pl.Trainer, to_device: Callable[..., object], b
     batch = trainer.precision_plugin.convert_input(batch)
     batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=index)
     return to_device(batch, dataloader_idx=index)
-
-
-def lightning_optimizers(trainer: pl.Trainer) -> list[pl.core.optimizer.LightningOptimizer]:
-    return trainer.strategy._lightning_optimizers
-
-
-@contextmanager
-def as_hook(trainer: pl.Trainer, name: str) -> Iterator[None]:
-    attributes = vars(trainer.lightning_module)
-    outer, attributes[HOOK_NAME_ATTRIBUTE] = attributes[HOOK_NAME_ATTRIBUTE], name
-    yield
-    attributes[HOOK_NAME_ATTRIBUTE] = outer
