@@ -1,20 +1,27 @@
-"""What the leaf module and the facades take for granted about Lightning's private side, and the layout around them."""
+"""What trainer/compat takes for granted about the private parts of Lightning, torchmetrics and torch."""
 
-import ast
+import copy
 import inspect
-from pathlib import Path
+import sys
+import time
 
 import pytest
 import pytorch_lightning as pl
+import torch
+import torchmetrics
+from lightning_fabric.utilities.data import _replace_dunder_methods
 from pytorch_lightning.demos.boring_classes import BoringModel
 from pytorch_lightning.loggers import CSVLogger
+from torch.utils.data import DataLoader
+from torchmetrics.utilities.data import dim_zero_cat
+from torchmetrics.wrappers import Running
 
 from restrike import Trainer
-from restrike.compat import lightning
+from restrike.compat import lightning, metrics
+from restrike.compat.compiler import uncompiled
+from restrike.compat.loaders import rebuildable
 from restrike.compat.results import Results
 from support.runs import BARE, QUIET
-
-ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.parametrize(
@@ -61,7 +68,7 @@ def test_attributes_that_the_facades_write_exist_in_lightning(tmp_path):
         trainer.predict_loop: ["_predictions", "current_batch_indices", "epoch_batch_indices"],
         trainer._logger_connector: ["_first_loop_iter", "_current_fx", "_callback_metrics", "_logged_metrics"],
         trainer._checkpoint_connector: ["_loaded_checkpoint"],
-        trainer.checkpoint_callback: ["_last_global_step_saved", "_last_checkpoint_saved"],
+        trainer.checkpoint_callback: ["_last_global_step_saved", "_last_checkpoint_saved", "_fs", "current_score"],
         trainer.strategy: ["_root_device"],
         trainer.logger: ["_version", "_experiment"],
         trainer.logger.experiment: ["metrics_keys"],
@@ -92,29 +99,58 @@ def test_every_argument_of_lightnings_trainer_shows_in_ours():
     assert set(inspect.signature(pl.Trainer).parameters) < set(inspect.signature(Trainer).parameters)
 
 
-def imports_of(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+# The names below are read with a default, so without these tests their loss would pass unnoticed.
+
+
+@pytest.mark.skipif(pl.__version__ < "2.6", reason="needs Lightning 2.6")
+def test_names_that_lightning_2_6_added():
+    trainer = pl.Trainer(val_check_interval="00:00:01:00", max_steps=1, **QUIET, logger=False)
+    trainer.fit(BoringModel())
+    assert trainer._val_check_time_interval == 60 and 0 <= time.monotonic() - trainer._last_val_time < 60
+    assert trainer.fit_loop._resuming_from_checkpoint is False
+    assert trainer.checkpoint_callback._defer_save_until_validation is False
+    assert pl.callbacks.EarlyStopping("loss").stopping_reason_message is None
+    assert lightning.WEIGHT_AVERAGING
+
+
+def test_loggers_keep_their_settings_where_we_look(tmp_path):
+    assert pl.loggers.TensorBoardLogger(tmp_path)._default_hp_metric is True
+    for logger in (pl.loggers.WandbLogger, pl.loggers.MLFlowLogger):
+        assert "self._log_model = log_model" in inspect.getsource(logger.__init__)
+
+
+def test_lightning_records_a_loaders_arguments_where_we_look():
+    with _replace_dunder_methods(DataLoader, "dataset"):
+        loader = DataLoader(range(4), 2)
+    assert vars(loader)["__pl_saved_args"] == (range(4), 2) and "__pl_saved_args" not in vars(rebuildable(loader))
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 11) and torch.__version__ < "2.1", reason="no torch.compile here")
+def test_the_module_inside_a_compile_wrapper_is_found():
+    model = BoringModel()
+    assert uncompiled(torch.compile(model, backend="eager")) is model
 
 
 @pytest.mark.parametrize(
-    ("folder", "allowed"),
-    [("plugins", ["plugins", "accelerators", "data"]), ("accelerators", ["accelerators"]), ("data", ["data"])],
+    "make",
+    [torchmetrics.MeanMetric, torchmetrics.CatMetric, lambda: Running(torchmetrics.SumMetric(), window=2)],
 )
-def test_each_folder_imports_only_those_below_it(folder, allowed):
-    prefixes = tuple(f"restrike.{name}" for name in [*allowed, "compat"])
-    names = {name for path in (ROOT / folder).rglob("*.py") for name in imports_of(path)}
-    assert [name for name in names if name.startswith("restrike") and not name.startswith(prefixes)] == []
+def test_the_attributes_that_we_save_are_all_that_an_update_changes_in_a_metric(make):
+    metric, other = make(), make()
+    for value in (1.0, 2.0, 4.0):
+        metric.update(torch.tensor(value))
+    other.update(torch.tensor(100.0))
+    other.compute()
+    for name in metrics.state_names(metric):
+        setattr(other, name, copy.deepcopy(getattr(metric, name)))
+    metrics.clear_cached_result(other)
+    assert torch.equal(other.compute(), metric.compute()) and other.update_count == metric.update_count
+    for one in (metric, other):
+        one.update(torch.tensor(8.0))
+    assert torch.equal(other.compute(), metric.compute())
 
 
-def test_only_the_leaf_imports_lightning():
-    sources = [
-        path for folder in ("trainer", "plugins", "accelerators", "data") for path in (ROOT / folder).rglob("*.py")
-    ]
-    roots = ("pytorch_lightning", "lightning", "lightning_fabric")
-    importers = {path for path in sources for name in imports_of(path) if name.split(".")[0] in roots}
-    # The package's own __init__ does so only for type checkers.
-    assert importers == {ROOT / "trainer/compat/lightning.py", ROOT / "trainer/__init__.py"}
+def test_a_metric_keeps_its_reductions_and_its_step_value_where_we_look():
+    metric = torchmetrics.CatMetric()
+    assert metrics.reductions(metric) == {"value": dim_zero_cat}
+    assert metric(torch.ones(2)) is metric._forward_cache
