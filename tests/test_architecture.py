@@ -118,7 +118,7 @@ def fragments(tree):
     for node in ast.walk(tree):
         if isinstance(node, ast.JoinedStr):
             yield from node.values
-        elif isinstance(node, ast.Call) and getattr(node.func, "attr", None) == "endswith":
+        elif isinstance(node, ast.Call) and getattr(node.func, "attr", None) in ("endswith", "removesuffix"):
             yield from node.args
 
 
