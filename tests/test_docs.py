@@ -303,3 +303,17 @@ def test_links_and_named_scripts_resolve(page):
     assert [link for link in links if not resolves(page, link)] == []
     scripts = re.findall(r"\b(?:examples|benchmarks)/\w+\.\w+", PAGES[page])
     assert [script for script in scripts if not (ROOT / script).is_file()] == []
+
+
+@block("docs/architecture.md", "register_component")
+def test_the_component_of_the_architecture_page_is_saved(run):
+    model, trainer = Recorder(), Trainer(max_epochs=1, logger=False, enable_progress_bar=False)
+    model.temperature = 0.5
+    run(trainer=trainer, model=model, loader=numbers(8, 4))
+    saved = torch.load(trainer.checkpoint_callback.best_model_path, weights_only=True)
+    assert saved["restrike"]["ranks"][0]["components"]["temperature"] == {"value": 0.5}
+
+
+def test_the_files_that_the_architecture_page_names_exist():
+    paths = re.findall(r"`((?:trainer|plugins|accelerators|data|tests)/[\w/.]*)`", PAGES["docs/architecture.md"])
+    assert paths and [path for path in paths if not (ROOT / path).exists()] == []
