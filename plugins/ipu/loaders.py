@@ -1,6 +1,9 @@
 """Turns a loader of micro-batches into a loader of host batches."""
 
+import math
 import sys
+from collections.abc import Callable, Iterator
+from itertools import chain, islice
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -8,14 +11,9 @@ from torch.utils.data import DataLoader, IterableDataset
 from restrike.compat.lightning import MisconfigurationException, length_or_none, rank_zero_warn
 from restrike.data.sources import source_type
 from restrike.data.sources.parts import has_state
+from restrike.data.sources.recipe import recipe_of
 from restrike.data.sources.torch_compat import iterates_as_torch_does, with_batches
-from restrike.plugins.ipu.grouping import (
-    GroupedBatches,
-    GroupedIndices,
-    StatefulGroupedBatches,
-    batch_size_of,
-    samples_in,
-)
+from restrike.plugins.ipu.batches import concat_batches, row_counts
 from restrike.plugins.ipu.layout import Layout
 
 
@@ -42,7 +40,7 @@ def _safe_from_rebuilding(loader: object, stage: str) -> object:
 
 
 def _grouped(kind: type, batches: object, layout: Layout, training: bool) -> object:
-    if training and (samples := samples_in(batches)) is not None:
+    if training and (samples := _samples_in(batches)) is not None:
         _report_remainder(samples, batch_size_of(batches), layout)
     elif training and (length := length_or_none(batches)) is not None:
         _report_remainder(length, None, layout)
@@ -76,10 +74,92 @@ def _check_poptorch_loader(loader: Any, layout: Layout, stage: str) -> None:
                 f"{name} has a batch_sampler, so its len() is {layout.micro_batches} times the host batches that it "
                 "gives. Pass the batch_sampler to a torch DataLoader instead."
             )
-    samples = samples_in(loader)
+    samples = _samples_in(loader)
     if samples is not None and stage == "train":
         _report_remainder(samples, loader.batch_size // layout.micro_batches, layout)
         if samples % loader.batch_size and not loader.drop_last:
             raise MisconfigurationException(f"{name} ends in a short host batch. Pass drop_last=True.")
     elif samples is not None and loader.drop_last and (lost := samples % loader.batch_size):
         rank_zero_warn(f"{name} drops its last {lost} samples. Pass drop_last=False, and they run on the host.")
+
+
+class _Groups:
+    """Takes `count` batches at a time from a batch sampler or an iterable whose batch size cannot be raised."""
+
+    def __init__(self, batches: Any, count: int, *, training: bool) -> None:
+        self.batches = batches
+        self._count = count
+        self._training = training
+
+    @property
+    def batch_size(self) -> int | None:
+        size = batch_size_of(self.batches)
+        return size and size * self._count
+
+    def __len__(self) -> int:
+        if not self._training:
+            return math.ceil(len(self.batches) / self._count)
+        samples, size = _samples_in(self.batches), self.batch_size
+        return samples // size if samples is not None and size else len(self.batches) // self._count
+
+    def _groups(self, rows_of: Callable[[Any], int]) -> Iterator[list[Any]]:
+        batches, length = iter(self.batches), length_or_none(self)
+        while group := list(islice(batches, self._count)):
+            rows = [rows_of(batch) for batch in group]
+            if not self._training or (len(group) == self._count and len(set(rows)) == 1):
+                yield group
+                length = length and length - 1
+            elif length or list(islice(batches, 1)):
+                raise MisconfigurationException(
+                    f"The training loader's {type(self.batches).__name__} gave batches of {rows} rows, but the "
+                    "micro-batches of a host batch all have one size. Make it give equal batches, and drop a short one."
+                )
+            elif length is None:  # with a known length, the warning came when the loader was set up
+                rank_zero_warn(f"Training drops the last {sum(rows)} samples, which do not fill a host batch.")
+
+
+class GroupedIndices(_Groups):
+    """A batch sampler that joins the indices of several batches of another."""
+
+    @property
+    def sampler(self) -> object:
+        """Where Lightning looks for a `set_epoch` to call."""
+        return getattr(self.batches, "sampler", None)
+
+    def __iter__(self) -> Iterator[list[object]]:
+        return (list(chain.from_iterable(group)) for group in self._groups(len))
+
+
+class GroupedBatches(_Groups):
+    """A loader that concatenates several collated batches of another."""
+
+    def __getattr__(self, name: str) -> object:
+        if name not in ("sampler", "batch_sampler"):  # where Lightning looks for a `set_epoch` to call
+            raise AttributeError(name)
+        return getattr(self.batches, name)
+
+    def __iter__(self) -> Iterator[object]:
+        return map(concat_batches, self._groups(lambda batch: row_counts(batch)[0]))
+
+
+class StatefulGroupedBatches(GroupedBatches):
+    def state_dict(self) -> object:
+        return self.batches.state_dict()
+
+    def load_state_dict(self, state: object) -> None:
+        self.batches.load_state_dict(state)
+
+
+def batch_size_of(batches: object) -> int | None:
+    """The rows in a batch, if this loader or batch sampler declares them."""
+    owners = (batches, getattr(batches, "batch_sampler", None), recipe_of(batches))
+    sizes = (getattr(owner, "batch_size", None) for owner in owners)
+    return next((size for size in sizes if isinstance(size, int)), None)
+
+
+def _samples_in(batches: object) -> int | None:
+    """The length of the sampler, if the number of batches agrees with it and with the declared batch size."""
+    samples, size = length_or_none(getattr(batches, "sampler", None)), batch_size_of(batches)
+    if samples is None or not size:
+        return None
+    return samples if length_or_none(batches) in (samples // size, math.ceil(samples / size)) else None

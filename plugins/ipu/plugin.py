@@ -11,10 +11,9 @@ from restrike.data import checks
 from restrike.plugins.ipu import refusals
 from restrike.plugins.ipu.batches import concat_outputs, row_counts, split_batch
 from restrike.plugins.ipu.device import PoptorchExecutor
-from restrike.plugins.ipu.grouping import batch_size_of
 from restrike.plugins.ipu.host import HostExecutor
 from restrike.plugins.ipu.layout import Layout
-from restrike.plugins.ipu.loaders import regrouped
+from restrike.plugins.ipu.loaders import batch_size_of, regrouped
 from restrike.plugins.ipu.steps import Step
 from restrike.plugins.single_device import SingleDevicePlugin
 from restrike.plugins.training_type import StateDict, StepResult
