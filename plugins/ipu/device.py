@@ -11,11 +11,10 @@ import torch
 from lightning_utilities import apply_to_collection
 from torch.optim import Optimizer
 
-from restrike.compat.lightning import pl, rank_zero_warn
-from restrike.compat.plugins import disable_tensor_subclasses
+from restrike.compat.lightning import MisconfigurationException, pl, rank_zero_warn
+from restrike.compat.plugins import disable_tensor_subclasses, tensor_versions
 from restrike.data.errors import ResumeWarning
 from restrike.plugins.ipu import refusals
-from restrike.plugins.ipu.changes import ChangeDetector
 from restrike.plugins.ipu.layout import Layout
 from restrike.plugins.ipu.optimizers import NO_DEVICE_STATE, apply_settings, settings_of, to_poptorch
 from restrike.plugins.ipu.steps import Step
@@ -34,7 +33,7 @@ class PoptorchExecutor:
         self._outer_engine_options: list[str | None] = []  # holds the variable's old value while we override it
         self._traceable: Traceable | None = None
         self._compiled: dict[str, tuple[Any, Trace]] = {}
-        self._changes: ChangeDetector | None = None  # made when the training step is compiled
+        self._changes: _ChangeDetector | None = None  # made when the training step is compiled
         self._optimizer: Any = None  # the poptorch.optim mirror of the module's
         self._seed = 0
         self._first_short_batch: dict[str, int] = {}
@@ -154,7 +153,7 @@ class PoptorchExecutor:
         with trace.intercepting(), torch.random.fork_rng(devices=[]):
             model.compile(trace.flattened(batch), batch_indices)
         if step.is_training:
-            self._changes = ChangeDetector(step.module)
+            self._changes = _ChangeDetector(step.module)
         self._compiled[step.key] = (model, trace)
         if step.key in self._random_states:
             model.rng_state = self._random_states[step.key]
@@ -183,6 +182,39 @@ class PoptorchExecutor:
         while self._compiled:
             self._compiled.popitem()[1][0].destroy()
         self._optimizer = self._changes = None
+
+
+class _ChangeDetector:
+    """Notices what hooks do to the module between host batches, which a compiled model knows nothing of.
+
+    It reads tensors' attributes past poptorch's subclasses, which would copy all weights from the IPUs first.
+    """
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self._modules, self._parameters = dict(module.named_modules()), dict(module.named_parameters())
+        self._tensors = [*self._parameters.values(), *module.buffers()]
+        self._flags, self._versions = self._read_flags(), tensor_versions(self._tensors)
+
+    def weights_were_edited(self) -> bool:
+        """Whether a parameter or buffer was changed in place since the last call."""
+        before, self._versions = self._versions, tensor_versions(self._tensors)
+        return before != self._versions
+
+    def check_flags_unchanged(self) -> None:
+        for name, value in self._read_flags().items():
+            if value != self._flags[name]:
+                raise MisconfigurationException(
+                    f"`{name}` became {value} during training, but an IPU compiles `training_step` once. Freeze and "
+                    'unfreeze between calls to `fit`, or use IPUPlugin(executor="host").'
+                )
+
+    def _read_flags(self) -> dict[str, bool]:
+        with disable_tensor_subclasses():
+            flags = {
+                f"{name}.requires_grad": object.__getattribute__(parameter, "requires_grad")
+                for name, parameter in self._parameters.items()
+            }
+        return flags | {f"{name or 'self'}.training": module.training for name, module in self._modules.items()}
 
 
 def _half_to_float(tensor: torch.Tensor) -> torch.Tensor:

@@ -27,7 +27,14 @@ def to_poptorch(optimizer: Optimizer, max_grad_norm: float | None) -> Optimizer:
     import poptorch
 
     kind, groups = type(optimizer), [dict(group) for group in optimizer.param_groups]
-    _check_settings(optimizer, max_grad_norm)
+    for name in ("amsgrad", "maximize"):
+        if any(group.get(name) for group in groups):
+            raise MisconfigurationException(f"An IPU has no {kind.__name__}({name}=True). Leave `{name}` out.")
+    if max_grad_norm and kind not in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW):
+        raise MisconfigurationException(
+            f"On an IPU, gradient_clip_val={max_grad_norm} works with torch's SGD, Adam and AdamW, not with "
+            f"{kind.__module__}.{kind.__name__}. Drop it; a poptorch.optim optimizer may take `max_grad_norm` instead."
+        )
     if isinstance(optimizer, poptorch.optim.Optimizer):
         mirror = copy.copy(optimizer)
         mirror.param_groups = groups
@@ -51,15 +58,3 @@ def settings_of(optimizer: Optimizer) -> list[dict[str, object]]:
 def apply_settings(optimizer: Optimizer, settings: list[dict[str, object]]) -> None:
     for group, values in zip(optimizer.param_groups, settings, strict=True):
         group.update(values)
-
-
-def _check_settings(optimizer: Optimizer, max_grad_norm: float | None) -> None:
-    kind = type(optimizer)
-    for name in ("amsgrad", "maximize"):
-        if any(group.get(name) for group in optimizer.param_groups):
-            raise MisconfigurationException(f"An IPU has no {kind.__name__}({name}=True). Leave `{name}` out.")
-    if max_grad_norm and kind not in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW):
-        raise MisconfigurationException(
-            f"On an IPU, gradient_clip_val={max_grad_norm} works with torch's SGD, Adam and AdamW, not with "
-            f"{kind.__module__}.{kind.__name__}. Drop it; a poptorch.optim optimizer may take `max_grad_norm` instead."
-        )

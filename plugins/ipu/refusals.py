@@ -7,9 +7,9 @@ import numpy as np
 from restrike.compat.lightning import (
     MisconfigurationException,
     is_overridden,
-    is_param_in_hook_signature,
     pl,
     rank_zero_warn,
+    takes_dataloader_iter,
 )
 from restrike.plugins.ipu.batches import is_sample_list, is_value_list, row_counts, tree_leaves, tree_map
 from restrike.plugins.ipu.layout import Layout
@@ -27,7 +27,7 @@ def refuse_for_any_executor(trainer: pl.Trainer, layout: Layout) -> None:
     module = trainer.lightning_module
     assert trainer.state.fn is not None
     for name in _STEPS[trainer.state.fn.value]:
-        if is_param_in_hook_signature(getattr(module, name), "dataloader_iter", explicit=True):
+        if takes_dataloader_iter(getattr(module, name)):
             raise MisconfigurationException(
                 f"`{name}` takes `dataloader_iter`, but IPUPlugin hands it each micro-batch. Take `batch` instead."
             )
