@@ -16,7 +16,7 @@ from restrike.data.jax import DataIterator
 from restrike.data.jax.layouts import PmapLayout
 from restrike.data.sources.recipe import recipe_of, with_numpy_output
 from restrike.plugins.jax import steps, trees
-from restrike.plugins.jax.batches import DataParallel
+from restrike.plugins.jax.devices import DataParallel
 from restrike.plugins.jax.metrics import PendingMetrics
 from restrike.plugins.training_type import StateDict, StepResult, TrainingTypePlugin
 
