@@ -2,22 +2,20 @@
 
 from collections.abc import Iterable, Sequence
 from importlib.util import find_spec
-from typing import Any, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 import torch
 
 from restrike.accelerators import Accelerator, CPUAccelerator, GPUAccelerator, IPUAccelerator
-from restrike.compat.install import ddp_arguments, install_checkpoint_io, install_hardware
 from restrike.compat.lightning import MisconfigurationException, pl
+from restrike.compat.plugins import ddp_arguments, install_checkpoint_io, install_hardware
 from restrike.data import checks
+from restrike.interceptor import Flags
 from restrike.plugins import DDPPlugin, GPUPlugin, IPUPlugin, SingleDevicePlugin
 from restrike.plugins.ipu.plugin import configure_batching
 
 _GPU_NAMES = ("gpu", "cuda")
 _HOST_HINT = 'To run the same batching without IPUs, pass plugins=[IPUPlugin(executor="host")].'
-
-#: The Trainer's keyword arguments.
-Flags = dict[str, Any]
 
 
 @runtime_checkable

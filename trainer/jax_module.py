@@ -8,8 +8,8 @@ import jax
 import numpy as np
 import torch
 
-from restrike.compat.jax_module import ModuleWithExtraTensors, module_results
 from restrike.compat.lightning import MisconfigurationException, pl
+from restrike.compat.plugins import ModuleWithExtraTensors, module_results
 from restrike.plugins.jax import JaxPlugin, trees
 from restrike.plugins.jax.devices import devices_for
 from restrike.plugins.jax.plugin import ModuleState

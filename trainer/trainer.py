@@ -13,8 +13,8 @@ from restrike.checkpoints.connector import CheckpointConnector
 from restrike.checkpoints.files import FileStore
 from restrike.compat.callbacks import without_folder_warning
 from restrike.compat.compiler import uncompiled
-from restrike.compat.install import install_checkpoint_io
 from restrike.compat.lightning import CheckpointPath, check_namespace, flags_from_environment, is_overridden, pl
+from restrike.compat.plugins import install_checkpoint_io
 from restrike.compat.signals import relaying_signals
 from restrike.compat.trainer import BaseTrainer
 from restrike.data.datamodule import PipelineDataModule

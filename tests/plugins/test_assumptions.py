@@ -9,8 +9,13 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torchmetrics import MeanMetric
 
-from restrike.compat.jax_module import ModuleWithExtraTensors, module_results
-from restrike.compat.plugins import disable_tensor_subclasses, ignore_moves, tensor_versions
+from restrike.compat.plugins import (
+    ModuleWithExtraTensors,
+    disable_tensor_subclasses,
+    ignore_moves,
+    module_results,
+    tensor_versions,
+)
 from restrike.plugins import DDPPlugin, SingleDevicePlugin
 
 

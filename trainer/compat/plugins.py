@@ -1,10 +1,13 @@
-"""The private names of Lightning, torch and torchmetrics that the plugins need."""
+"""The private names of Lightning, torch and torchmetrics that the plugins need, to be installed and to run."""
+
+from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from restrike.compat.lightning import pl
+from restrike.compat.lightning import pl, results_of
+from restrike.compat.results import Results
 
 #: A context in which operations on a subclass of `Tensor` give plain tensors.
 disable_tensor_subclasses = torch._C.DisableTorchFunctionSubclass
@@ -39,3 +42,54 @@ def tensor_versions(tensors: list[torch.Tensor]) -> list[int]:
 def ignore_moves(module: nn.Module) -> None:
     """Keep the tensors of `module` where they are when a parent is moved. It adds one entry to `vars(module)`."""
     vars(module)["_apply"] = lambda *args, **kwargs: module
+
+
+class ModuleWithExtraTensors(pl.LightningModule):
+    """Its `state_dict` also holds tensors that are neither parameters nor buffers, even as another module's child."""
+
+    def restrike_save_tensors(self, prefix: str) -> dict[str, torch.Tensor]:
+        raise NotImplementedError
+
+    def restrike_load_tensors(self, state: dict[str, torch.Tensor], prefix: str, errors: list[str]) -> list[str]:
+        """Load the extra tensors that `state` has, or add to `errors`. Return the names of all extra tensors."""
+        raise NotImplementedError
+
+    def _save_to_state_dict(self, destination: dict[str, torch.Tensor], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination.update(self.restrike_save_tensors(prefix))
+
+    def _load_from_state_dict(self, state_dict: dict[str, torch.Tensor], prefix: str, *args: Any) -> None:
+        _metadata, _strict, missing_keys, _unexpected_keys, errors = args
+        names = self.restrike_load_tensors(state_dict, prefix, errors)
+        missing_keys.extend(name for name in names if name not in state_dict)
+        rest = {name: value for name, value in state_dict.items() if name not in names}
+        super()._load_from_state_dict(rest, prefix, *args)
+
+
+def module_results(module: pl.LightningModule) -> Results | None:
+    """What `module.log` writes to. None without a trainer, where `module.trainer` would raise."""
+    return None if module._trainer is None else results_of(module._trainer)
+
+
+def install_hardware(
+    trainer: pl.Trainer, accelerator: pl.accelerators.Accelerator, strategy: pl.strategies.Strategy
+) -> list[Any]:
+    """Swap in an accelerator and a strategy, and give the devices that the flags chose."""
+    connector = trainer._accelerator_connector
+    connector.accelerator = strategy.accelerator = accelerator
+    if strategy is not connector.strategy:
+        connector.strategy = strategy
+        connector._lazy_init_strategy()
+    return connector._parallel_devices
+
+
+def install_checkpoint_io(trainer: pl.Trainer, files: pl.plugins.CheckpointIO) -> None:
+    """Unless the user has given their own, or the strategy writes its files in its own way."""
+    strategy = trainer.strategy
+    if strategy._checkpoint_io is None and type(strategy).checkpoint_io is pl.strategies.Strategy.checkpoint_io:
+        strategy.checkpoint_io = files
+
+
+def ddp_arguments(stock: pl.strategies.DDPStrategy) -> dict[str, Any]:
+    """What a name such as "ddp_spawn_find_unused_parameters_true" stands for."""
+    return {"start_method": stock._start_method, **stock._ddp_kwargs}
