@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from restrike.accelerators.selection import accelerator_of
+from restrike.accelerators import Accelerator, CPUAccelerator, GPUAccelerator
 from restrike.compat.lightning import pl
 from restrike.data.sources import generators, random_state
 from restrike.data.sources.parts import parts_of
@@ -49,7 +49,7 @@ class StartHookRNG(Component[dict[str, Randomness]]):
 
 
 def capture_randomness(trainer: pl.Trainer) -> Randomness:
-    device = accelerator_of(trainer).get_random_state(trainer.strategy.root_device)
+    device = _accelerator_of(trainer).get_random_state(trainer.strategy.root_device)
     owned = {path: generators.get_state(generator) for path, generator in _owned_generators(trainer)}
     return Randomness(host=random_state.capture(), device=device, owned=owned)
 
@@ -57,7 +57,7 @@ def capture_randomness(trainer: pl.Trainer) -> Randomness:
 def restore_randomness(trainer: pl.Trainer, state: Randomness) -> None:
     random_state.restore(state["host"])
     if state["device"] is not None:
-        accelerator_of(trainer).set_random_state(state["device"], trainer.strategy.root_device)
+        _accelerator_of(trainer).set_random_state(state["device"], trainer.strategy.root_device)
     for path, generator in _owned_generators(trainer):
         if path in state["owned"]:
             generators.set_state(generator, state["owned"][path])
@@ -77,3 +77,10 @@ def _owned_generators(trainer: pl.Trainer) -> Iterator[tuple[str, generators.Gen
         for name, value in vars(part.owner).items():
             if generators.is_generator(value):
                 yield f"{part.path}.{name} {type(value).__module__}", value
+
+
+def _accelerator_of(trainer: pl.Trainer) -> Accelerator:
+    """The trainer's accelerator or, if the user passed one of Lightning's, ours for the same device."""
+    if isinstance(trainer.accelerator, Accelerator):
+        return trainer.accelerator
+    return GPUAccelerator() if trainer.strategy.root_device.type == "cuda" else CPUAccelerator()
