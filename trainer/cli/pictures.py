@@ -52,11 +52,7 @@ class ImageBatch:
         if "boxes" in self._fields and box_format is None:
             raise InputError("The batch has `boxes`, but its reader does not say how to read them. Pass --box-format.")
         return [
-            Picture(
-                pixels=pixels,
-                caption=self._caption(row),
-                marks=self._marks(row, box_format) if box_format else [],
-            )
+            Picture(pixels=pixels, caption=self._caption(row), marks=self._marks(row, box_format))
             for row, pixels in enumerate(self._pixels(self._images[:most]))
         ]
 
@@ -81,9 +77,9 @@ class ImageBatch:
             words.append(f"id {self._fields['image_id'][row]}")
         return "  ".join(words)
 
-    def _marks(self, row: int, box_format: str) -> list[Mark]:
+    def _marks(self, row: int, box_format: str | None) -> list[Mark]:
         fields = self._fields
-        if "boxes" not in fields:
+        if "boxes" not in fields or box_format is None:
             return []
         boxes = np.asarray(_on_the_host(fields["boxes"][row])).reshape(-1, 4)
         labels = fields["labels"][row] if "labels" in fields else None

@@ -1,33 +1,26 @@
-"""`restrike preview`: one augmented batch as a PNG."""
+"""`restrike preview`: one augmented batch, from a folder or from a config's data module, as a PNG."""
 
 import argparse
+import itertools
 import os
-from pathlib import Path
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
+import numpy as np
+
+from restrike.cli import sheet
 from restrike.cli.errors import InputError
+from restrike.cli.pictures import ImageBatch
 from restrike.cli.text import printable
+from restrike.cli.user_code import importable_user_code
+from restrike.data import Pipeline, ops, readers
+from restrike.data.types import Sample
 
-_BOX_FORMATS = ("xywh", "xyxy", "normalized_xywh", "normalized_xyxy")
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.allow_abbrev = False
-    parser.usage = "%(prog)s (FOLDER [--annotations JSON] | -c FILE [--data.NAME VALUE ...]) [options]"
-    parser.add_argument("-c", "--config", action="append", default=[], metavar="FILE", help="a config, as for fit")
-    parser.add_argument("-o", "--output", type=Path, default="preview.png", metavar="PNG", help="default: %(default)s")
-    parser.add_argument("--split", choices=("train", "val", "test", "predict"), default="train", help="default: train")
-    parser.add_argument("--epoch", type=int, default=0, metavar="N", help="of a pipeline (default: 0)")
-    parser.add_argument("--batch", type=int, default=0, metavar="N", help="which batch of that epoch (default: 0)")
-    parser.add_argument("--box-format", choices=_BOX_FORMATS, help="for boxes whose reader does not state it")
-    folder = parser.add_argument_group("FOLDER", "A folder of images per class, or the images of a COCO file.")
-    folder.add_argument("--annotations", metavar="JSON", help="the COCO file")
-    folder.add_argument("--masks", action="store_true", help="draw its masks too")
-    parser.set_defaults(config_flags=[])
+_STAGES = {"train": "fit", "val": "validate", "test": "test", "predict": "predict"}
+_OTHER_SETTINGS = ("model", "trainer", "optimizer", "lr_scheduler", "ckpt_path", "weights_only", "verbose", "output")
 
 
 def run(options: argparse.Namespace) -> int:
-    from restrike.cli import batches, sheet
-
     flags, config_flags = options.config_flags, [flag for path in options.config for flag in ("--config", path)]
     # FOLDER is not declared, or argparse would take the value of a --data.NAME flag for it.
     source = flags.pop(0) if flags and not flags[0].startswith("-") else None
@@ -41,15 +34,99 @@ def run(options: argparse.Namespace) -> int:
             raise InputError(f"{extra[0]} does not go with a folder. Name a folder or a config, and see --help.")
         if not os.path.isdir(os.path.expanduser(source)):
             raise InputError(f"{source} is not a folder. Name a folder of images, or a config with -c.")
-        pipeline = batches.folder_pipeline(source, options.annotations, masks=options.masks)
-        batch = batches.from_pipeline(pipeline, options.epoch, options.batch)
+        batch = _from_pipeline(
+            _folder_pipeline(source, options.annotations, masks=options.masks), options.epoch, options.batch
+        )
     elif options.annotations or options.masks or not config_flags + flags:
         raise InputError("Name a folder of images, with --annotations if they are COCO's, or else a config with -c.")
     else:
-        batch = batches.from_config(config_flags + flags, options.split, options.epoch, options.batch)
+        batch = _from_config(config_flags + flags, options.split, options.epoch, options.batch)
     pictures = batch.pictures(sheet.MOST_TILES, options.box_format)
     sheet.write(pictures, options.output)
     print(f"Drew {len(pictures)} of the batch's {len(batch)} images in {printable(options.output)}.")
     if batch.is_stretched:
         print("Their values were not on a known scale, so the darkest is shown as black and the brightest as white.")
     return 0
+
+
+def _folder_pipeline(root: str, annotations: str | None, *, masks: bool) -> Pipeline:
+    if annotations is not None:
+        steps = [ops.Decode(), ops.RandomFlip(), ops.Resize(longer_side=384), ops.Pad(384, centered=True)]
+        return Pipeline(readers.coco(root, annotations, masks=masks), steps, batch_size=16, shuffle=True)
+    if masks:
+        raise InputError("--masks draws those of a COCO file. Name it with --annotations.")
+    steps = [ops.Decode(), ops.RandomResizedCrop(224), ops.RandomFlip()]
+    return Pipeline(readers.file(root), steps, batch_size=16, shuffle=True)
+
+
+def _from_config(flags: Sequence[str], split: str, epoch: int, number: int) -> ImageBatch:
+    with importable_user_code(flags):
+        from restrike.compat.lightning import is_overridden
+        from restrike.data.sources.recipe import pipeline_of
+
+        data = _data_module(flags)
+        data.prepare_data()
+        data.setup(_STAGES[split])
+        hook = f"{split}_dataloader"
+        loader = getattr(data, hook)() if is_overridden(hook, data) else None
+        while isinstance(loader, list | tuple | Mapping):
+            loader = next(iter(loader.values() if isinstance(loader, Mapping) else loader), None)
+        if loader is None:
+            raise InputError(f"{type(data).__name__} has no {split} data. Choose another --split.")
+        pipeline = pipeline_of(loader)
+        return _from_loader(loader, epoch, number) if pipeline is None else _from_pipeline(pipeline, epoch, number)
+
+
+def _from_loader(loader: Iterable[object], epoch: int, number: int) -> ImageBatch:
+    if epoch:
+        raise InputError(f"--epoch needs a Pipeline, and this data comes from a {type(loader).__name__}. Drop it.")
+    batch = next(itertools.islice(loader, number, None), None)
+    if batch is None:
+        raise InputError(f"--batch {number} is past the end of the data. Pass a lower number.")
+    if not isinstance(batch, Mapping):
+        batch = dict(zip(("image", "label"), batch if isinstance(batch, list | tuple) else [batch], strict=False))
+    if isinstance(target := batch.get("label"), Mapping):  # as a detector's, with `boxes` and `labels`
+        batch = {"image": batch.get("image"), **target}
+    classes = getattr(getattr(loader, "dataset", None), "classes", ())
+    return ImageBatch(dict(batch), classes, box_format=None, normalize=None)
+
+
+def _from_pipeline(pipeline: Pipeline, epoch: int, number: int) -> ImageBatch:
+    box_formats = []
+
+    def note_box_format(sample: Sample, rng: np.random.Generator) -> Sample:
+        box_formats.append(sample.get("box_format"))  # which a batch leaves out
+        return sample
+
+    with pipeline.replace(ops=[*pipeline.ops, note_box_format], num_threads=0).iterator(output="numpy") as iterator:
+        if number >= len(iterator):
+            raise InputError(f"--batch {number} is past the end of the epoch. Pass 0 to {len(iterator) - 1}.")
+        iterator.seek(epoch, number * (pipeline.batch_size or 0))
+        batch = next(iterator)
+    normalize = next((op for op in reversed(pipeline.ops) if isinstance(op, ops.Normalize)), None)
+    return ImageBatch(batch, getattr(pipeline.reader, "classes", ()), box_formats[0], normalize)
+
+
+def _data_module(flags: Sequence[str]) -> Any:
+    """Builds the config's `data` and nothing else, so that no model is made and no hardware is asked for."""
+    import jsonargparse
+
+    from restrike.cli import parsing
+    from restrike.compat.lightning import pl
+    from restrike.data import PipelineDataModule  # noqa: F401 (a config may name an imported class without its module)
+
+    with parsing.reading_config():
+        parser = jsonargparse.ArgumentParser(prog="restrike preview", exit_on_error=False, allow_abbrev=False)
+        parser.add_argument("--config", action="config")
+        parser.add_argument("--seed_everything", type=bool | int, default=0)
+        parser.add_subclass_arguments(pl.LightningDataModule, "data", required=True, fail_untyped=False)
+        for name in _OTHER_SETTINGS:
+            parser.add_argument(f"--{name}", type=_unread)
+        config = parser.parse_args(list(flags))
+        if config.seed_everything is not False:
+            pl.seed_everything(None if config.seed_everything is True else config.seed_everything, workers=True)
+        return parser.instantiate(jsonargparse.Namespace(data=config.data)).data
+
+
+def _unread(value: Any) -> None:
+    return None

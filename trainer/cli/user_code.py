@@ -19,7 +19,7 @@ def importable_user_code(flags: Sequence[str]) -> Iterator[None]:
     sys.path.insert(0, folder)
     importlib.invalidate_caches()
     try:
-        for class_path in _class_paths(flags):
+        for class_path in list(_class_paths(flags)):  # every file is checked before any code runs
             if isinstance(class_path, str) and (module := class_path.rpartition(".")[0]):
                 with contextlib.suppress(ImportError, TypeError):  # the parser will explain
                     importlib.import_module(module)
@@ -28,7 +28,7 @@ def importable_user_code(flags: Sequence[str]) -> Iterator[None]:
         sys.path.remove(folder)
 
 
-def _class_paths(flags: Sequence[str]) -> list[object]:
+def _class_paths(flags: Sequence[str]) -> Iterator[object]:
     """Those of the model and the data module, as far as the flags and the files show them without the full parser."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("-c", "--config", nargs="?", action="append", default=[])
@@ -36,16 +36,14 @@ def _class_paths(flags: Sequence[str]) -> list[object]:
         parser.add_argument(f"--{key}", f"--{key}.class_path", nargs="?")
     given = parser.parse_known_args(flags)[0]
     configs = [_mapping_in(path) for path in given.config]
-    paths = []
     for key in ("model", "data"):
-        values = [value for value in (*(config.get(key) for config in configs), getattr(given, key)) if value]
-        for value in values:
+        for value in (*(config.get(key) for config in configs), getattr(given, key)):
             if isinstance(value, str):
                 if value.endswith(".py"):
                     raise InputError(f"{key}: {value} is a file. Name a class in it, such as models.Net for models.py.")
                 value = _mapping_in(value) or {"class_path": value}
-            paths.append(value.get("class_path") if isinstance(value, dict) else None)
-    return paths
+            if isinstance(value, dict):
+                yield value.get("class_path")
 
 
 def _mapping_in(path: str | None) -> dict[str, object]:

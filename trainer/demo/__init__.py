@@ -1,5 +1,6 @@
 """Trains twice in new processes: once unbroken, and once killed mid-epoch and resumed."""
 
+import argparse
 import importlib.util
 import json
 import subprocess
@@ -11,7 +12,7 @@ from typing import Any
 KILL_AT_STEP = 157
 
 
-def run_demo() -> int:
+def run(options: argparse.Namespace) -> int:
     if importlib.util.find_spec("sklearn") is None:
         print("The demo's images come with scikit-learn. Install it: pip install scikit-learn", file=sys.stderr)
         return 2
