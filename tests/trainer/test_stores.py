@@ -9,9 +9,8 @@ import torch
 from pytorch_lightning.callbacks import ModelCheckpoint
 
 from restrike.checkpoints import discovery
-from restrike.checkpoints.contents import Contents
 from restrike.checkpoints.files import FileStore
-from restrike.checkpoints.store import CheckpointStore, DamagedCheckpointError
+from restrike.checkpoints.store import CheckpointStore, Contents, DamagedCheckpointError
 from restrike.cli import main
 from restrike.plugins import SingleDevicePlugin
 from support.runs import Recorder, run

@@ -10,8 +10,7 @@ from functools import cache, partial
 
 import torch
 
-from restrike.checkpoints.contents import Contents, Storage, StoredObject, StoredTensor
-from restrike.checkpoints.store import DamagedCheckpointError
+from restrike.checkpoints.store import Contents, DamagedCheckpointError, Storage, StoredObject, StoredTensor
 from restrike.compat import serialization
 
 _STORAGE_TYPES = {

@@ -12,8 +12,7 @@ from fsspec.implementations.local import LocalFileSystem
 from torch.serialization import MAP_LOCATION
 
 from restrike.checkpoints.archive import read_archive, verify_archive
-from restrike.checkpoints.contents import Contents
-from restrike.checkpoints.store import Checkpoint, CheckpointStore, DamagedCheckpointError
+from restrike.checkpoints.store import Checkpoint, CheckpointStore, Contents, DamagedCheckpointError
 from restrike.compat.lightning import pl
 from restrike.durable import UNFINISHED, write_durably
 

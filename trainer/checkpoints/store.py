@@ -1,10 +1,14 @@
-"""What the Trainer and the command line ask of the place where checkpoints are kept."""
+"""What the Trainer and the command line ask of the place where checkpoints are kept, and what it gives them."""
 
+import math
 from abc import abstractmethod
+from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any
 
-from restrike.checkpoints.contents import Contents
+import torch
+
 from restrike.compat.lightning import pl
 from restrike.data.errors import ResumeError
 
@@ -23,6 +27,93 @@ class DamagedCheckpointError(ResumeError):
 
     def __str__(self) -> str:
         return f"{self.problem}. {self.advice}"
+
+
+@dataclass(frozen=True)
+class Storage:
+    """The stored bytes that one or more tensors are views of."""
+
+    path: str  # of the file that holds them
+    name: str  # unique in that file
+    size: int
+    read: Callable[[int, int], bytearray]  # takes a start and a length
+
+
+@dataclass(frozen=True, eq=False)
+class StoredTensor:
+    storage: Storage
+    dtype: torch.dtype | str  # only its name, if this torch lacks it
+    shape: tuple[int, ...]
+    stride: tuple[int, ...] = (1,)
+    offset: int = 0
+
+    def __repr__(self) -> str:
+        return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
+
+    def __setstate__(self, state: object) -> None:
+        """The attributes that a file sets on a tensor are left out."""
+
+    def read(self) -> torch.Tensor:
+        if not isinstance(self.dtype, torch.dtype):
+            raise ValueError(f"{self.storage.path} holds a {self.dtype}, which this torch lacks. Upgrade torch.")
+        if math.prod(self.shape) == 0:
+            return torch.empty(self.shape, dtype=self.dtype)
+        width = torch.empty((), dtype=self.dtype).element_size()
+        span = 1 + sum((size - 1) * step for size, step in zip(self.shape, self.stride, strict=True))
+        content = self.storage.read(self.offset * width, span * width)
+        return torch.frombuffer(content, dtype=self.dtype).as_strided(self.shape, self.stride)
+
+
+class StoredObject:
+    """Stands in for any other object. `parts` holds the arguments, state and items that pickle would have given it."""
+
+    name: str
+    arguments: tuple[object, ...]
+    parts: dict[object, Any]
+
+    def __new__(cls, /, *arguments: object, **keywords: object) -> "StoredObject":
+        stored = super().__new__(cls)
+        stored.arguments = arguments
+        stored.parts = {"arguments": list(arguments)} if arguments else {}
+        stored.parts.update(keywords.items())
+        return stored
+
+    def __call__(self, *arguments: object) -> "StoredObject":  # a method or a class that a call has fetched
+        return type(self)(self, *arguments)
+
+    def __setstate__(self, state: object) -> None:
+        self.parts.update(state if isinstance(state, dict) else {"state": state})
+
+    def __setitem__(self, key: object, value: object) -> None:
+        self.parts[key] = value
+
+    def append(self, item: object) -> None:
+        self.parts.setdefault("items", []).append(item)
+
+    add = append
+
+    def __repr__(self) -> str:
+        simple = [repr(one) if isinstance(one, str | int | float) else "..." for one in self.arguments]
+        return f"{self.name}({', '.join(simple)})"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contents:
+    """A checkpoint as inert data: no class from it is imported, and a tensor is read only on request."""
+
+    checkpoint: Any  # what was saved, with a `StoredTensor` for each tensor and a `StoredObject` for each object
+    classes: list[str]  # the names of the classes and functions that it refers to
+    size: int  # in bytes
+    has_checksums: bool
+
+
+def members(value: object) -> dict[object, object] | None:
+    """What a container holds, by key or by position. None for anything else."""
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    return value.parts if isinstance(value, StoredObject) else None
 
 
 class CheckpointStore(pl.plugins.CheckpointIO):

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import torch
 
-from restrike.checkpoints.contents import StoredObject, StoredTensor, members
+from restrike.checkpoints.store import StoredObject, StoredTensor, members
 from restrike.cli.errors import InputError
 from restrike.cli.reading import migrated, open_checkpoint
 from restrike.cli.text import printable

@@ -5,19 +5,17 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from restrike.checkpoints.contents import StoredTensor, members
-from restrike.checkpoints.store import Checkpoint, DamagedCheckpointError
+from restrike.checkpoints.store import Checkpoint, DamagedCheckpointError, StoredTensor, members
 from restrike.cli.reading import migrated, open_checkpoint
 from restrike.cli.text import printable
 from restrike.compat.serialization import SAFE_MODULES
 from restrike.state.registry import describe
 from restrike.state.schema import FORMAT, KEY
 
-# What `torch.load(weights_only=True)` accepts beside torch's own names.
-_HARMLESS = ("builtins.bytearray", "builtins.complex")
 DAMAGED = 1  # the exit status
 _MOST_ROWS = 12  # of one kind
 _WIDTH = 160
+_HARMLESS = ("builtins.bytearray", "builtins.complex")  # `weights_only=True` accepts these beside torch's own names
 JsonObject = dict[str, Any]
 
 

@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from restrike.cli import sheet
 from restrike.cli.errors import InputError
-from restrike.cli.pictures import ImageBatch
+from restrike.cli.sheet import MOST_TILES, ImageBatch, check_target, write_sheet
 from restrike.cli.text import printable
 from restrike.cli.user_code import importable_user_code
 from restrike.data import Pipeline, ops, readers
@@ -28,7 +27,7 @@ def run(options: argparse.Namespace) -> int:
         source, config_flags = None, ["--config", source, *config_flags]
     if min(options.epoch, options.batch) < 0:
         raise InputError("--epoch and --batch count from 0. Pass 0 or more.")
-    sheet.check_target(options.output)
+    check_target(options.output)
     if source is not None:
         if extra := config_flags + flags + (["--split"] if options.split != "train" else []):
             raise InputError(f"{extra[0]} does not go with a folder. Name a folder or a config, and see --help.")
@@ -41,8 +40,8 @@ def run(options: argparse.Namespace) -> int:
         raise InputError("Name a folder of images, with --annotations if they are COCO's, or else a config with -c.")
     else:
         batch = _from_config(config_flags + flags, options.split, options.epoch, options.batch)
-    pictures = batch.pictures(sheet.MOST_TILES, options.box_format)
-    sheet.write(pictures, options.output)
+    pictures = batch.pictures(MOST_TILES, options.box_format)
+    write_sheet(pictures, options.output)
     print(f"Drew {len(pictures)} of the batch's {len(batch)} images in {printable(options.output)}.")
     if batch.is_stretched:
         print("Their values were not on a known scale, so the darkest is shown as black and the brightest as white.")

@@ -4,9 +4,8 @@ import contextlib
 import zipfile
 from collections.abc import Iterator
 
-from restrike.checkpoints.contents import Contents
 from restrike.checkpoints.discovery import store_holding
-from restrike.checkpoints.store import Checkpoint, DamagedCheckpointError
+from restrike.checkpoints.store import Checkpoint, Contents, DamagedCheckpointError
 from restrike.cli.errors import InputError
 from restrike.data.errors import ResumeError
 from restrike.state.migrations import migrate
