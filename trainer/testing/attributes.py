@@ -18,7 +18,7 @@ from restrike.compat.callbacks import callbacks_of
 from restrike.compat.lightning import pl
 from restrike.data.sources.protocol import is_registered
 from restrike.data.sources.recipe import recipe_of
-from restrike.testing.records import Attribute, Role, Snapshot
+from restrike.testing.run import Attribute, Role, Snapshot
 from restrike.testing.values import describe, kind_of, members, size_of
 
 MAX_VALUES = 100_000  # those nearest to the module, the callbacks and the data are read first

@@ -21,9 +21,8 @@ from restrike.testing.comparison import (
     unstable_attributes,
 )
 from restrike.testing.processes import Program
-from restrike.testing.records import Job, Record, Stop
 from restrike.testing.report import CannotCheck, Report, ResumeDiverged, Verdict
-from restrike.testing.run import Run, copy_outputs
+from restrike.testing.run import Job, Record, Run, Stop, copy_outputs
 
 Perform = Callable[[Job], list[Record]]
 
@@ -76,7 +75,7 @@ def _performer(train: object, arguments: list[str]) -> tuple[str, Perform]:
     if isinstance(train, str | os.PathLike):
         if not os.path.isfile(train):
             raise CannotCheck(f"There is no file {str(train)!r}. Pass the path of a training script or a YAML config.")
-        return str(train), Program(str(train), arguments).perform
+        return str(train), Program([str(train), *arguments]).perform
     if not callable(train) or hasattr(train, "training_step"):
         raise TypeError(
             f"train is a {type(train).__name__}. Pass a function that builds the module, the data and the Trainer "

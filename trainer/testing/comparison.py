@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import pairwise, zip_longest
 
 from restrike.comparison import ABSENT, unequal_members
-from restrike.testing.records import Attribute, Event, Record, Snapshot, Stop
+from restrike.testing.run import Attribute, Event, Record, Snapshot, Stop
 
 _ABSENT = "not there"
 _DATA = ("data", "datamodule")

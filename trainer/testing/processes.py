@@ -1,18 +1,30 @@
-"""Gives each run of a script its own processes, forked from a server that has imported torch and done nothing else."""
+"""Gives each run of a script its own processes, forked from a server that has imported torch and done nothing else.
+
+That is not multiprocessing's fork server, which would import the caller's main module again in each run, would fix the
+script's start method, and exists only once in a process, where the check needs two.
+"""
 
 import atexit
-import functools
+import contextlib
+import gc
+import importlib
 import os
 import pickle
+import runpy
+import signal
 import socket
 import subprocess
 import sys
+import traceback
 from dataclasses import dataclass, field
+from functools import cache, partial
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
+from typing import NoReturn
 
-from restrike.testing.records import Job, Record
 from restrike.testing.report import CannotCheck
+from restrike.testing.run import Job, Record, Run
+from restrike.testing.runner import audit, perform
 
 _LAUNCHER_VARIABLES = ("LOCAL_RANK", "RANK", "GROUP_RANK", "LOCAL_WORLD_SIZE", "WORLD_SIZE", "TORCHELASTIC_RUN_ID")
 _OUTPUT_BYTES = 2000
@@ -36,13 +48,11 @@ class Request:
 class Program:
     """A script or a config, and its command line."""
 
-    path: str
-    arguments: list[str]
+    command: list[str]
     _ranks: int = field(default=1, init=False)
 
     def perform(self, job: Job) -> list[Record]:
-        command = [self.path, *self.arguments]
-        request = Request(job=job, command=command, directory=os.getcwd(), environments=_environments(self._ranks))
+        request = Request(job=job, command=self.command, directory=os.getcwd(), environments=_environments(self._ranks))
         # The first run has its own server, and so its own hash seed, or a dependence on a set's order would not show.
         statuses = _send(request, server_number=int(job.saves))
         records = [_record(request, rank, status) for rank, status in enumerate(statuses)]
@@ -89,7 +99,7 @@ def _send(request: Request, server_number: int) -> list[int | None]:
         raise
 
 
-@functools.cache
+@cache
 def _servers() -> list[tuple[subprocess.Popen[bytes], Connection]]:
     """They serve every check that this process makes."""
     atexit.register(_stop_servers)
@@ -99,7 +109,7 @@ def _servers() -> list[tuple[subprocess.Popen[bytes], Connection]]:
 def _start_server() -> tuple[subprocess.Popen[bytes], Connection]:
     ours, theirs = Pipe()
     with theirs:
-        command = [sys.executable, "-c", f"from restrike.testing.server import serve; serve({theirs.fileno()})"]
+        command = [sys.executable, "-c", f"from restrike.testing.processes import serve; serve({theirs.fileno()})"]
         return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=2, pass_fds=[theirs.fileno()]), ours
 
 
@@ -109,3 +119,74 @@ def _stop_servers() -> None:
         with process, connection:
             process.terminate()
     _servers.cache_clear()
+
+
+def serve(descriptor: int) -> None:
+    """The server's process. The functions below run in it, or in its forks."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the client handles Ctrl-C, and stops this process
+    del sys.path[0]  # the working directory, where a file could shadow a library
+    gc.disable()  # imports leave little to collect
+    from restrike.compat.serialization import COMPILER_MODULE
+
+    # These take most of a start's time. Lightning is left out, since the script's own imports choose its namespace.
+    for name in (COMPILER_MODULE, "torchmetrics", "restrike.data.sources"):
+        importlib.import_module(name)
+    gc.freeze()  # or the collector in each fork would touch these objects, and so copy their memory
+    gc.enable()
+    with Connection(descriptor) as client, contextlib.suppress(EOFError):
+        while True:
+            client.send(_run_ranks(client.recv(), client))
+
+
+def _run_ranks(request: Request, client: Connection) -> list[int | None]:
+    """Each rank's exit status, or None for one that was killed because another had failed."""
+    running: dict[int, int] = {}
+    statuses: list[int | None] = [None] * len(request.environments)
+    try:
+        for rank in range(len(statuses)):
+            running[os.fork() or _run_rank(request, rank, client)] = rank
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+        while running and not any(statuses):
+            process, status = os.wait()
+            if process in running:
+                statuses[running.pop(process)] = os.waitstatus_to_exitcode(status)
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        for process in running:
+            os.kill(process, signal.SIGKILL)
+            os.waitpid(process, 0)
+    return statuses
+
+
+def _run_rank(request: Request, rank: int, client: Connection) -> NoReturn:
+    try:
+        client.close()
+        output = os.open(request.output_file(rank), os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+        os.dup2(output, 1)
+        os.dup2(output, 2)
+        os.chdir(request.directory)
+        os.environ.clear()
+        os.environ.update(request.environments[rank])
+        run = Run(job=request.job, ranks=len(request.environments), leave=partial(_leave, request, rank))
+        sys.addaudithook(partial(audit, run))  # it cannot be removed, so a function in the user's process gets none
+        perform(run, partial(_start, *request.command))
+    except BaseException:
+        traceback.print_exc()
+    os._exit(1)
+
+
+def _start(path: str, *arguments: str) -> None:
+    if path.endswith((".yaml", ".yml")):
+        from restrike.cli import main
+
+        sys.exit(main(["fit", "--config", path, *arguments]))
+    sys.argv = [path, *arguments]
+    sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
+    runpy.run_path(os.path.abspath(path), run_name="__main__")
+
+
+def _leave(request: Request, rank: int, record: Record) -> NoReturn:
+    request.record_file(rank).write_bytes(pickle.dumps(record))
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(int(record.error is not None))

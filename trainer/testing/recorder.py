@@ -6,8 +6,7 @@ from typing import Any
 from restrike.compat.lightning import pl
 from restrike.loops.steps import StepSignature
 from restrike.testing.attributes import snapshot
-from restrike.testing.records import Event, Job, Record, Stop
-from restrike.testing.run import RunIsOver, copy_outputs
+from restrike.testing.run import Event, Job, Record, RunIsOver, Stop, copy_outputs
 from restrike.testing.values import describe, describe_fields
 
 

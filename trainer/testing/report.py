@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from restrike.testing.comparison import Difference, Mismatch
-from restrike.testing.records import Role
+from restrike.testing.run import Role
 
 Verdict = Literal["exact", "diverges", "unrepeatable"]
 

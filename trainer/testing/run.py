@@ -1,4 +1,4 @@
-"""One run of the user's code: its state, its early end, and the copying of its outputs."""
+"""One run of the user's code: what it is asked to do, what it leaves behind, and how it ends."""
 
 import os
 import shutil
@@ -7,9 +7,70 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NoReturn
+from typing import Literal, NoReturn
 
-from restrike.testing.records import Job, Record
+Kind = Literal["number", "array", "generator", "collection", "other"]
+Role = Literal["module", "buffer", "callback", "datamodule", "data", "optimizer", "global"]  # of a value's owner
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attribute:
+    text: str  # two of these are equal exactly when the values are
+    kind: Kind
+    role: Role
+    size: int  # of a collection
+
+
+Snapshot = dict[str, Attribute]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Event:
+    """Something that the run did, such as a training step."""
+
+    where: str
+    values: dict[str, str]
+    logged: dict[str, str] = field(default_factory=dict)  # kept apart, because logged values may come from a clock
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stop:
+    where: str
+    checkpoint: Path
+    outputs: Path  # a copy of what the run had written by then, which a resumed run may count on
+    events_before: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    folder: Path
+    epochs: int
+    batches: int | None
+    seed: int  # of the global generators, before the user's code starts
+    saves: bool = False
+    resumes: Stop | None = None
+
+    @property
+    def outputs(self) -> Path:
+        """Replaces the user's output folders. Every run has the same path, so that paths compare equal."""
+        return self.folder / "outputs"
+
+
+@dataclass(kw_only=True)
+class Record:
+    """What one rank did and kept in one run, as plain data that can pass between processes."""
+
+    events: list[Event] = field(default_factory=list)
+    stops: list[Stop] = field(default_factory=list)
+    first: Snapshot = field(default_factory=dict)  # the attributes before the first batch
+    after_stop: dict[str, Snapshot] = field(default_factory=dict)  # by stop, to compare with a resumed run's `first`
+    last: Snapshot = field(default_factory=dict)
+    training_batches: int = 0
+    random_state_at_fit: str = ""
+    warnings: list[str] = field(default_factory=list)
+    ranks_needed: int = 1
+    error: str | None = None
+    exited: bool = False  # without a traceback, so only its output can say why
 
 
 class RunIsOver(BaseException):

@@ -1,20 +1,27 @@
-"""Calls the user's code for one run. It loads no Lightning, because that code's imports choose the namespace."""
+"""Calls the user's code for one run, and ends the run before that code changes a real checkpoint or log.
 
+It loads no Lightning, because that code's imports choose the namespace.
+"""
+
+import hashlib
 import os
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, partial
+from pathlib import Path
 from types import FrameType
+from typing import Any
 
 from restrike.interceptor import Interceptor, intercepting
-from restrike.testing.guard import before_change
-from restrike.testing.records import Record
-from restrike.testing.run import Run, RunIsOver, explain
+from restrike.testing.run import Record, Run, RunIsOver, explain
 
 # Turns experiment trackers off, for code that starts one without going through the Trainer's loggers.
 _OFFLINE = {"WANDB_MODE": "disabled", "NEPTUNE_MODE": "debug", "COMET_START_ONLINE": "0", "CLEARML_OFFLINE_MODE": "1"}
 _NO_SLURM = {"SLURM_JOB_NAME": "bash"}  # Lightning takes this for an interactive job, and neither joins nor requeues it
 _STOCK_TRAINERS = ("pytorch_lightning.trainer.trainer", "lightning.pytorch.trainer.trainer")
+_PROTECTED = re.compile(r"\.(ckpt|pt|pth|pth\.tar|safetensors|log)$|^metrics\.csv$|^hparams\.yaml$|\.tfevents\.")
+_WRITING = os.O_WRONLY | os.O_RDWR
 
 
 def perform(run: Run, train: Callable[[], object]) -> Record:
@@ -62,4 +69,39 @@ def _trace(run: Run, frame: FrameType, event: str, argument: object) -> None:
     elif name == "save" and frame.f_globals.get("__name__") == "torch.serialization":
         file = frame.f_locals["f"]
         if isinstance(file, str | os.PathLike):
-            before_change(run, file)
+            _before_change(run, file)
+
+
+def audit(run: Run, event: str, arguments: tuple[Any, ...]) -> None:
+    """For `sys.addaudithook`, which does not see the files that native code opens."""
+    if event in ("open", "os.remove", "os.rename", "os.truncate", "shutil.rmtree"):
+        for path in _changed_by(event, arguments):
+            if _PROTECTED.search(os.path.basename(os.path.realpath(path))):
+                _before_change(run, path)
+
+
+def _before_change(run: Run, name: str | os.PathLike[str]) -> None:
+    path = os.path.realpath(name)
+    if Path(path).is_relative_to(run.job.folder):
+        return
+    # A marker file, so that a later run may replace a file that an earlier run of the check created.
+    made_by_the_check = run.job.folder / f"made-{hashlib.sha256(os.fsencode(path)).hexdigest()}"
+    if not os.path.exists(path):
+        made_by_the_check.touch()
+    elif os.path.isfile(path) and not made_by_the_check.exists():
+        run.end(
+            f"Its own code was about to overwrite or delete {path}, and was stopped. Move that file, or give the run "
+            "another output folder for the check."
+        )
+
+
+def _changed_by(event: str, arguments: tuple[Any, ...]) -> Iterator[str]:
+    if event == "open":
+        adds_to_a_log = arguments[2] & os.O_APPEND and str(arguments[0]).endswith(".log")
+        if adds_to_a_log or not arguments[2] & _WRITING:
+            return
+    for path in arguments[: 2 if event == "os.rename" else 1]:
+        if not isinstance(path, int):
+            yield os.fsdecode(path)
+            if event in ("shutil.rmtree", "os.rename"):
+                yield from (os.path.join(root, name) for root, _, names in os.walk(os.fsdecode(path)) for name in names)

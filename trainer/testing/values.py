@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from restrike.data.sources import generators
-from restrike.testing.records import Kind
+from restrike.testing.run import Kind
 
 MAX_ELEMENTS = 2**24  # of a larger array, `SAMPLED_ELEMENTS` evenly spaced ones are read
 SAMPLED_ELEMENTS = 2**12
