@@ -46,14 +46,12 @@ def snapshot(trainer: pl.Trainer) -> Snapshot:
 
 
 def _roots(trainer: pl.Trainer) -> list[Member]:
-    callbacks = [one for one in callbacks_of(trainer, pl.Callback) if not _is_framework(type(one))]
-    schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
     datamodule = getattr(trainer, "datamodule", None)
     owners: dict[Role, Sequence[object]] = {
         "module": [trainer.lightning_module],
-        "callback": callbacks,
+        "callback": [one for one in callbacks_of(trainer, pl.Callback) if not _is_framework(type(one))],
         "datamodule": [] if datamodule is None else [datamodule],
-        "optimizer": [*trainer.optimizers, *schedulers],
+        "optimizer": [*trainer.optimizers, *(config.scheduler for config in trainer.lr_scheduler_configs)],
     }
     roots: dict[str, tuple[object, Role]] = {}
     for role, objects in owners.items():
@@ -134,11 +132,10 @@ def _attributes(path: str, owner: object, role: Role) -> Iterator[Member]:
     values = {name: getattr(owner, name, None) for name in slots} | dict(getattr(owner, "__dict__", {}))
     kind: type = owner.__class__
     used = _names_used_by(kind)
+    is_reader = type(owner).__module__.startswith("restrike.data.readers")  # it holds the user's data set
     for name, value in _named(values):
-        if used is None or name in used or not name.startswith("_"):
+        if used is None or name in used or not name.startswith("_") or (is_reader and kind_of(value) is None):
             yield f"{path}.{name}", value, role
-        elif type(owner).__module__.startswith("restrike.data.readers") and kind_of(value) is None:
-            yield f"{path}.{name}", value, role  # the user's data set
 
 
 def _objects_in(collection: object, depth: int = 3) -> Iterator[tuple[str, object]]:

@@ -10,16 +10,8 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from restrike.testing import report, runner
-from restrike.testing.comparison import (
-    Difference,
-    Mismatch,
-    differences,
-    is_among,
-    likeliest_first,
-    mismatches,
-    unstable_attributes,
-)
+from restrike.testing import comparison, report, runner
+from restrike.testing.comparison import Difference, Mismatch, differences, is_among, mismatches
 from restrike.testing.processes import Program
 from restrike.testing.report import CannotCheck, Report, ResumeDiverged, Verdict
 from restrike.testing.run import Job, Record, Run, Stop, copy_outputs
@@ -127,7 +119,7 @@ class _Check:
         self, rank: int, resumed: Record, stop: Stop, difference: Difference | None, unequal: list[Mismatch]
     ) -> Report:
         unbroken = self._unbroken[rank]
-        lost = likeliest_first([one for one in unequal if one.changes], difference)
+        lost = comparison.likeliest_first([one for one in unequal if one.changes], difference)
         if unrepeatable := self._unrepeatable(rank, self._repeated[rank], report.NOT_DETERMINISTIC):
             return unrepeatable
         seeded = resumed.random_state_at_fit == unbroken.random_state_at_fit
@@ -154,7 +146,7 @@ class _Check:
         difference = next((one for one in found if not is_among(one.name, self._ignore)), None)
         if difference is None:
             return None
-        unequal = list(suspects) or [one for one in mismatches(unbroken, again) if not is_among(one.name, self._ignore)]
+        unequal = list(suspects) or mismatches(unbroken, again, self._ignore)
         unequal.sort(key=lambda one: (one.expected.kind != "generator", one.expected.role != "data"))
         findings = [
             f"FAILED: {self._label} is not repeatable{self._on(rank)}: two runs differ even when neither is stopped.",
@@ -177,9 +169,8 @@ class _Check:
         return None
 
     def _mismatches(self, rank: int, resumed: Record, stop: Stop) -> list[Mismatch]:
-        unbroken = self._unbroken[rank]
-        unequal = [one for one in mismatches(unbroken, resumed, stop) if not is_among(one.name, self._ignore)]
-        unstable = unstable_attributes(unbroken, self._repeated[rank]) if unequal else set()
+        unequal = mismatches(self._unbroken[rank], resumed, self._ignore, stop)
+        unstable = comparison.unstable_attributes(self._unbroken[rank], self._repeated[rank]) if unequal else set()
         return [one for one in unequal if one.name not in unstable]
 
     @cached_property

@@ -62,7 +62,7 @@ def differences(expected: list[Event], found: list[Event]) -> Iterator[Differenc
                 yield Difference(where=one.where, name=name, expected=texts[0], found=texts[1], is_logged=is_logged)
 
 
-def mismatches(unbroken: Record, other: Record, stop: Stop | None = None) -> list[Mismatch]:
+def mismatches(unbroken: Record, other: Record, ignore: Collection[str], stop: Stop | None = None) -> list[Mismatch]:
     """The attributes that `other` began with, against those that the unbroken run had at that point."""
     expected = unbroken.after_stop.get(stop.where, {}) if stop else unbroken.first
     later = [*unbroken.after_stop.values(), unbroken.last]
@@ -76,7 +76,7 @@ def mismatches(unbroken: Record, other: Record, stop: Stop | None = None) -> lis
             grows=_only_grows(name, unbroken.first, later),
         )
         for name, attribute in expected.items()
-        if other.first and attribute.text != _get(other.first, name).text
+        if other.first and attribute.text != _get(other.first, name).text and not is_among(name, ignore)
     ]
 
 

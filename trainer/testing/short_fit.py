@@ -4,7 +4,6 @@ import os
 import re
 import warnings
 import weakref
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,22 +19,16 @@ from restrike.testing.values import describe
 _VALIDATION_BATCHES = 2
 
 
-@dataclass
-class _AsBuilt:
-    """What the user built a Trainer with."""
-
-    validates_inside_epochs: bool
-    finders: list[pl.Callback] = field(default_factory=list)
-
-
 class ShortFit(Interceptor):
     def __init__(self, run: Run) -> None:
         self._run, self._outputs = run, run.job.outputs
-        self._trainers: weakref.WeakKeyDictionary[pl.Trainer, _AsBuilt] = weakref.WeakKeyDictionary()
+        # What the user built each Trainer with.
+        self._validates_inside_epochs: weakref.WeakKeyDictionary[pl.Trainer, bool] = weakref.WeakKeyDictionary()
+        self._finders: weakref.WeakKeyDictionary[pl.Trainer, list[pl.Callback]] = weakref.WeakKeyDictionary()
 
     def flags(self, trainer: pl.Trainer, flags: Flags) -> Flags:
         interval, strategy = flags.get("val_check_interval"), flags["strategy"]
-        self._trainers[trainer] = _AsBuilt(interval is not None and not (isinstance(interval, float) and interval == 1))
+        self._validates_inside_epochs[trainer] = interval != 1 if isinstance(interval, float) else interval is not None
         if isinstance(strategy, str):  # the check starts the ranks itself
             strategy = re.sub("^ddp_(spawn|fork|notebook)", "ddp", strategy)
         given = flags.get("plugins") or []
@@ -58,7 +51,7 @@ class ShortFit(Interceptor):
         trainer.loggers = [_SilentLogger(self._outputs) for _ in trainer.loggers]
         measuring = (pl.callbacks.DeviceStatsMonitor, pl.callbacks.Timer)
         trainer.callbacks = [one for one in trainer.callbacks if not (only_displays(one) or isinstance(one, measuring))]
-        self._trainers[trainer].finders = callbacks_of(trainer, FINDERS)
+        self._finders[trainer] = callbacks_of(trainer, FINDERS)
         self._move_checkpoints(trainer)
 
     def save_path(self, path: FilePath) -> FilePath:
@@ -70,9 +63,9 @@ class ShortFit(Interceptor):
     def fit(self, trainer: Any, model: pl.LightningModule, fit: Fit, ckpt_path: FilePath | None) -> None:
         """Ends the run. It returns only from a `fit` that the Tuner makes."""
         run, job = self._run, self._run.job
-        if trainer not in self._trainers:  # it would train in full, over the user's real files
+        if trainer not in self._finders:  # it would train in full, over the user's real files
             run.end("It fits with a Trainer that was built earlier. Build the Trainer inside the function.")
-        if callbacks_of(trainer, FINDERS) != self._trainers[trainer].finders:
+        if callbacks_of(trainer, FINDERS) != self._finders[trainer]:
             return fit(None)
         self._refuse_what_cannot_be_checked(trainer, model)
         self.after_init(trainer)  # again, for the loggers and callbacks that were put in since
@@ -110,7 +103,7 @@ class ShortFit(Interceptor):
         batches = self._run.job.batches or 2 * trainer.accumulate_grad_batches + 2
         trainer.limit_train_batches = _at_most(batches, trainer.limit_train_batches)
         trainer.limit_val_batches = _at_most(_VALIDATION_BATCHES, trainer.limit_val_batches)
-        trainer.val_check_interval = 0.5 if self._trainers[trainer].validates_inside_epochs else 1.0
+        trainer.val_check_interval = 0.5 if self._validates_inside_epochs[trainer] else 1.0
 
     def _move_checkpoints(self, trainer: pl.Trainer) -> None:
         for saver in callbacks_of(trainer, pl.callbacks.Checkpoint):
