@@ -56,22 +56,18 @@ def _differences(first: object, second: object, *, incidental: bool) -> Iterator
         return not incidental and bool(ignored.fullmatch(".".join(keys)))
 
     def unpack(keys: Keys, value: object) -> Container | None:
-        if not incidental and isinstance(value, dict) and _SCORES_BY_PATH.fullmatch(".".join(keys)):
-            value = list(value.values())
-        return _unpack(value)
+        if not isinstance(value, dict):
+            inside = members(value)
+            return None if inside is None else (value.name if isinstance(value, StoredObject) else "list", inside)
+        if not incidental and _SCORES_BY_PATH.fullmatch(".".join(keys)):
+            return unpack(keys, list(value.values()))
+        if value.get("restrike.type") in ("set", "frozenset"):
+            return "dict", {**value, "items": sorted((members(value["items"]) or {}).values(), key=repr)}
+        return "dict", value
 
     for keys, one, other in unequal_members(first, second, unpack=unpack, ignore=ignore):
         if description := _describe(one, other):
             yield keys, description
-
-
-def _unpack(value: object) -> Container | None:
-    if isinstance(value, StoredObject):
-        return value.name, value.parts
-    if isinstance(value, dict) and value.get("restrike.type") in ("set", "frozenset"):
-        return "dict", {**value, "items": sorted((members(value["items"]) or {}).values(), key=repr)}
-    inside = members(value)
-    return None if inside is None else ("dict" if isinstance(value, dict) else "list", inside)
 
 
 def _describe(one: object, other: object) -> str | None:

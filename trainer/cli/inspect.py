@@ -40,6 +40,7 @@ def _summarize(path: str) -> JsonObject:
     by_rank = [list(describe(_at(rank, "components") or {})) for rank in ranks or []]
     first = dict(by_rank[0] if by_rank else [])
     others = {name: value for name, value in first.items() if name not in ("stage", "plugin", "sources")}
+    foreign = [name for name in contents.classes if name.rpartition(".")[0] not in SAFE_MODULES]
     return {
         "path": path,
         "integrity": "intact" if contents.has_checksums else "unchecked",
@@ -54,7 +55,7 @@ def _summarize(path: str) -> JsonObject:
         "sources": [{"rank": rank, **source} for rank, pairs in enumerate(by_rank) for source in _sources(pairs)],
         "bytes": contents.size,
         "parts": {str(name): _size(part) for name, part in checkpoint.items()},
-        "objects": [name for name in contents.classes if not _is_harmless(name)],
+        "objects": [name for name in foreign if name not in _HARMLESS],
         **({"components": others} if others else {}),
     }
 
@@ -83,10 +84,6 @@ def _size(part: object) -> dict[str, int]:
             seen.add(id(value))
             waiting.extend(inside.values())
     return {"tensors": tensors, "bytes": sum(storages.values())}
-
-
-def _is_harmless(name: str) -> bool:
-    return name.rpartition(".")[0] in SAFE_MODULES or name in _HARMLESS
 
 
 def _at(value: object, *keys: str) -> Any:

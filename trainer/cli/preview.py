@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from restrike.cli.errors import InputError
-from restrike.cli.sheet import MOST_TILES, ImageBatch, check_target, write_sheet
+from restrike.cli.sheet import ImageBatch, check_target, write_sheet
 from restrike.cli.text import printable
 from restrike.cli.user_code import importable_user_code
 from restrike.data import Pipeline, ops, readers
@@ -40,9 +40,9 @@ def run(options: argparse.Namespace) -> int:
         raise InputError("Name a folder of images, with --annotations if they are COCO's, or else a config with -c.")
     else:
         batch = _from_config(config_flags + flags, options.split, options.epoch, options.batch)
-    pictures = batch.pictures(MOST_TILES, options.box_format)
-    write_sheet(pictures, options.output)
-    print(f"Drew {len(pictures)} of the batch's {len(batch)} images in {printable(options.output)}.")
+    tiles = batch.tiles(options.box_format)
+    write_sheet(tiles, options.output)
+    print(f"Drew {len(tiles)} of the batch's {len(batch)} images in {printable(options.output)}.")
     if batch.is_stretched:
         print("Their values were not on a known scale, so the darkest is shown as black and the brightest as white.")
     return 0

@@ -3,7 +3,7 @@
 import colorsys
 import math
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from restrike.data.ops import Normalize
 from restrike.data.types import Batch
 from restrike.data.values import is_tensor
 
-MOST_TILES = 64
+_MOST_TILES = 64
 _CHANNELS = (1, 3, 4)
 _LEAST_SIDE, _MOST_SIDE = 160, 512  # of a tile's longer side
 _GAP, _CAPTION_HEIGHT, _BACKGROUND = 6, 20, 32
@@ -32,19 +32,12 @@ _STAMP = (len(_TEXT) - 4).to_bytes(4, "big") + _TEXT + zlib.crc32(_TEXT).to_byte
 
 @dataclass(frozen=True, kw_only=True)
 class Mark:
-    """One annotated object: its box, label and mask."""
+    """One annotated object: its box, name and mask."""
 
     corners: np.ndarray  # left, top, right and bottom, in pixels
-    label: int
+    colour: tuple[int, ...]
     name: str
     mask: np.ndarray | None
-
-
-@dataclass(frozen=True, kw_only=True)
-class Picture:
-    pixels: np.ndarray  # uint8 RGB, [height, width, 3]
-    caption: str
-    marks: list[Mark]
 
 
 class ImageBatch:
@@ -62,16 +55,15 @@ class ImageBatch:
     def __len__(self) -> int:
         return len(self._images)
 
-    def pictures(self, most: int, box_format: str | None = None) -> list[Picture]:
+    def tiles(self, box_format: str | None) -> list[np.ndarray]:
         box_format = box_format or self._box_format
         if "boxes" in self._fields and box_format is None:
             raise InputError("The batch has `boxes`, but its reader does not say how to read them. Pass --box-format.")
-        return [
-            Picture(pixels=pixels, caption=self._caption(row), marks=self._marks(row, box_format))
-            for row, pixels in enumerate(self._pixels(self._images[:most]))
-        ]
+        pictures = enumerate(self._pixels(self._images[:_MOST_TILES]))
+        return [_tile(pixels, self._caption(row), self._marks(row, box_format)) for row, pixels in pictures]
 
     def _pixels(self, images: np.ndarray) -> np.ndarray:
+        """As uint8 RGB."""
         if images.dtype != np.uint8:
             images = images.astype(np.float32) / (65535 if images.dtype == np.uint16 else 1)
             if self._normalize is not None:
@@ -102,7 +94,7 @@ class ImageBatch:
         return [
             Mark(
                 corners=corners,
-                label=number if labels is None else int(labels[number]),
+                colour=_colour(number if labels is None else int(labels[number])),
                 name="" if labels is None else self._name(int(labels[number])),
                 mask=np.asarray(fields["masks"][row][number]) if "masks" in fields else None,
             )
@@ -154,8 +146,7 @@ def check_target(path: Path) -> None:
                 raise InputError(f"{path} exists, and is not an earlier preview. Choose another --output.")
 
 
-def write_sheet(pictures: Sequence[Picture], path: Path) -> None:
-    tiles = [_tile(picture) for picture in pictures]
+def write_sheet(tiles: list[np.ndarray], path: Path) -> None:
     height, width = tiles[0].shape[0] + _GAP, tiles[0].shape[1] + _GAP
     columns = math.ceil(math.sqrt(len(tiles)))
     sheet = np.full((math.ceil(len(tiles) / columns) * height + _GAP, columns * width + _GAP, 3), _BACKGROUND, np.uint8)
@@ -167,36 +158,36 @@ def write_sheet(pictures: Sequence[Picture], path: Path) -> None:
     path.write_bytes(png[:_HEADER_END] + _STAMP + png[_HEADER_END:])
 
 
-def _tile(picture: Picture) -> np.ndarray:
-    height, width = picture.pixels.shape[:2]
+def _tile(pixels: np.ndarray, text: str, marks: list[Mark]) -> np.ndarray:
+    height, width = pixels.shape[:2]
     longer = max(height, width)
     # Small images grow by a whole factor, so that their pixels stay sharp and square.
     scale = _MOST_SIDE / longer if longer > _MOST_SIDE else math.ceil(_LEAST_SIDE / longer)
     size = (max(round(width * scale), 1), max(round(height * scale), 1))
-    image = cv2.resize(picture.pixels, size, interpolation=cv2.INTER_AREA if scale < 1 else cv2.INTER_NEAREST)
-    for mark in picture.marks:
+    image = cv2.resize(pixels, size, interpolation=cv2.INTER_AREA if scale < 1 else cv2.INTER_NEAREST)
+    for mark in marks:
         if mark.mask is not None:
             covered = cv2.resize((mark.mask != 0).astype(np.uint8), size, interpolation=cv2.INTER_NEAREST) > 0
-            image[covered] = image[covered] * (1 - _MASK_OPACITY) + np.array(_colour(mark.label)) * _MASK_OPACITY
-    boxes = [np.rint(mark.corners * scale).clip(-1, max(size) + 1).astype(int).tolist() for mark in picture.marks]
-    for mark, (left, top, right, bottom) in zip(picture.marks, boxes, strict=True):
-        cv2.rectangle(image, (left, top), (max(right - 1, left), max(bottom - 1, top)), _colour(mark.label))
-    _name_boxes(image, picture, boxes)
+            image[covered] = image[covered] * (1 - _MASK_OPACITY) + np.array(mark.colour) * _MASK_OPACITY
+    boxes = [np.rint(mark.corners * scale).clip(-1, max(size) + 1).astype(int).tolist() for mark in marks]
+    for mark, (left, top, right, bottom) in zip(marks, boxes, strict=True):
+        cv2.rectangle(image, (left, top), (max(right - 1, left), max(bottom - 1, top)), mark.colour)
+    _name_boxes(image, marks, boxes)
     caption = np.full((_CAPTION_HEIGHT, size[0], 3), _BACKGROUND, np.uint8)
-    cv2.putText(caption, printable(picture.caption, 200), (1, 14), _FONT, _FONT_SCALE, (255,) * 3, 1, cv2.LINE_AA)
+    cv2.putText(caption, printable(text, 200), (1, 14), _FONT, _FONT_SCALE, (255,) * 3, 1, cv2.LINE_AA)
     return np.vstack([image, caption])
 
 
-def _name_boxes(image: np.ndarray, picture: Picture, boxes: list[list[int]]) -> None:
+def _name_boxes(image: np.ndarray, marks: list[Mark], boxes: list[list[int]]) -> None:
     """A name that would cover another is left out, or a crowd would vanish under its names."""
     taken = np.zeros(image.shape[:2], bool)
-    for mark, (left, top, _, _) in zip(picture.marks, boxes, strict=True):
+    for mark, (left, top, _, _) in zip(marks, boxes, strict=True):
         name = printable(mark.name, 40)
         (width, height), descent = cv2.getTextSize(name, _FONT, _FONT_SCALE, 1)
         left, top = max(min(left, image.shape[1] - width - 2), 0), max(top - height - descent, 0)
         tag = np.s_[top : top + height + descent, left : left + width + 2]
         if name and not taken[tag].any():
-            taken[tag], image[tag] = True, _colour(mark.label)
+            taken[tag], image[tag] = True, mark.colour
             cv2.putText(image, name, (left + 1, top + height), _FONT, _FONT_SCALE, (0, 0, 0), 1, cv2.LINE_AA)
 
 
