@@ -177,12 +177,12 @@ def _run_rank(request: Request, rank: int, client: Connection) -> NoReturn:
 
 def _start(path: str, *arguments: str) -> None:
     if path.endswith((".yaml", ".yml")):
-        from restrike.cli import main
-
-        sys.exit(main(["fit", "--config", path, *arguments]))
-    sys.argv = [path, *arguments]
-    sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
-    runpy.run_path(os.path.abspath(path), run_name="__main__")
+        sys.argv = ["restrike", "fit", "--config", path, *arguments]
+        runpy.run_module("restrike", run_name="__main__")
+    else:
+        sys.argv = [path, *arguments]
+        sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
+        runpy.run_path(os.path.abspath(path), run_name="__main__")
 
 
 def _leave(request: Request, rank: int, record: Record) -> NoReturn:
