@@ -2,7 +2,6 @@
 
 import os
 import re
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -13,7 +12,7 @@ from restrike.checkpoints.store import CheckpointStore, DamagedCheckpointError
 from restrike.compat.callbacks import ModelCheckpoint, callbacks_of
 from restrike.compat.lightning import pl
 from restrike.compat.loggers import may_have_earlier_versions
-from restrike.data.errors import ResumeError, ResumeWarning
+from restrike.data.errors import ResumeError, warn_resume
 from restrike.state.schema import KEY, LoggerVersion
 
 STORES: list[CheckpointStore] = [FileStore()]  # one of each kind, for reading without a Trainer
@@ -91,9 +90,9 @@ def find_checkpoint(trainer: pl.Trainer, explicit: list[str]) -> Candidate | Non
         heading = "This run has checkpoints, but none is intact. To start afresh, move them away."
         raise ResumeError("\n".join([heading, *damaged]))
     if found is None and candidates:
-        _warn(f"The checkpoints in {', '.join(folders)} hold only weights, so training starts afresh.")
+        warn_resume(f"The checkpoints in {', '.join(folders)} hold only weights, so training starts afresh.")
     for problem in damaged:
-        _warn(f"{problem}. It is skipped.")
+        warn_resume(f"{problem}. It is skipped.")
     return found
 
 
@@ -124,7 +123,3 @@ def _logger_folders(trainer: pl.Trainer, checkpoints_in: Callable[[str], dict[st
 def _versions_root(trainer: pl.Trainer) -> str:
     assert trainer.logger is not None
     return os.path.join(trainer.logger.save_dir or trainer.default_root_dir, str(trainer.logger.name))
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, ResumeWarning, stacklevel=3)
