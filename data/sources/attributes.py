@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from restrike.data.sources import generators
+from restrike.data.sources import random_state
 from restrike.data.sources.parts import Part, has_state, is_map_style, parts_of
 from restrike.data.sources.torch_compat import is_torchdata
 
@@ -36,8 +36,8 @@ class Attributes:
         for part in self._parts():
             if _keeps_own_state(part):
                 state[f"{part.path}()"] = copy.deepcopy(part.owner.state_dict())
-            for name, value in generators.kept_by(part.owner).items():
-                state[f"{part.path}.{name}"] = generators.get_state(value)
+            for name, value in random_state.kept_by(part.owner).items():
+                state[f"{part.path}.{name}"] = random_state.get_state(value)
             for name, first in self._watched(part).items():
                 value = vars(part.owner).get(name, first)
                 if not _same(value, first) and _size(value) <= MAX_BYTES:
@@ -48,9 +48,9 @@ class Attributes:
         for part in self._parts():
             if _keeps_own_state(part) and f"{part.path}()" in state:
                 _load_own_state(part.owner, state[f"{part.path}()"])
-            for name, value in generators.kept_by(part.owner).items():
+            for name, value in random_state.kept_by(part.owner).items():
                 if (key := f"{part.path}.{name}") in state:
-                    generators.set_state(value, state[key])
+                    random_state.set_state(value, state[key])
             for name, first in self._watched(part).items():
                 wanted, value = state.get(f"{part.path}.{name}", first), vars(part.owner).get(name)
                 if not _same(value, wanted) and _size(value) <= MAX_BYTES:

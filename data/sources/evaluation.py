@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, TypedDict
 
-from restrike.data.errors import warn_resume
-from restrike.data.fingerprint import Fingerprint, describe_change, fingerprint
+from restrike.data.fingerprint import Fingerprint, fingerprint
 from restrike.data.sources.attributes import Attributes, AttributeState
 from restrike.data.sources.iterable import IterableSource
 from restrike.data.sources.parts import is_map_style
@@ -15,7 +14,6 @@ from restrike.data.sources.workers import Workers, WorkersState
 
 
 class EvaluationState(TypedDict):
-    fingerprint: Fingerprint | None
     attributes: AttributeState
     workers: WorkersState | None
 
@@ -31,7 +29,6 @@ class EvaluationSource(IterableSource):
         self._attributes = Attributes(loader if resumable else None)
         self._registered = source_type(loader)(loader, name, shard, training=False) if is_registered(loader) else None
         self._fingerprint = None
-        self._workers = None
         self._iterator: Iterator[object] = iter(())
         if resumable and self._registered is not None:
             self._fingerprint = self._registered.fingerprint()
@@ -65,13 +62,9 @@ class EvaluationSource(IterableSource):
 
     def state_dict(self, consumed: int, *, finished: bool = False) -> EvaluationState:
         workers = self._workers.state_dict() if self._workers else None
-        return {"fingerprint": self._fingerprint, "attributes": self._attributes.capture(), "workers": workers}
+        return {"attributes": self._attributes.capture(), "workers": workers}
 
     def load_state_dict(self, state: EvaluationState, *, finished: bool) -> int:
-        saved = state["fingerprint"]
-        if saved and self._fingerprint and (change := describe_change(saved, self._fingerprint)):
-            warn_resume(f"The data of {self.name} has changed: {change}. Its results will differ from the saved run's.")
-            return 0
         self._attributes.restore(state["attributes"])
         if self._workers and state["workers"]:
             self._workers.load_state_dict(state["workers"])
@@ -82,6 +75,4 @@ class EvaluationSource(IterableSource):
             return self._registered.close()
         stop_iterator(self._iterator)
         self._iterator = iter(())
-        if self._workers:
-            self._workers.close()
         super().close()

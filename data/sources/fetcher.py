@@ -6,28 +6,23 @@ from contextlib import AbstractContextManager
 from time import perf_counter
 from typing import Any, TypedDict
 
-from restrike.data.errors import ResumeError
+from restrike.data.errors import ResumeError, warn_resume
 from restrike.data.fingerprint import Fingerprint, describe_change
 from restrike.data.sources import random_state
 from restrike.data.sources.protocol import Source
+from restrike.data.sources.recipe import RecipeSource
 from restrike.data.sources.worker_signals import WorkerSignalGuard
 
 Fetched = tuple[Any, int, int]  # the batch, batch_idx and dataloader_idx
-
-
-class Progress(TypedDict):
-    """What `restrike inspect` shows of a source. None where it is unknown."""
-
-    epoch: int
-    samples: int | None
-    size: int | str | None
+_NOTHING: Fetched = (None, 0, 0)
 
 
 class SourceEntry(TypedDict):
     kind: str
     supports_resharding: bool
     fingerprint: Fingerprint | None
-    progress: Progress
+    epoch: int  # this and `samples` are for `restrike inspect`
+    samples: int | None
     taken: int  # batches of the source's pass
     cycled: bool
     state: object  # the source's own
@@ -44,18 +39,17 @@ class FetcherState(TypedDict):
 class _Cursor:
     """One source, and how much of its pass the loop has received."""
 
-    def __init__(self, source: Source[Any], retry_empty_pass: bool) -> None:
+    def __init__(self, source: Source[Any]) -> None:
         self.source = source
         self.taken = 0
         self.cycled = False
-        self._retry_empty_pass = retry_empty_pass
         self._retry: tuple[int, int | None, random_state.RandomState] | None = None
         self._ahead: list[object] = []
         self._ended = False
 
     def start(self, epoch: int, limit: int | None) -> None:
         self.taken, self._ahead, self._ended = 0, [], False
-        self._retry = (epoch, limit, random_state.capture()) if self._retry_empty_pass else None
+        self._retry = (epoch, limit, random_state.capture()) if self.source.training else None
         self.source.start(epoch, limit)
 
     def has_next(self) -> bool:
@@ -86,13 +80,13 @@ class _Cursor:
 
     def state_dict(self, taken: int, epoch: int, *, finished: bool) -> SourceEntry:
         source = self.source
-        fingerprint, (own_epoch, samples) = source.fingerprint(), source.progress(taken)
-        size = (fingerprint or {}).get("samples")
+        own_epoch, samples = source.progress(taken)
         return SourceEntry(
             kind=source.kind,
             supports_resharding=source.supports_resharding,
-            fingerprint=fingerprint,
-            progress=Progress(epoch=epoch if own_epoch is None else own_epoch, samples=samples, size=size),
+            fingerprint=source.fingerprint(),
+            epoch=epoch if own_epoch is None else own_epoch,
+            samples=samples,
             taken=taken,
             cycled=self.cycled,
             state=source.state_dict(taken, finished=finished),
@@ -118,7 +112,7 @@ class BatchFetcher:
         signal_guard: WorkerSignalGuard,
         ranks: int,
     ) -> None:
-        self._cursors = [_Cursor(source, retry_empty_pass=training) for source in sources]
+        self._cursors = [_Cursor(source) for source in sources]
         self._mode = mode
         self._assemble = assemble
         self._training = training
@@ -129,12 +123,11 @@ class BatchFetcher:
         self.any_rank: Callable[..., list[bool]] | None = None  # given if the ranks' data may end at different steps
         self.looks_ahead = False  # set if the loop must know that a batch is the last, even with no length
         self.limit_to(limits)
-        self.fetched = 0
+        self.fetched = self._epoch = self._current = 0
         self.seconds_fetching = 0.0
         self.done = False
         self._pass_ended = False  # by the loop, perhaps before the data did
-        self.latest: Fetched = (None, 0, 0)
-        self._epoch = self._current = 0
+        self.latest = _NOTHING
 
     def limit_to(self, limits: list[int | float]) -> None:
         self._limits = limits
@@ -145,7 +138,7 @@ class BatchFetcher:
     def start(self, epoch: int) -> None:
         self._signal_guard.enable()
         self._epoch, self._current, self.fetched = epoch, 0, 0
-        self.done, self._pass_ended, self.latest = self.total == 0, False, (None, 0, 0)
+        self.done, self._pass_ended, self.latest = self.total == 0, False, _NOTHING
         for cursor in self._cursors[:1] if self._mode == "sequential" else self._cursors:
             cursor.cycled = False
             cursor.start(epoch, self.length)
@@ -184,7 +177,7 @@ class BatchFetcher:
         self.fetched, self.done = fetched, fetched >= self.total
 
     def end_pass(self) -> None:
-        self._pass_ended, self.latest = True, (None, 0, 0)
+        self._pass_ended, self.latest = True, _NOTHING
 
     def state_dict(self, held_back: int = 0) -> FetcherState:
         """The position after all batches that the loop has received, but for the last `held_back`."""
@@ -219,11 +212,15 @@ class BatchFetcher:
                     f"{self._ranks} inside an epoch. Only pipelines, and sequential or plainly shuffled DataLoaders "
                     "that the Trainer shards, can."
                 )
-            cursor.taken, cursor.cycled = source.load_state_dict(saved["state"], finished=finished), saved["cycled"]
-            # After the load, since a source that compares its own data has more to say about a change.
             before, now = saved["fingerprint"], source.fingerprint()
-            if self._training and before and now and (change := describe_change(before, now)):
-                raise ResumeError(f"The data of {source.name} has changed: {change}.")
+            # A pipeline's iterator compares the data itself, and has more to say about a change.
+            if before and now and not isinstance(source, RecipeSource) and (change := describe_change(before, now)):
+                message = f"The data of {source.name} has changed: {change}."
+                if self._training:
+                    raise ResumeError(message)
+                warn_resume(f"{message} Its results will differ from the saved run's.")
+                continue
+            cursor.taken, cursor.cycled = source.load_state_dict(saved["state"], finished=finished), saved["cycled"]
             if finished or cursor.taken == saved["taken"]:
                 continue
             if len(self._cursors) > 1:
@@ -233,7 +230,7 @@ class BatchFetcher:
         self.done = finished or self.fetched >= self.total or (state["done"] and self.length is None)
 
     def close(self) -> None:
-        self.latest = (None, 0, 0)
+        self.latest = _NOTHING
         self._signal_guard.disable()
         for cursor in self._cursors:
             cursor.close()

@@ -12,8 +12,8 @@ from restrike.data.errors import ResumeError, warn_resume
 from restrike.data.order import loss_weight, sample_indices, shard_rows
 from restrike.data.sources import random_state
 from restrike.data.sources.attributes import Attributes
-from restrike.data.sources.protocol import Shard
-from restrike.data.sources.replay import Pass, Replay, ReplayState
+from restrike.data.sources.protocol import Layout, Shard, check_layout
+from restrike.data.sources.replay import Pass, Replay, ReplayState, may_draw, rest_of
 from restrike.data.sources.sharding import sharding_of
 from restrike.data.sources.torch_compat import TorchLoader, index_slot, is_stock
 from restrike.data.sources.workers import NumberedIndices, draws_only_at_first
@@ -30,13 +30,13 @@ class IndexedOrderState(TypedDict):
 
 
 class SamplerOrderState(TypedDict):
-    layout: dict[str, int | None]
+    layout: Layout
     checksum: int
     replay: ReplayState
 
 
-def _unsharded_batches(loader: TorchLoader) -> Any:
-    return getattr(loader.batch_sampler, "unsharded", loader.batch_sampler)
+def _unsharded(batches: object) -> Any:
+    return getattr(batches, "unsharded", batches)
 
 
 class IndexedOrder:
@@ -46,7 +46,7 @@ class IndexedOrder:
 
     @staticmethod
     def fits(loader: TorchLoader) -> bool:
-        batches = _unsharded_batches(loader)
+        batches = _unsharded(loader.batch_sampler)
         if not is_stock(batches, BatchSampler):
             return False
         if is_stock(batches.sampler, RandomSampler):
@@ -56,7 +56,7 @@ class IndexedOrder:
     def __init__(self, loader: TorchLoader, name: str) -> None:
         self._name = name
         self._shard: Shard = getattr(loader.batch_sampler, "shard", Shard())
-        self._batches = _unsharded_batches(loader)
+        self._batches = _unsharded(loader.batch_sampler)
         self._step_rows = self._batches.batch_size * self._shard.count
         self._shuffled = not is_stock(self._batches.sampler, SequentialSampler)
         self._first_seed: int | None = None
@@ -70,13 +70,9 @@ class IndexedOrder:
 
     def indices(self) -> NumberedIndices:
         samples_at = self._order()
-        size, steps = self._batches.batch_size, (self._size - self._first_sample) // self._step_rows
-        for begin in range(self._first_sample, self._first_sample + steps * self._step_rows, self._step_rows):
-            first = begin + self._shard.rank * size
-            yield begin, samples_at(range(first, first + size))
-        for number in range(self._first_batch + steps, self._batches_left(0)):  # a short last step
+        for number in range(self._first_batch, self._batches_left(0)):
             begin, rows, mine = self._step(number)
-            places = mine or range(min(rows, size))  # a filler repeats another rank's rows
+            places = mine or range(min(rows, self._batches.batch_size))  # a filler repeats another rank's rows
             yield begin, samples_at(range(begin + places.start, begin + places.stop))
 
     def loss_weight(self, number: int) -> float:
@@ -101,9 +97,6 @@ class IndexedOrder:
         self._first_sample = state["samples"]
         self._first_batch = self._batches_left(0) - self._batches_left(self._first_sample)
         return self._first_batch
-
-    def close(self) -> None:
-        pass
 
     @property
     def _size(self) -> int:
@@ -169,11 +162,8 @@ class SamplerOrder:
     def load_state_dict(self, state: SamplerOrderState, *, finished: bool) -> int:
         if finished:
             return 0
-        if state["layout"] != self._layout():
-            raise ResumeError(
-                f"{self._name} had {state['layout']} and now has {self._layout()}. Only sequential and plainly "
-                "shuffled DataLoaders can be split anew inside an epoch."
-            )
+        reason = "Only sequential and plainly shuffled DataLoaders can be split anew inside an epoch."
+        check_layout(self._name, state["layout"], self._layout(), reason)
         self._replay.load_state_dict(state["replay"])
         self._checksum, self._awaits_rerun = state["checksum"], True
         return self._replay.position
@@ -181,8 +171,8 @@ class SamplerOrder:
     def close(self) -> None:
         self._replay.close()
 
-    def _layout(self) -> dict[str, int | None]:
-        size = getattr(getattr(self._sampler, "unsharded", self._sampler), "batch_size", None)
+    def _layout(self) -> Layout:
+        size = getattr(_unsharded(self._sampler), "batch_size", None)
         return {"batch_size": size if isinstance(size, int) else None}
 
     def _rerun(self) -> None:
@@ -198,11 +188,11 @@ class SamplerOrder:
     def _open(self) -> Pass:
         sampler = self._sampler
         if sampler is self._sharding or draws_only_at_first(sampler):  # our sharding has a stream of its own
-            return Pass(self._checksummed(sampler), draws_later=False)
+            return self._checksummed(sampler), False
         batched = type(sampler) is BatchSampler
-        inner = Pass.over(iter(sampler.sampler if batched else sampler))
-        indices = BatchSampler(inner, sampler.batch_size, sampler.drop_last) if batched else inner
-        return Pass(self._checksummed(indices), draws_later=inner.draws_later)
+        inner = iter(sampler.sampler if batched else sampler)
+        indices = BatchSampler(rest_of(inner), sampler.batch_size, sampler.drop_last) if batched else rest_of(inner)
+        return self._checksummed(indices), may_draw(inner)
 
     def _checksummed(self, indices: Iterable[Any]) -> Iterator[object]:
         for index in indices:

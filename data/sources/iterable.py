@@ -10,10 +10,13 @@ from restrike.data.sources.parts import is_map_style, parts_of
 from restrike.data.sources.protocol import Shard, Source, register_source
 from restrike.data.sources.recipe import RecipeIterator
 from restrike.data.sources.torch_compat import is_stock, iterates_as_torch_does, stop_workers, with_batches
+from restrike.data.sources.workers import Workers
 
 
 @register_source(object)
 class IterableSource(Source[Any]):
+    _workers: Workers | None = None
+
     def __init__(self, loader: object, name: str, shard: Shard, *, training: bool = True) -> None:
         super().__init__(loader, name, shard, training=training)
         self._sharding = sharding.sharding_of(loader)
@@ -22,6 +25,8 @@ class IterableSource(Source[Any]):
         return 1.0 if self._sharding is None else self._sharding.loss_weight(number)
 
     def close(self) -> None:
+        if self._workers:
+            self._workers.close()
         for part in parts_of(self.loader):
             if isinstance(part.owner, RecipeIterator):
                 part.owner.close()

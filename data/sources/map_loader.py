@@ -5,7 +5,7 @@ from itertools import islice
 from typing import Any, TypedDict
 
 from restrike.data.errors import ResumeError, warn_resume
-from restrike.data.fingerprint import Fingerprint, describe_change, fingerprint
+from restrike.data.fingerprint import Fingerprint, fingerprint
 from restrike.data.sources.attributes import Attributes, AttributeState
 from restrike.data.sources.index_orders import IndexedOrder, SamplerOrder
 from restrike.data.sources.iterable import IterableSource
@@ -15,7 +15,6 @@ from restrike.data.sources.workers import NumberedIndices, Workers, WorkersState
 
 
 class MapLoaderState(TypedDict):
-    fingerprint: Fingerprint
     attributes: AttributeState
     workers: WorkersState
     has_workers: bool
@@ -25,6 +24,7 @@ class MapLoaderState(TypedDict):
 
 class MapLoaderSource(IterableSource):
     kind = "map-style DataLoader"
+    _workers: Workers
 
     def __init__(self, loader: TorchLoader, name: str, shard: Shard) -> None:
         super().__init__(loader, name, shard)
@@ -69,7 +69,6 @@ class MapLoaderSource(IterableSource):
 
     def state_dict(self, consumed: int, *, finished: bool = False) -> MapLoaderState:
         return {
-            "fingerprint": self._fingerprint,
             "attributes": self._attributes.capture(),
             "workers": self._workers.state_dict(),
             "has_workers": self.loader.num_workers > 0,
@@ -78,8 +77,6 @@ class MapLoaderSource(IterableSource):
         }
 
     def load_state_dict(self, state: MapLoaderState, *, finished: bool) -> int:
-        if change := describe_change(state["fingerprint"], self._fingerprint):
-            raise ResumeError(f"The data of {self.name} has changed: {change}.")
         self._attributes.restore(state["attributes"])
         self._workers.load_state_dict(state["workers"])
         if state["has_workers"] != (self.loader.num_workers > 0):
@@ -97,7 +94,8 @@ class MapLoaderSource(IterableSource):
     def close(self) -> None:
         self._batches, self._indices = None, iter(())
         self._workers.close()
-        self._order.close()
+        if isinstance(self._order, SamplerOrder):
+            self._order.close()
 
     def _open(self) -> Iterator[object]:
         self._indices, self._peeked = self._order.indices(), []

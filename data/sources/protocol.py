@@ -7,8 +7,10 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
+from restrike.data.errors import ResumeError
 from restrike.data.fingerprint import Fingerprint
 
+Layout = dict[str, int | None]  # the settings that a position depends on, such as the batch size
 Loader = TypeVar("Loader")
 SourceType = TypeVar("SourceType", bound="type[Source[Any]]")
 
@@ -105,6 +107,11 @@ class Source(ABC, Generic[Loader]):
     @classmethod
     def rebatched(cls, loader: Loader, batch_size: int, *, drop_last: bool) -> object:
         raise NotImplementedError(f"{cls.__name__} defines batch_size(), so it needs rebatched() too.")
+
+
+def check_layout(name: str, saved: Layout, present: Layout, reason: str) -> None:
+    if saved != present:
+        raise ResumeError(f"{name} had {saved} and now has {present}. {reason}")
 
 
 _SOURCES: dict[type | str, type[Source[Any]]] = {}

@@ -1,13 +1,15 @@
-"""The process's three global generators, handled as one: Python's, NumPy's and torch's on the CPU."""
+"""The state of random generators: the three global ones as one (Python's, NumPy's, torch's CPU), and any object's."""
 
 import hashlib
 import random
 from collections.abc import Iterator
-from typing import Any, TypedDict
+from typing import Any, TypedDict, TypeGuard
 
 import numpy as np
 import torch
 from numpy.random.mtrand import get_bit_generator
+
+Generator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
 
 
 class RandomState(TypedDict):
@@ -91,3 +93,37 @@ class fork_rng:
 
     def __exit__(self, *exception: object) -> None:
         restore(self._before)
+
+
+def is_generator(value: object) -> TypeGuard[Generator]:
+    return isinstance(value, Generator) and not isinstance(value, random.SystemRandom)
+
+
+def get_state(generator: Generator) -> object:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def set_state(generator: Generator, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
+
+
+def reseed(generator: Generator, seed: int) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    elif isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    else:
+        generator.seed(seed % 2**32)
+
+
+def kept_by(owner: object) -> dict[str, Generator]:
+    return {name: value for name, value in vars(owner).items() if is_generator(value)}

@@ -2,9 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from itertools import islice
-from types import GeneratorType
+from itertools import islice, repeat
 from typing import Any, TypedDict
 
 from restrike.data.sources import random_state
@@ -13,23 +11,8 @@ from restrike.data.sources.torch_compat import stop_iterator
 
 # Iterators over items that already exist draw no random numbers, so they need no stream of their own.
 _CONTAINER_ITERATORS: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))), type(iter(deque())))
-
-
-@dataclass(frozen=True)
-class Pass:
-    iterator: Iterator[object]
-    draws_later: bool  # whether it may use the global generators after its first item; isolating that has a cost
-
-    @classmethod
-    def over(cls, iterator: Iterator[object]) -> "Pass":
-        return cls(iterator, draws_later=not isinstance(iterator, _CONTAINER_ITERATORS))
-
-    def __iter__(self) -> Iterator[Any]:
-        return (
-            self.iterator
-            if isinstance(self.iterator, (*_CONTAINER_ITERATORS, GeneratorType))
-            else _Forward(self.iterator)
-        )
+# An iterator, and whether it may use the global generators after its first item. Isolating that has a cost.
+Pass = tuple[Iterator[object], bool]
 
 
 class PassOrigin(TypedDict):
@@ -71,12 +54,7 @@ class Replay:
     def __next__(self) -> object:
         if self._iterator is None and self._origin is not None:
             self.rerun()
-        if self._ahead:
-            item = self._ahead.popleft()
-        elif self._ended:
-            raise StopIteration
-        else:
-            item = self._draw()
+        item = self._ahead.popleft() if self._ahead else self._draw()
         self.position += 1
         return item
 
@@ -113,6 +91,8 @@ class Replay:
         self._ahead.clear()
 
     def _draw(self) -> object:
+        if self._ended:
+            raise StopIteration
         self._attempts += 1
         try:
             if self._iterator is None:
@@ -128,21 +108,16 @@ class Replay:
 
     def _open(self) -> Iterator[object]:
         assert self._origin is not None
-        opened = self._open_pass()
-        self._iterator = opened.iterator
-        if opened.draws_later:
+        self._iterator, draws_later = self._open_pass()
+        if draws_later:
             self._stream = random_state.Stream.branched(self._origin["random"], self._epoch)
-        return iter(opened)
+        return rest_of(self._iterator)
 
 
-class _Forward:
-    """Hides an iterator's own `__iter__`, which in hand-written ones often starts the pass again."""
+def may_draw(iterator: Iterator[object]) -> bool:
+    return not isinstance(iterator, _CONTAINER_ITERATORS)
 
-    def __init__(self, iterator: Iterator[object]) -> None:
-        self._iterator = iterator
 
-    def __iter__(self) -> "_Forward":
-        return self
-
-    def __next__(self) -> object:
-        return next(self._iterator)
+def rest_of(iterator: Iterator[object]) -> Iterator[Any]:
+    """Hides the iterator's own `__iter__`, which in hand-written ones often starts the pass again."""
+    return map(next, repeat(iterator))

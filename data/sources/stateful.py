@@ -1,40 +1,45 @@
 """Resume through a loader's, or its data set's, own `state_dict` and `load_state_dict`."""
 
 import copy
+import io
+import pickle
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
-from typing import TypedDict
+from typing import NoReturn, TypedDict
 
 from torch.utils.data import DataLoader
 
-from restrike.data.errors import ResumeError, warn_resume
+from restrike.data.errors import warn_resume
 from restrike.data.sources import random_state
 from restrike.data.sources.attributes import Attributes, AttributeState
 from restrike.data.sources.iterable import IterableSource, length_of
 from restrike.data.sources.parts import has_state, is_map_style
-from restrike.data.sources.protocol import Shard
-from restrike.data.sources.snapshot import Snapshot
+from restrike.data.sources.protocol import Layout, Shard, check_layout
 from restrike.data.sources.torch_compat import is_dataset_exhausted, is_torchdata, stop_iterator
 from restrike.data.sources.worker_signals import start_workers
 
 _END = object()
-_Position = tuple[Snapshot, random_state.RandomState | None]  # the loader's own state, and that of its random stream
+# A function that gives the loader's own state, and the state of its random stream.
+_Position = tuple[Callable[[], object], random_state.RandomState | None]
 
 
-class StatefulState(TypedDict):
+class PassStart(TypedDict):
+    epoch: int
+    limit: int | None
+    start_rng: random_state.RandomState | None  # of the global generators
+    order: AttributeState
+    follows_whole_pass: bool
+
+
+class StatefulState(PassStart):
     loader: object  # what the loader's `state_dict` returned
     stream_rng: random_state.RandomState | None
     refetch: int  # 1 if `loader` is from before the last batch, which is then fetched again
     ended_early: bool  # the pass ended while the loader had batches left
-    follows_whole_pass: bool
     exhausted: bool
     consumed: int
-    epoch: int
-    limit: int | None
-    start_rng: random_state.RandomState | None  # of the global generators when the pass began
-    order: AttributeState
-    layout: dict[str, int | None]
+    layout: Layout
 
 
 class StatefulSource(IterableSource):
@@ -43,29 +48,26 @@ class StatefulSource(IterableSource):
     def __init__(self, loader: object, name: str, shard: Shard) -> None:
         super().__init__(loader, name, shard)
         self._order = Attributes(self._sharding, order_only=True)  # our sharding hides the sampler from the loader
-        self._order_at_start: AttributeState = {}
+        self._pass = PassStart(epoch=0, limit=None, start_rng=None, order={}, follows_whole_pass=False)
         self._holder = self.loader if has_state(loader) else self.loader.dataset
         self._is_torchdata_stream = is_torchdata(loader) and not is_map_style(loader)
         self._iterator: Iterator[object] | None = None
         # Filling a short last batch runs a data set to its end, and its state may then be the next epoch's.
         self._exhausted = False
         self._saw_end = False  # whether the pass was asked for a batch that it did not have
-        self._follows_whole_pass = False
-        self._start_rng: random_state.RandomState | None = None
         self._stream: random_state.Stream | None = None  # keeps a batch read ahead off the global generators
-        self._epoch = self._position = 0
-        self._limit: int | None = None
+        self._position = self._refetch = 0
         self._snapshots: dict[int, _Position] = {}
-        self._refetch = 0
         self._restored = False
 
     def start(self, epoch: int, limit: int | None) -> None:
         if self._restored:
             self._repeat_end_of_pass()
-        self._follows_whole_pass = self._position > 0 and not self._is_inside_pass()
-        self._epoch, self._limit, self._position = epoch, limit, 0
-        self._stream, self._snapshots, self._exhausted, self._saw_end = None, {}, False, False
-        self._start_rng, self._order_at_start = random_state.capture(), self._order.capture()
+        was_whole = self._position > 0 and not self._is_inside_pass()
+        rng, order = random_state.capture(), self._order.capture()
+        self._pass = PassStart(epoch=epoch, limit=limit, start_rng=rng, order=order, follows_whole_pass=was_whole)
+        self._position, self._stream, self._snapshots = 0, None, {}
+        self._exhausted = self._saw_end = False
         self._iterator = start_workers(self.loader)
 
     def __next__(self) -> object:
@@ -80,7 +82,7 @@ class StatefulSource(IterableSource):
         return batch
 
     def progress(self, consumed: int) -> tuple[int, None]:
-        return self._epoch, None
+        return self._pass["epoch"], None
 
     def state_dict(self, consumed: int, *, finished: bool = False) -> StatefulState:
         # After a pass that ended early, some loaders go on and others start again. Repeating its last fetch on resume
@@ -90,47 +92,39 @@ class StatefulSource(IterableSource):
         consumed = self._position if ended_early else consumed
         own, stream = self._snapshots.get(consumed - refetch) or self._isolated_snapshot()
         return {
-            "loader": own.read(),
+            **self._pass,
+            "loader": own(),
             "stream_rng": stream,
             "refetch": refetch,
             "ended_early": ended_early,
-            "follows_whole_pass": self._follows_whole_pass,
             "exhausted": self._exhausted and consumed == self._position,
             "consumed": consumed,
-            "epoch": self._epoch,
-            "limit": self._limit,
-            "start_rng": self._start_rng,
-            "order": self._order_at_start,
             "layout": self._layout(),
         }
 
     def load_state_dict(self, state: StatefulState, *, finished: bool) -> int:
-        if state["layout"] != self._layout():
-            raise ResumeError(
-                f"{self.name} had {state['layout']} and now has {self._layout()}. Its own state cannot be split anew."
-            )
+        check_layout(self.name, state["layout"], self._layout(), "Its own state cannot be split anew.")
         if isinstance(self.loader, DataLoader) and self.loader.num_workers:
             warn_resume(
                 f"{self.name} resumes from its own state, which leaves out its workers' global generators. If its data "
                 "set draws from those, keep a generator in the data set's state instead."
             )
-        self._order_at_start = state["order"]
-        self._order.restore(self._order_at_start)
+        self._pass = state
+        self._order.restore(state["order"])
         self._holder.load_state_dict(copy.deepcopy(state["loader"]))
-        self._epoch, self._limit, self._start_rng = state["epoch"], state["limit"], state["start_rng"]
         self._stream = random_state.Stream(state["stream_rng"]) if state["stream_rng"] else None
         self._position, self._refetch, self._restored = state["consumed"], state["refetch"], True
         self._exhausted, ended_early = state["exhausted"], state["ended_early"]
-        self._follows_whole_pass, self._saw_end = state["follows_whole_pass"], finished and not ended_early
+        self._saw_end = finished and not ended_early
         # The state before a first fetch may still be that of the pass before, which a loader would then go on with.
-        can_refetch = self._refetch and (self._position > 1 or self._follows_whole_pass)
+        can_refetch = self._refetch and (self._position > 1 or state["follows_whole_pass"])
         if ended_early and not (can_refetch or self._exhausted):
             warn_resume(
                 f"{self.name} had batches left when the saved epoch ended. The resume is exact if its passes always go "
                 "on from where the last one stopped; if each starts anew, the next epoch may differ from the saved "
                 "run's."
             )
-        self._snapshots = {self._position - self._refetch: (Snapshot(state["loader"]), state["stream_rng"])}
+        self._snapshots = {self._position - self._refetch: (_frozen(state["loader"]), state["stream_rng"])}
         return self._position
 
     def close(self) -> None:
@@ -145,12 +139,12 @@ class StatefulSource(IterableSource):
             raise StopIteration
         if self._restored:
             self._reopen()
-        assert self._iterator is not None and self._start_rng is not None
+        assert self._iterator is not None and self._pass["start_rng"] is not None
         if self._stream is None:
             with random_state.fork_rng():
                 self._snapshot_if_needed()
             batch = next(self._iterator)
-            self._stream = random_state.Stream.branched(self._start_rng, self._epoch)
+            self._stream = random_state.Stream.branched(self._pass["start_rng"], self._pass["epoch"])
             return batch
         if self._is_torchdata_stream and self.loader.num_workers:  # none of the user's code runs here
             self._snapshot_if_needed()
@@ -160,7 +154,7 @@ class StatefulSource(IterableSource):
             return self._stream.advance(self._iterator)
 
     def _reopen(self) -> None:
-        with random_state.Stream(self._start_rng or random_state.capture()):
+        with random_state.Stream(self._pass["start_rng"] or random_state.capture()):
             self._iterator = start_workers(self.loader)
             if self._refetch:
                 with self._stream or random_state.fork_rng():
@@ -178,14 +172,14 @@ class StatefulSource(IterableSource):
 
     def _snapshot_if_needed(self) -> None:
         """Keep the state from before this fetch if the batch may be read ahead, or is the last before a limit."""
-        position = self._position
-        needed = self._limit is None or (self._limit == position + 1 and self._has_batches_after(self._limit))
+        position, limit = self._position, self._pass["limit"]
+        needed = limit is None or (limit == position + 1 and self._has_batches_after(limit))
         if needed and position not in self._snapshots:
             self._snapshots[position] = self._snapshot()
             self._snapshots.pop(position - 2, None)
 
     def _snapshot(self) -> _Position:
-        return Snapshot(self._holder.state_dict()), self._stream.state if self._stream else None
+        return _frozen(self._holder.state_dict()), self._stream.state if self._stream else None
 
     def _isolated_snapshot(self) -> _Position:
         with random_state.fork_rng():  # torchdata draws a seed if it has no iterator yet
@@ -198,6 +192,22 @@ class StatefulSource(IterableSource):
         length = length_of(self.loader)
         return length is None or position < length
 
-    def _layout(self) -> dict[str, int | None]:
+    def _layout(self) -> Layout:
         sizes = {"batch_size": self.loader.batch_size} if isinstance(self.loader, DataLoader) else {}
         return {**sizes, "ranks": self.shard.count}
+
+
+def _frozen(state: object) -> Callable[[], object]:
+    """A copy that is cheap to take, since one may be taken for each batch and few are ever read. Call it to read it."""
+    pickled = io.BytesIO()
+    try:
+        _BuiltinsPickler(pickled).dump(state)  # up to 20 times faster than `deepcopy`
+    except pickle.PicklingError:
+        copied = copy.deepcopy(state)
+        return lambda: copied
+    return lambda: pickle.loads(pickled.getvalue())
+
+
+class _BuiltinsPickler(pickle.Pickler):
+    def reducer_override(self, value: object) -> NoReturn:
+        raise pickle.PicklingError

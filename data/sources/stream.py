@@ -8,18 +8,18 @@ from torch.utils.data import DataLoader
 
 from restrike.data.dali.compat import ITERATOR_BASE_CLASS
 from restrike.data.dali.ready_built import ReadyBuiltDALI
-from restrike.data.errors import ResumeError, warn_resume
+from restrike.data.errors import warn_resume
 from restrike.data.sources.attributes import Attributes, AttributeState
 from restrike.data.sources.iterable import IterableSource
 from restrike.data.sources.parts import is_map_style, parts_of
-from restrike.data.sources.protocol import Shard, register_source
-from restrike.data.sources.replay import Pass, Replay, ReplayState
+from restrike.data.sources.protocol import Layout, Shard, check_layout, register_source
+from restrike.data.sources.replay import Pass, Replay, ReplayState, may_draw
 from restrike.data.sources.torch_compat import iterates_as_torch_does
 from restrike.data.sources.workers import Workers, WorkersState
 
 
 class StreamState(TypedDict):
-    layout: dict[str, int | None]
+    layout: Layout
     attributes: AttributeState
     workers: WorkersState | None
     passes: int
@@ -82,10 +82,7 @@ class StreamSource(IterableSource):
             )
         if finished and not self._runs_once:
             return 0
-        if state["layout"] != self._layout():
-            raise ResumeError(
-                f"{self.name} had {state['layout']} and now has {self._layout()}. A stream cannot be split anew."
-            )
+        check_layout(self.name, state["layout"], self._layout(), "A stream cannot be split anew.")
         self._replay.load_state_dict(state["replay"])
         if self._replay.position:
             warn_resume(
@@ -98,18 +95,17 @@ class StreamSource(IterableSource):
 
     def close(self) -> None:
         self._replay.close()
-        if self._workers:
-            self._workers.close()
         super().close()
 
     def _open(self) -> Pass:
         if self._workers:
             # Workers draw in processes of their own.
-            return Pass(self._workers.open(), draws_later=is_map_style(self.loader) or not self.loader.num_workers)
+            return self._workers.open(), is_map_style(self.loader) or not self.loader.num_workers
         self._rewind_parts(self._passes)
-        return Pass.over(iter(self.loader))
+        iterator = iter(self.loader)
+        return iterator, may_draw(iterator)
 
-    def _layout(self) -> dict[str, int | None]:
+    def _layout(self) -> Layout:
         if not isinstance(self.loader, DataLoader):
             return {}
         return {"batch_size": self.loader.batch_size, "num_workers": self.loader.num_workers}

@@ -7,7 +7,7 @@ from typing import TypedDict
 import torch
 from torch.utils.data import get_worker_info
 
-from restrike.data.sources import generators, random_state, torch_compat
+from restrike.data.sources import random_state, torch_compat
 from restrike.data.sources.parts import is_map_style, parts_of
 from restrike.data.sources.torch_compat import LIVE_ITERATOR, TorchLoader, index_slot, is_torchdata
 from restrike.data.sources.worker_signals import start_workers
@@ -83,9 +83,7 @@ class Workers:
 
     def _base_generator(self) -> torch.Generator:
         assert self._base_seed_from is not None
-        generator = torch.Generator()
-        generator.set_state(self._base_seed_from)
-        return generator
+        return torch.Generator().set_state(self._base_seed_from)
 
     def _seeded(self, indices: NumberedIndices) -> Iterator[object]:
         pass_seed = random_state.mix(random_state.draw_seed(self._base_generator()), self._passes, self._rank)
@@ -130,15 +128,15 @@ class _SeededIndex:
 def _seed_worker(index: object, seed: int) -> object:
     random_state.seed_all(seed)
     for number, generator in enumerate(_generators_in_this_worker()):
-        generators.reseed(generator, random_state.mix(seed, number))
+        random_state.reseed(generator, random_state.mix(seed, number))
     return index
 
 
 @functools.cache
-def _generators_in_this_worker() -> list[generators.Generator]:
+def _generators_in_this_worker() -> list[random_state.Generator]:
     worker = get_worker_info()
     assert worker is not None
     if isinstance(worker.dataset, torch.utils.data.IterableDataset):
         return []  # its generators may decide how the workers split the stream
     parts = parts_of(worker.dataset, holds_samples=True)
-    return [generator for part in parts for generator in generators.kept_by(part.owner).values()]
+    return [generator for part in parts for generator in random_state.kept_by(part.owner).values()]

@@ -95,6 +95,6 @@ def _state_of(loaders: Loaders | None, held_back: int = 0) -> LoadersState | Non
 
 def _sources(split: str, state: LoadersState | None) -> Iterator[dict[str, object]]:
     for number, source in enumerate(state["fetcher"]["sources"] if state else []):
-        about = {"split": split, "number": number, "kind": source["kind"]}
-        progress = source["progress"]
-        yield {**about, "epoch": progress["epoch"], "batches": source["taken"], **progress}
+        about = {"split": split, "number": number, "kind": source["kind"], "epoch": source["epoch"]}
+        size = (source["fingerprint"] or {}).get("samples")
+        yield {**about, "batches": source["taken"], "samples": source["samples"], "size": size}

@@ -94,9 +94,8 @@ def _loaders_from_1(loaders: Format1) -> dict[str, object]:
 
 
 def _source_from_1(source: Format1, epoch: int) -> dict[str, object]:
-    own = source["state"]
-    fingerprint = own.get("fingerprint") or own.get("iterator", {}).get("fingerprint")
-    samples = own.get("samples", own.get("order", {}).get("samples"))
+    own = dict(source["state"])
+    fingerprint = own.pop("fingerprint", None) or own.get("iterator", {}).get("fingerprint")
     if source["kind"] == _STATEFUL:
         own = {"ran_out": False, "cut": bool(own["redo"]), "follows_whole_pass": True, **own}  # 0.1.0 may lack these
         own = {_STATEFUL_KEYS.get(key, key): value for key, value in own.items()}
@@ -104,6 +103,7 @@ def _source_from_1(source: Format1, epoch: int) -> dict[str, object]:
         **{key: source[key] for key in ("kind", "taken", "cycled")},
         "supports_resharding": source["splits_anew"],
         "fingerprint": fingerprint,
-        "progress": {"epoch": own.get("epoch", epoch), "samples": samples, "size": (fingerprint or {}).get("samples")},
+        "epoch": own.get("epoch", epoch),
+        "samples": own.get("samples", own.get("order", {}).get("samples")),
         "state": own,
     }

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from restrike.accelerators import Accelerator, CPUAccelerator, GPUAccelerator
 from restrike.compat.lightning import pl
-from restrike.data.sources import generators, random_state
+from restrike.data.sources import random_state
 from restrike.data.sources.parts import parts_of
 from restrike.state.component import Component
 from restrike.state.fit_state import FitState
@@ -50,7 +50,7 @@ class StartHookRNG(Component[dict[str, Randomness]]):
 
 def capture_randomness(trainer: pl.Trainer) -> Randomness:
     device = _accelerator_of(trainer).get_random_state(trainer.strategy.root_device)
-    owned = {path: generators.get_state(generator) for path, generator in _owned_generators(trainer)}
+    owned = {path: random_state.get_state(generator) for path, generator in _owned_generators(trainer)}
     return Randomness(host=random_state.capture(), device=device, owned=owned)
 
 
@@ -60,22 +60,22 @@ def restore_randomness(trainer: pl.Trainer, state: Randomness) -> None:
         _accelerator_of(trainer).set_random_state(state["device"], trainer.strategy.root_device)
     for path, generator in _owned_generators(trainer):
         if path in state["owned"]:
-            generators.set_state(generator, state["owned"][path])
+            random_state.set_state(generator, state["owned"][path])
 
 
-def _owned_generators(trainer: pl.Trainer) -> Iterator[tuple[str, generators.Generator]]:
+def _owned_generators(trainer: pl.Trainer) -> Iterator[tuple[str, random_state.Generator]]:
     owners = {"module": trainer.lightning_module, "datamodule": getattr(trainer, "datamodule", None)}
     # Private attributes lead into the network and back to the trainer.
     members = {
         f"{role}.{name}": value
         for role, owner in owners.items()
         for name, value in getattr(owner, "__dict__", {}).items()
-        if generators.is_generator(value) or not (name.startswith("_") or name == "trainer")
+        if random_state.is_generator(value) or not (name.startswith("_") or name == "trainer")
     }
-    yield from ((path, value) for path, value in members.items() if generators.is_generator(value))
+    yield from ((path, value) for path, value in members.items() if random_state.is_generator(value))
     for part in parts_of([members, trainer.train_dataloader]):
         for name, value in vars(part.owner).items():
-            if generators.is_generator(value):
+            if random_state.is_generator(value):
                 yield f"{part.path}.{name} {type(value).__module__}", value
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from restrike.data.sources import generators
+from restrike.data.sources import random_state
 from restrike.testing.run import Kind
 
 MAX_ELEMENTS = 2**24  # of a larger array, `SAMPLED_ELEMENTS` evenly spaced ones are read
@@ -38,7 +38,7 @@ def kind_of(value: object) -> Kind | None:
         return "number"
     if isinstance(value, torch.Tensor | np.ndarray) or _is_jax_array(value):
         return "array"
-    if generators.is_generator(value):
+    if random_state.is_generator(value):
         return "generator"
     if isinstance(value, list | tuple | deque | dict | UserDict | set | frozenset):
         return "collection"
@@ -72,7 +72,7 @@ def describe(value: Any, *, whole: bool = False, depth: int = _MAX_DEPTH) -> str
     if kind == "array":
         return _describe_array(value, whole)
     if kind == "generator":
-        return f"{type(value).__name__} #{_checksum(describe(generators.get_state(value)).encode())}"
+        return f"{type(value).__name__} #{_checksum(describe(random_state.get_state(value)).encode())}"
     if kind == "collection" and depth:
         texts = {key: describe(member, whole=whole, depth=depth - 1) for key, member in members(value, whole=whole)}
         if isinstance(value, Mapping):
