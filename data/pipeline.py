@@ -4,14 +4,15 @@ import copy
 import dataclasses
 import os
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from contextlib import AbstractContextManager
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from restrike.data import checks
 from restrike.data.assembly import BatchBuilder
-from restrike.data.errors import ResumeError
+from restrike.data.errors import refuse_changes
 from restrike.data.fingerprint import Fingerprint, describe_change, fingerprint
 from restrike.data.loading import Loader
 from restrike.data.outputs import Layout, check_output, convert, stage_for
@@ -33,7 +34,7 @@ class Pipeline:
     [[0, 1], [2, 3], [4]]
 
     Args:
-        reader: Readerthing with `__len__`, and a `__getitem__` that returns a dict.
+        reader: Anything with `__len__`, and a `__getitem__` that returns a dict.
         ops: Callables `op(sample, rng) -> sample`, applied in turn. They must take all their randomness from `rng`.
         batch_size: Rows in the batch of one shard. It must be set by the time that an iterator is made.
         shuffle: Whether each epoch has its own random order.
@@ -57,17 +58,13 @@ class Pipeline:
         _check_reader(self.reader)
         checks.last_batch(self.last_batch)
         checks.flags(shuffle=self.shuffle)
-        checked = {
-            "ops": _checked_ops(self.ops),
-            "seed": checks.seed(self.seed),
-            "prefetch": checks.whole_number("prefetch", self.prefetch, least=0),
-        }
-        if self.batch_size is not None:
-            checked["batch_size"] = checks.whole_number("batch_size", self.batch_size, least=1)
-        if self.num_threads is not None:
-            checked["num_threads"] = checks.whole_number("num_threads", self.num_threads, least=0)
-        for name, value in checked.items():
-            object.__setattr__(self, name, value)
+        set_field = partial(object.__setattr__, self)
+        set_field("ops", _checked_ops(self.ops))
+        set_field("seed", checks.seed(self.seed))
+        set_field("prefetch", checks.whole_number("prefetch", self.prefetch, least=0))
+        for name, least in (("batch_size", 1), ("num_threads", 0)):
+            if (value := getattr(self, name)) is not None:
+                set_field(name, checks.whole_number(name, value, least=least))
 
     def replace(self, **changes: Any) -> "Pipeline":
         """A copy with some settings changed, such as `pipeline.replace(batch_size=128)`."""
@@ -94,7 +91,7 @@ class Pipeline:
         return PipelineIterator(self, output, shard_id, num_shards, device, filler=filler)
 
 
-class PipelineIterator:
+class PipelineIterator(AbstractContextManager["PipelineIterator"]):
     """Yields one shard's batches. Each `for` runs one epoch, or what is left of it. Made by `Pipeline.iterator`.
 
     The position is `(epoch, consumed)`. After an epoch's last batch it stays at the end of that epoch. It moves to
@@ -202,19 +199,9 @@ class PipelineIterator:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Moves to a saved position. Threads, shards and batch size may differ; data, seed and shuffle may not."""
         _check_format(state)
-        changes = [
-            f"{name} was {state[name]} and is now {getattr(self.pipeline, name)}"
-            for name in ("seed", "shuffle")
-            if state[name] != getattr(self.pipeline, name)
-        ]
-        if data_change := describe_change(state["fingerprint"], self.data_fingerprint):
-            changes.append(f"the data changed: {data_change}")
-        if changes:
-            raise ResumeError(
-                f"The saved position belongs to another pipeline: {'; '.join(changes)}. Undo the change, or start "
-                "the data afresh by not loading this state; with a Trainer, pass resume_data=False.",
-                has_cure=True,
-            )
+        settings = {"seed": self.pipeline.seed, "shuffle": self.pipeline.shuffle}
+        data_change = describe_change(state["fingerprint"], self.data_fingerprint)
+        refuse_changes("The saved position belongs to another pipeline:", state, settings, data_change)
         self.seek(state["epoch"], state["consumed"])
 
     def close(self) -> None:
@@ -223,9 +210,6 @@ class PipelineIterator:
         self._loader = None  # And with it the buffers that it keeps for reuse.
         if prefetcher is not None:
             prefetcher.close()
-
-    def __enter__(self) -> "PipelineIterator":
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from restrike.data import checks
 from restrike.data.dali.batches import Samples, as_batch
 from restrike.data.dali.building import GraphBuilder, GraphInfo
 from restrike.data.dali.compat import shut_down
-from restrike.data.errors import ResumeError
+from restrike.data.errors import refusal, refuse_changes
 from restrike.data.fingerprint import describe_change
 from restrike.data.outputs import check_output
 from restrike.data.types import Batch
@@ -108,7 +109,7 @@ class DALIPosition:
         return self.epoch - self.first_epoch
 
 
-class DALIIterator:
+class DALIIterator(AbstractContextManager["DALIIterator"]):
     """Yields one shard's batches, with the epochs of a `PipelineIterator`. Made by `DALIPipeline.iterator`."""
 
     def __init__(
@@ -121,14 +122,12 @@ class DALIIterator:
         self.shard_id, self.num_shards = checks.shard(shard_id, num_shards)
         self.position = DALIPosition(0, 0)
         self._pipe: Pipeline | None = None
-        self._graph_info: GraphInfo | None = None
 
-    @property
+    @functools.cached_property
     def graph_info(self) -> GraphInfo:
         """The first use builds the graph."""
-        if self._graph_info is None:
-            self._pipe, self._graph_info = self._builder().build_and_inspect(self.position.first_epoch)
-        return self._graph_info
+        self._pipe, info = self._builder().build_and_inspect(self.position.first_epoch)
+        return info
 
     @property
     def epoch(self) -> int:
@@ -160,12 +159,11 @@ class DALIIterator:
         position = self.position
         try:
             batch = self._batch(self._run(), self.graph_info.epochs.rows(position.reader_epoch, position.batches))
-            self.position = dataclasses.replace(
-                position, batches=position.batches + 1, checkpoint=self._opened().checkpoint()
-            )
+            checkpoint = self._opened().checkpoint()
         except BaseException:
             self.close()  # DALI has moved on and the position has not
             raise
+        self.position = dataclasses.replace(position, batches=position.batches + 1, checkpoint=checkpoint)
         return batch
 
     def seek(self, epoch: int) -> None:
@@ -183,41 +181,27 @@ class DALIIterator:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Moves to a saved position. Only the number of threads may differ from the saved iterator's."""
         _check_format(state)
-        info, saved = self.graph_info, state["layout"]
-        changes = [
-            f"{name} was {saved[name]} and is now {now}"
-            for name, now in info.layout.items()
-            if saved.get(name, now) != now
-        ]
-        if data_change := describe_change(state["fingerprint"], info.fingerprint):
-            changes.append(f"the data changed: {data_change}")
-        if changes:
-            raise _refusal(
-                f"DALI resumes only into the layout that it saved, but {'; '.join(changes)}. Undo the change"
-            )
+        info = self.graph_info
+        data_change = describe_change(state["fingerprint"], info.fingerprint)
+        opening = "DALI resumes only into the layout that it saved, but"
+        refuse_changes(opening, state["layout"], info.layout, data_change)
         if info.unrestorable and state["dali"]:
-            raise _refusal(
+            raise refusal(
                 f"DALI cannot restore {', '.join(info.unrestorable)}. Make the source a function of the SampleInfo "
                 "or BatchInfo that DALI passes it"
             )
         checkpoint = base64.b64decode(state["dali"]) if state["dali"] else None
         try:
-            pipe = self._builder().build(state["first_epoch"], checkpoint)
+            self._pipe = self._builder().build(state["first_epoch"], checkpoint)
         except RuntimeError as error:
-            raise _refusal(f"DALI refused its checkpoint: {error}\nUse the DALI that saved it") from error
-        self._pipe, self.position = (
-            pipe,
-            DALIPosition(state["first_epoch"], state["epoch"], state["batches"], checkpoint),
-        )
+            raise refusal(f"DALI refused its checkpoint: {error}\nUse the DALI that saved it") from error
+        self.position = DALIPosition(state["first_epoch"], state["epoch"], state["batches"], checkpoint)
 
     def close(self) -> None:
         """Stops DALI's threads. The position is kept, and the next batch starts them again."""
         pipe, self._pipe = self._pipe, None
         if pipe is not None:
             shut_down(pipe)
-
-    def __enter__(self) -> "DALIIterator":
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
@@ -282,11 +266,6 @@ class DALIIterator:
         named = dict(zip(self.pipeline.output_map, outputs, strict=True))
         reused = not self._opened().exec_dynamic
         return as_batch(named, index, self.graph_info.ragged, output=self.output, device=self.device, reused=reused)
-
-
-def _refusal(reason: str) -> ResumeError:
-    cure = "start the data afresh by not loading this state; with a Trainer, pass resume_data=False."
-    return ResumeError(f"{reason}, or {cure}", has_cure=True)
 
 
 def _check_format(state: object) -> None:

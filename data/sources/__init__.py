@@ -29,12 +29,11 @@ def training_source(loader: Any, name: str, shard: Shard, saved_kind: str | None
     """The most exact way to resume `loader`. `saved_kind` is the source's kind in the run being resumed."""
     if is_registered(loader):
         return source_type(loader)(loader, name, shard)
+    uses_own_state = has_state(loader)
     if is_torchdata(loader) and is_map_style(loader) and not has_state(loader.dataset):
         # Its own state would lose what its workers draw; it is used only if the user has loaded one.
-        if (saved_kind == StatefulSource.kind) if saved_kind else (loader.next_iter_state is not None):
-            return StatefulSource(loader, name, shard)
-        return MapLoaderSource(loader, name, shard)
-    if has_state(loader):
+        uses_own_state = (saved_kind == StatefulSource.kind) if saved_kind else (loader.next_iter_state is not None)
+    if uses_own_state:
         return StatefulSource(loader, name, shard)
     if iterates_as_torch_does(loader) and is_map_style(loader):
         return MapLoaderSource(loader, name, shard)
