@@ -41,7 +41,7 @@ class DDPPlugin(TrainingTypePlugin, DDPBase):
         # DDP takes the plain mean over ranks; in a short step they hold different numbers of rows.
         return super().backward(closure_loss if self.share == 1 else closure_loss * self.share, *args, **kwargs)
 
-    def all_gather(self, tensor: torch.Tensor, group: object = None, sync_grads: bool = False) -> torch.Tensor:
+    def all_gather(self, tensor: torch.Tensor, group: Any = None, sync_grads: bool = False) -> torch.Tensor:
         """Also works when ranks hold different numbers of rows, on which torch's gather would abort."""
         if self.host_group is None or group not in (None, dist.group.WORLD) or tensor.ndim == 0:
             return super().all_gather(tensor, group, sync_grads)

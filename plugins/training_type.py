@@ -46,7 +46,7 @@ class TrainingTypePlugin(pl.strategies.Strategy):
     def on_reset_predict_dataloader(self, dataloader: Any) -> Any:
         return self._reshape_loader(dataloader, "predict")
 
-    def batch_to_device(self, batch: object, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
+    def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
         if (device or self.root_device).type == "cuda":
             # Lightning copies with non_blocking=True, which takes effect only from pinned memory.
             batch = apply_to_collection(batch, torch.Tensor, _pinned, allow_frozen=True)

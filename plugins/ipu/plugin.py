@@ -83,7 +83,7 @@ class IPUPlugin(SingleDevicePlugin):
         self._executor.teardown()
         super().teardown()
 
-    def optimize(self, batch: object, batch_idx: int) -> StepResult:
+    def optimize(self, batch: Any, batch_idx: int) -> StepResult:
         layout, counts, trainer = self._training, row_counts(batch), self._module.trainer
         if trainer.accumulate_grad_batches != layout.accumulation:
             raise MisconfigurationException(
