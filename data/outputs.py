@@ -1,26 +1,14 @@
 """Hands a batch of NumPy arrays over to the library that consumes it."""
 
-from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from restrike.data import checks
-from restrike.data.types import Batch
+from restrike.data.types import Batch, Layout
 
 if TYPE_CHECKING:
     from restrike.data.device_stage import DeviceStage
-
-
-class Layout(ABC):
-    """A `device` for JAX output that spreads each batch over several devices."""
-
-    #: How many equal blocks of rows the devices take from a batch. Each should start at an aligned address.
-    blocks = 1
-
-    @abstractmethod
-    def place(self, batch: Batch) -> Batch:
-        """This process's rows, as JAX arrays."""
 
 
 def check_output(output: str, device: object) -> None:

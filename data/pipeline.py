@@ -15,10 +15,10 @@ from restrike.data.assembly import BatchBuilder
 from restrike.data.errors import refuse_changes
 from restrike.data.fingerprint import Fingerprint, describe_change, fingerprint
 from restrike.data.loading import Loader
-from restrike.data.outputs import Layout, check_output, convert, stage_for
+from restrike.data.outputs import check_output, convert, stage_for
 from restrike.data.prefetch import Prefetcher
 from restrike.data.schedule import Position, Schedule
-from restrike.data.types import Batch, Op, Reader
+from restrike.data.types import Batch, Layout, Op, Reader
 
 _STATE_FORMAT = 1
 _STATE_KEYS = ("format", "epoch", "consumed", "seed", "shuffle", "fingerprint")

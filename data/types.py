@@ -1,6 +1,7 @@
 """The types that readers, ops and iterators share."""
 
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -22,3 +23,14 @@ class Reader(Protocol):
     def __len__(self) -> Any: ...
 
     def __getitem__(self, index: Any, /) -> Any: ...
+
+
+class Layout(ABC):
+    """A `device` for JAX output that spreads each batch over several devices."""
+
+    #: How many equal blocks of rows the devices take from a batch. Each should start at an aligned address.
+    blocks = 1
+
+    @abstractmethod
+    def place(self, batch: Batch) -> Batch:
+        """This process's rows, as JAX arrays."""

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from restrike.data.outputs import Layout, convert
-from restrike.data.types import Batch
+from restrike.data.outputs import convert
+from restrike.data.types import Batch, Layout
 
 if TYPE_CHECKING:
     from nvidia.dali.tensors import TensorListCPU, TensorListGPU

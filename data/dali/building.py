@@ -14,8 +14,8 @@ import numpy as np
 from restrike.data.dali import compat
 from restrike.data.dali.epochs import Epochs
 from restrike.data.fingerprint import Fingerprint, listing_digest
-from restrike.data.outputs import Layout
 from restrike.data.threads import default_threads
+from restrike.data.types import Layout
 
 if TYPE_CHECKING:
     from nvidia.dali import Pipeline

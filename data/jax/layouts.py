@@ -15,8 +15,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from restrike.data.buffers import RowBlocks, aligned_empty
-from restrike.data.outputs import Layout
-from restrike.data.types import Batch
+from restrike.data.types import Batch, Layout
 
 HostArray = np.ndarray | RowBlocks
 # Below this size, aligning an array costs more than the copy that it spares.
