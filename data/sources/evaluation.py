@@ -1,21 +1,16 @@
 """Evaluation data: every pass starts from the first sample, so there is no position to save."""
 
 from collections.abc import Iterator
-from typing import Any, TypedDict
+from typing import Any
 
-from restrike.data.fingerprint import Fingerprint, fingerprint
-from restrike.data.sources.attributes import Attributes, AttributeState
-from restrike.data.sources.iterable import IterableSource
+from restrike.data.fingerprint import fingerprint
+from restrike.data.sources.attributes import Attributes
+from restrike.data.sources.iterable import IterableSource, LoaderState
 from restrike.data.sources.parts import is_map_style
 from restrike.data.sources.protocol import Shard, is_registered, source_type
 from restrike.data.sources.torch_compat import iterates_as_torch_does, stop_iterator
 from restrike.data.sources.worker_signals import start_workers
-from restrike.data.sources.workers import Workers, WorkersState
-
-
-class EvaluationState(TypedDict):
-    attributes: AttributeState
-    workers: WorkersState | None
+from restrike.data.sources.workers import Workers
 
 
 class EvaluationSource(IterableSource):
@@ -28,7 +23,6 @@ class EvaluationSource(IterableSource):
         super().__init__(loader, name, shard, training=False)
         self._attributes = Attributes(loader if resumable else None)
         self._registered = source_type(loader)(loader, name, shard, training=False) if is_registered(loader) else None
-        self._fingerprint = None
         self._iterator: Iterator[object] = iter(())
         if resumable and self._registered is not None:
             self._fingerprint = self._registered.fingerprint()
@@ -57,17 +51,11 @@ class EvaluationSource(IterableSource):
     def sample_indices(self, batch: object) -> list[int] | None:
         return None if self._registered is None else self._registered.sample_indices(batch)
 
-    def fingerprint(self) -> Fingerprint | None:
-        return self._fingerprint
+    def state_dict(self, consumed: int, *, finished: bool = False) -> LoaderState:
+        return self._loader_state()
 
-    def state_dict(self, consumed: int, *, finished: bool = False) -> EvaluationState:
-        workers = self._workers.state_dict() if self._workers else None
-        return {"attributes": self._attributes.capture(), "workers": workers}
-
-    def load_state_dict(self, state: EvaluationState, *, finished: bool) -> int:
-        self._attributes.restore(state["attributes"])
-        if self._workers and state["workers"]:
-            self._workers.load_state_dict(state["workers"])
+    def load_state_dict(self, state: LoaderState, *, finished: bool) -> int:
+        self._load_loader_state(state)
         return 0
 
     def close(self) -> None:

@@ -1,21 +1,32 @@
 """The base class of the sources that read a DataLoader, or any other iterable with no source of its own."""
 
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 from torch.utils.data import BatchSampler, DataLoader
 
+from restrike.data.fingerprint import Fingerprint
 from restrike.data.sources import sharding
+from restrike.data.sources.attributes import Attributes, AttributeState
 from restrike.data.sources.parts import is_map_style, parts_of
 from restrike.data.sources.protocol import Shard, Source, register_source
 from restrike.data.sources.recipe import RecipeIterator
 from restrike.data.sources.torch_compat import is_stock, iterates_as_torch_does, stop_workers, with_batches
-from restrike.data.sources.workers import Workers
+from restrike.data.sources.workers import Workers, WorkersState
+
+
+class LoaderState(TypedDict):
+    """What a loader carries from one pass to the next."""
+
+    attributes: AttributeState
+    workers: WorkersState | None
 
 
 @register_source(object)
 class IterableSource(Source[Any]):
+    _attributes: Attributes
     _workers: Workers | None = None
+    _fingerprint: Fingerprint | None = None
 
     def __init__(self, loader: object, name: str, shard: Shard, *, training: bool = True) -> None:
         super().__init__(loader, name, shard, training=training)
@@ -23,6 +34,9 @@ class IterableSource(Source[Any]):
 
     def loss_weight(self, number: int) -> float:
         return 1.0 if self._sharding is None else self._sharding.loss_weight(number)
+
+    def fingerprint(self) -> Fingerprint | None:
+        return self._fingerprint
 
     def close(self) -> None:
         if self._workers:
@@ -56,6 +70,15 @@ class IterableSource(Source[Any]):
         # A stock batch sampler again, so that the position stays a count of samples, valid under any layout.
         batches = type(loader.batch_sampler)(loader.batch_sampler.sampler, batch_size, drop_last)
         return with_batches(loader, batches, batch_size=batch_size, drop_last=drop_last)
+
+    def _loader_state(self) -> LoaderState:
+        workers = self._workers.state_dict() if self._workers else None
+        return {"attributes": self._attributes.capture(), "workers": workers}
+
+    def _load_loader_state(self, state: LoaderState) -> None:
+        self._attributes.restore(state["attributes"])
+        if self._workers and state["workers"]:
+            self._workers.load_state_dict(state["workers"])
 
     def _rewind_parts(self, epoch: int) -> None:
         """Make the next pass of each loader inside this one independent of its earlier passes."""

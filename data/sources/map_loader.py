@@ -2,21 +2,19 @@
 
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any, TypedDict
+from typing import Any
 
 from restrike.data.errors import ResumeError, warn_resume
-from restrike.data.fingerprint import Fingerprint, fingerprint
-from restrike.data.sources.attributes import Attributes, AttributeState
+from restrike.data.fingerprint import fingerprint
+from restrike.data.sources.attributes import Attributes
 from restrike.data.sources.index_orders import IndexedOrder, SamplerOrder
-from restrike.data.sources.iterable import IterableSource
+from restrike.data.sources.iterable import IterableSource, LoaderState
 from restrike.data.sources.protocol import Shard
 from restrike.data.sources.torch_compat import TorchLoader
-from restrike.data.sources.workers import NumberedIndices, Workers, WorkersState
+from restrike.data.sources.workers import NumberedIndices, Workers
 
 
-class MapLoaderState(TypedDict):
-    attributes: AttributeState
-    workers: WorkersState
+class MapLoaderState(LoaderState):
     has_workers: bool
     order_kind: str
     order: Any  # the state of the order that `order_kind` names
@@ -61,24 +59,19 @@ class MapLoaderSource(IterableSource):
     def loss_weight(self, number: int) -> float:
         return self._order.loss_weight(number) if isinstance(self._order, IndexedOrder) else super().loss_weight(number)
 
-    def fingerprint(self) -> Fingerprint:
-        return self._fingerprint
-
     def progress(self, consumed: int) -> tuple[None, int | None]:
         return None, self._order.state_dict(consumed)["samples"] if isinstance(self._order, IndexedOrder) else None
 
     def state_dict(self, consumed: int, *, finished: bool = False) -> MapLoaderState:
         return {
-            "attributes": self._attributes.capture(),
-            "workers": self._workers.state_dict(),
+            **self._loader_state(),
             "has_workers": self.loader.num_workers > 0,
             "order_kind": self._order.kind,
             "order": self._order.state_dict(consumed),
         }
 
     def load_state_dict(self, state: MapLoaderState, *, finished: bool) -> int:
-        self._attributes.restore(state["attributes"])
-        self._workers.load_state_dict(state["workers"])
+        self._load_loader_state(state)
         if state["has_workers"] != (self.loader.num_workers > 0):
             self._warn_inexact(
                 "it went from loading with workers to without, or back, so what its data set draws at random differs"

@@ -81,9 +81,6 @@ class StatefulSource(IterableSource):
         self._exhausted = self._holder is not self.loader and is_dataset_exhausted(self._iterator)
         return batch
 
-    def progress(self, consumed: int) -> tuple[int, None]:
-        return self._pass["epoch"], None
-
     def state_dict(self, consumed: int, *, finished: bool = False) -> StatefulState:
         # After a pass that ended early, some loaders go on and others start again. Repeating its last fetch on resume
         # leaves either kind as the unbroken run left it.

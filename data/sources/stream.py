@@ -1,7 +1,6 @@
 """Resume by fast-forward, for iterables that offer neither random access nor a state."""
 
 from collections.abc import Iterator
-from typing import TypedDict
 
 import torch
 from torch.utils.data import DataLoader
@@ -9,19 +8,17 @@ from torch.utils.data import DataLoader
 from restrike.data.dali.compat import ITERATOR_BASE_CLASS
 from restrike.data.dali.ready_built import ReadyBuiltDALI
 from restrike.data.errors import warn_resume
-from restrike.data.sources.attributes import Attributes, AttributeState
-from restrike.data.sources.iterable import IterableSource
+from restrike.data.sources.attributes import Attributes
+from restrike.data.sources.iterable import IterableSource, LoaderState
 from restrike.data.sources.parts import is_map_style, parts_of
 from restrike.data.sources.protocol import Layout, Shard, check_layout, register_source
 from restrike.data.sources.replay import Pass, Replay, ReplayState, may_draw
 from restrike.data.sources.torch_compat import iterates_as_torch_does
-from restrike.data.sources.workers import Workers, WorkersState
+from restrike.data.sources.workers import Workers
 
 
-class StreamState(TypedDict):
+class StreamState(LoaderState):
     layout: Layout
-    attributes: AttributeState
-    workers: WorkersState | None
     passes: int
     earlier_batches: int
     holds_iterator: bool
@@ -57,9 +54,8 @@ class StreamSource(IterableSource):
 
     def state_dict(self, consumed: int, *, finished: bool = False) -> StreamState:
         return {
+            **self._loader_state(),
             "layout": self._layout(),
-            "attributes": self._attributes.capture(),
-            "workers": self._workers.state_dict() if self._workers else None,
             "passes": self._passes,
             "earlier_batches": self._earlier_batches,
             "holds_iterator": self._holds_iterator(),
@@ -67,14 +63,12 @@ class StreamSource(IterableSource):
         }
 
     def load_state_dict(self, state: StreamState, *, finished: bool) -> int:
-        self._attributes.restore(state["attributes"])
+        self._load_loader_state(state)
         self._passes, self._earlier_batches = state["passes"], state["earlier_batches"]
-        if self._workers and state["workers"]:
-            self._workers.load_state_dict(state["workers"])
-            if self.loader.persistent_workers:
-                warn_resume(
-                    f"{self.name} has persistent workers: what their copies of the data set remember is not restored."
-                )
+        if self._workers and state["workers"] and self.loader.persistent_workers:
+            warn_resume(
+                f"{self.name} has persistent workers: what their copies of the data set remember is not restored."
+            )
         if state["holds_iterator"]:
             warn_resume(
                 f"{self.name} keeps an iterator in an attribute: if that runs on across epochs, "
