@@ -22,9 +22,12 @@ def sample_indices(positions: range, size: int, *, seed: int, epoch: int, shuffl
     """
     if not shuffle:
         return np.arange(positions.start, positions.stop, dtype=np.int64)
+    offset = positions.start % _BLOCK
+    if offset + len(positions) <= _BLOCK:
+        return _shuffled_block(positions.start - offset, size, seed, epoch)[offset : offset + len(positions)].copy()
     pieces = [
         _shuffled_block(start, size, seed, epoch)[max(positions.start - start, 0) : positions.stop - start]
-        for start in range(positions.start // _BLOCK * _BLOCK, positions.stop, _BLOCK)
+        for start in range(positions.start - offset, positions.stop, _BLOCK)
     ]
     return np.concatenate(pieces)
 

@@ -70,9 +70,13 @@ class IndexedOrder:
 
     def indices(self) -> NumberedIndices:
         samples_at = self._order()
-        for number in range(self._first_batch, self._batches_left(0)):
+        size, steps = self._batches.batch_size, (self._size - self._first_sample) // self._step_rows
+        for begin in range(self._first_sample, self._first_sample + steps * self._step_rows, self._step_rows):
+            first = begin + self._shard.rank * size
+            yield begin, samples_at(range(first, first + size))
+        for number in range(self._first_batch + steps, self._batches_left(0)):  # a short last step
             begin, rows, mine = self._step(number)
-            places = mine or range(min(rows, self._batches.batch_size))  # a filler repeats another rank's rows
+            places = mine or range(min(rows, size))  # a filler repeats another rank's rows
             yield begin, samples_at(range(begin + places.start, begin + places.stop))
 
     def loss_weight(self, number: int) -> float:

@@ -35,11 +35,6 @@ class RecipeSource(Source[RecipeLoader]):
     loader: RecipeIterator
     _epoch = -1  # runs ahead of the trainer's when a CombinedLoader cycles this pipeline
 
-    def __next__(self) -> Batch:
-        if not self.loader.remaining:  # the iterator itself would move on to its next epoch
-            raise StopIteration
-        return next(self.loader)
-
     def close(self) -> None:
         self.loader.close()
 
@@ -95,11 +90,18 @@ class PipelineSource(RecipeSource):
         super().__init__(copy.copy(loader), name, shard, training=training)
         self.loader.prefetch_next_epoch &= training
         self.supports_resharding = loader.num_shards == shard.count
-        self._first_sample = self._first_batch = 0
+        self._first_sample = self._first_batch = self._left = 0
 
     def start(self, epoch: int, limit: int | None) -> None:
         self._begin_epoch(epoch)
         self._seek(0)
+
+    def __next__(self) -> Batch:
+        if self._left == 0:
+            raise StopIteration
+        batch = next(self.loader)
+        self._left -= 1
+        return batch
 
     def loss_weight(self, number: int) -> float:
         return self.loader.schedule.loss_weight(self._samples_before(number))
@@ -124,7 +126,8 @@ class PipelineSource(RecipeSource):
 
     def _seek(self, sample: int) -> None:
         self.loader.seek(self._epoch, sample)
-        self._first_sample, self._first_batch = sample, len(self.loader) - self.loader.remaining
+        self._left = self.loader.remaining
+        self._first_sample, self._first_batch = sample, len(self.loader) - self._left
 
     def _samples_before(self, number: int) -> int:
         schedule = self.loader.schedule
@@ -153,7 +156,9 @@ class DALISource(RecipeSource):
         self._recent.append(iterator.position)
 
     def __next__(self) -> Batch:
-        batch = super().__next__()
+        if not self.loader.remaining:
+            raise StopIteration
+        batch = next(self.loader)
         self._recent.append(self.loader.position)
         return batch
 
