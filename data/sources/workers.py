@@ -7,8 +7,10 @@ from typing import TypedDict
 import torch
 from torch.utils.data import get_worker_info
 
+from restrike.data.errors import warn_resume
 from restrike.data.sources import random_state, torch_compat
-from restrike.data.sources.parts import is_map_style, parts_of
+from restrike.data.sources.dataset_generators import generator_groups
+from restrike.data.sources.parts import is_map_style
 from restrike.data.sources.torch_compat import LIVE_ITERATOR, TorchLoader, index_slot, is_torchdata
 from restrike.data.sources.worker_signals import start_workers
 
@@ -26,6 +28,7 @@ _STOCK_SAMPLERS = (
 class WorkersState(TypedDict):
     base_seed_from: torch.Tensor | None
     passes: int
+    keeps_generators_equal: bool  # false in files from before 0.1.2
 
 
 class Workers:
@@ -69,10 +72,18 @@ class Workers:
         return self._iterator
 
     def state_dict(self) -> WorkersState:
-        return {"base_seed_from": self._base_seed_from, "passes": self._passes}
+        return {"base_seed_from": self._base_seed_from, "passes": self._passes, "keeps_generators_equal": True}
 
     def load_state_dict(self, state: WorkersState) -> None:
         self._base_seed_from, self._passes = state["base_seed_from"], state["passes"]
+        if state["keeps_generators_equal"] or not (self._loader.num_workers and is_map_style(self._loader)):
+            return
+        if any(len(group) > 1 for group in generator_groups(self._loader.dataset).values()):
+            warn_resume(
+                f"{type(self._loader.dataset).__name__} keeps generators in equal states, and the Restrike that saved "
+                "this checkpoint wrongly seeded them apart in workers. From here on they stay equal, so the run goes "
+                "on, but not bit for bit. If they pair images with masks, the saved run trained on mismatched pairs."
+            )
 
     def close(self) -> None:
         torch_compat.stop_iterator(self._iterator)
@@ -127,16 +138,16 @@ class _SeededIndex:
 
 def _seed_worker(index: object, seed: int) -> object:
     random_state.seed_all(seed)
-    for number, generator in enumerate(_generators_in_this_worker()):
-        random_state.reseed(generator, random_state.mix(seed, number))
+    for number, generators in _generators_in_this_worker().items():
+        for generator in generators:
+            random_state.reseed(generator, random_state.mix(seed, number))
     return index
 
 
 @functools.cache
-def _generators_in_this_worker() -> list[random_state.Generator]:
+def _generators_in_this_worker() -> dict[int, list[random_state.Generator]]:
     worker = get_worker_info()
     assert worker is not None
     if isinstance(worker.dataset, torch.utils.data.IterableDataset):
-        return []  # its generators may decide how the workers split the stream
-    parts = parts_of(worker.dataset, holds_samples=True)
-    return [generator for part in parts for generator in random_state.kept_by(part.owner).values()]
+        return {}  # its generators may decide how the workers split the stream
+    return generator_groups(worker.dataset)

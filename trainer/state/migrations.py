@@ -96,6 +96,8 @@ def _loaders_from_1(loaders: Format1) -> dict[str, object]:
 def _source_from_1(source: Format1, epoch: int) -> dict[str, object]:
     own = dict(source["state"])
     fingerprint = own.pop("fingerprint", None) or own.get("iterator", {}).get("fingerprint")
+    if own.get("workers"):
+        own["workers"] = {**own["workers"], "keeps_generators_equal": False}
     if source["kind"] == _STATEFUL:
         own = {"ran_out": False, "cut": bool(own["redo"]), "follows_whole_pass": True, **own}  # 0.1.0 may lack these
         own = {_STATEFUL_KEYS.get(key, key): value for key, value in own.items()}
