@@ -10,7 +10,7 @@ from restrike.data.errors import ResumeError, warn_resume
 from restrike.data.fingerprint import Fingerprint, describe_change
 from restrike.data.sources import random_state
 from restrike.data.sources.protocol import Source
-from restrike.data.sources.recipe import RecipeSource
+from restrike.data.sources.recipe import BasePipelineSource
 from restrike.data.sources.worker_signals import WorkerSignalGuard
 
 Fetched = tuple[Any, int, int]  # the batch, batch_idx and dataloader_idx
@@ -62,7 +62,7 @@ class _Cursor:
                 if retry is None or before is None:
                     self._ended = True
                     return False
-                # A loader that was stopped at its length only now finds the end of its previous epoch.
+                # The last pass stopped at `len()`, so this StopIteration is that pass's. Start again.
                 random_state.restore(retry[2])
                 self.source.start(*retry[:2])
                 random_state.restore(before)  # other sources may have drawn since the first start
@@ -214,7 +214,12 @@ class BatchFetcher:
                 )
             before, now = saved["fingerprint"], source.fingerprint()
             # A pipeline's iterator compares the data itself, and has more to say about a change.
-            if before and now and not isinstance(source, RecipeSource) and (change := describe_change(before, now)):
+            if (
+                before
+                and now
+                and not isinstance(source, BasePipelineSource)
+                and (change := describe_change(before, now))
+            ):
                 message = f"The data of {source.name} has changed: {change}."
                 if self._training:
                     raise ResumeError(message)

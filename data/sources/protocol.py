@@ -91,7 +91,7 @@ class Source(ABC, Generic[Loader]):
 
     @classmethod
     def sharded(cls, loader: Loader, shard: Shard, *, stage: str, device: torch.device | None) -> object:
-        """The loader of one rank's batches, which may go straight to `device`. It may be given its own result."""
+        """One rank's loader, whose batches may go straight to `device`. It must not shard a loader twice."""
         return loader
 
     @classmethod

@@ -29,7 +29,7 @@ class PipelineState(RecipeState):
     samples: int
 
 
-class RecipeSource(Source[RecipeLoader]):
+class BasePipelineSource(Source[RecipeLoader]):
     """It reads a copy of the iterator, so that hooks may read `trainer.train_dataloader` without moving it."""
 
     loader: RecipeIterator
@@ -82,7 +82,7 @@ class RecipeSource(Source[RecipeLoader]):
 
 
 @register_source(Pipeline, PipelineIterator)
-class PipelineSource(RecipeSource):
+class PipelineSource(BasePipelineSource):
     kind = "pipeline"
     loader: PipelineIterator
 
@@ -135,7 +135,7 @@ class PipelineSource(RecipeSource):
 
 
 @register_source(DALIPipeline, DALIIterator)
-class DALISource(RecipeSource):
+class DALISource(BasePipelineSource):
     kind = "DALI pipeline"
     loader: DALIIterator
 

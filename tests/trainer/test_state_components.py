@@ -5,36 +5,12 @@ import json
 import pytest
 import torch
 
+from restrike import Trainer
 from restrike.cli import main
 from restrike.state.component import Component, Restore, Row, Scope
 from restrike.state.registry import register_component
-from support.runs import Recorder, assert_resumes_from_everywhere, run
-
-
-class Annealed(Recorder):
-    """Its temperature is in no `state_dict`, and its start hook resets it."""
-
-    def on_train_start(self):
-        self.temperature = 1.0
-
-    def loss(self, batch, metric):
-        self.temperature = 0.9 * getattr(self, "temperature", 1.0)
-        return super().loss(batch, metric) * self.temperature
-
-
-class Temperature(Component):
-    incidental = r"\.module"
-
-    def state_dict(self):
-        module = self.trainer.lightning_module
-        return {"value": module.temperature, "module": id(module)}
-
-    def load_state_dict(self, state):
-        self.trainer.lightning_module.temperature = state["value"]
-
-    @classmethod
-    def describe(cls, state):
-        return {"temperature": state["value"]}
+from support.components import Annealed, Spawned, Temperature
+from support.runs import QUIET, Recorder, assert_resumes_from_everywhere, run
 
 
 def test_a_registered_component_makes_the_resume_exact(tmp_path):
@@ -60,7 +36,37 @@ def test_files_resume_whether_or_not_they_have_the_component(tmp_path):
     with register_component(Row("temperature", Temperature)):
         assert run(Annealed, tmp_path / "a", resume=without.saves[0][0], most=0).ending[:2] == without.ending[:2]
         path = run(Annealed, tmp_path / "with", most=1).saves[0][0]
-    assert run(Recorder, tmp_path / "b", resume=path, most=0).ending[:2] == without.ending[:2]
+    unregistered = run(Recorder, tmp_path / "b", resume=path, most=0)
+    assert unregistered.ending[:2] == without.ending[:2]
+    assert ["['temperature'], which are not registered" in message for message in unregistered.warnings] == [True]
+
+
+@pytest.mark.slow
+def test_a_fit_keeps_its_rows_in_spawned_ranks_and_for_a_later_save(tmp_path):
+    with register_component(Row("temperature", Temperature)):
+        alone = run(Annealed, tmp_path, most=0, max_epochs=1)
+        spawning = Trainer(**QUIET, logger=False, max_steps=1, devices=2, strategy="ddp_spawn")
+        spawning.fit(Spawned())
+    alone.trainer.save_checkpoint("after.ckpt")
+    for path in ("after.ckpt", spawning.checkpoint_callback.best_model_path):
+        assert "temperature" in torch.load(path, weights_only=True)["restrike"]["ranks"][-1]["components"]
+
+
+@pytest.mark.parametrize("phase", [Restore.WITH_CALLBACKS, Restore.AFTER_HOOKS])
+def test_a_component_may_keep_its_state_on_itself(phase, tmp_path):
+    class Resumes(Component):
+        count = 0
+
+        def state_dict(self):
+            return self.count
+
+        def load_state_dict(self, state):
+            self.count = state + 1
+
+    with register_component(Row("resumes", Resumes, restore=phase)):
+        first = run(Recorder, tmp_path / "a", most=1).saves[0][0]
+        second = run(Recorder, tmp_path / "b", resume=first, most=1).saves[0][0]
+    assert torch.load(second, weights_only=True)["restrike"]["ranks"][0]["components"]["resumes"] == 1
 
 
 @pytest.mark.parametrize(

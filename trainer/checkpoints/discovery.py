@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import fsspec
 
 from restrike.checkpoints.files import FileStore
-from restrike.checkpoints.store import CheckpointStore, DamagedCheckpointError
+from restrike.checkpoints.store import CheckpointStore, DamagedCheckpointError, NoIntactCheckpointError
 from restrike.compat.callbacks import ModelCheckpoint, callbacks_of
 from restrike.compat.lightning import pl
 from restrike.compat.loggers import may_have_earlier_versions
-from restrike.data.errors import ResumeError, warn_resume
+from restrike.data.errors import warn_resume
 from restrike.state.schema import KEY, LoggerVersion
 
 STORES: list[CheckpointStore] = [FileStore()]  # one of each kind, for reading without a Trainer
@@ -30,6 +30,7 @@ class Candidate:
 def store_of(trainer: pl.Trainer) -> CheckpointStore:
     """The one that its plugin has chosen. What a plain `CheckpointIO` writes is searched as ordinary files."""
     chosen = trainer.strategy.checkpoint_io
+    chosen = getattr(chosen, "checkpoint_io", chosen)  # inside Lightning's AsyncCheckpointIO
     return chosen if isinstance(chosen, CheckpointStore) else FileStore()
 
 
@@ -87,8 +88,7 @@ def find_checkpoint(trainer: pl.Trainer, explicit: list[str]) -> Candidate | Non
         except DamagedCheckpointError as error:
             damaged.append(error.problem)
     if found is None and damaged:
-        heading = "This run has checkpoints, but none is intact. To start afresh, move them away."
-        raise ResumeError("\n".join([heading, *damaged]))
+        raise NoIntactCheckpointError(damaged)
     if found is None and candidates:
         warn_resume(f"The checkpoints in {', '.join(folders)} hold only weights, so training starts afresh.")
     for problem in damaged:

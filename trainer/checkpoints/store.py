@@ -29,6 +29,17 @@ class DamagedCheckpointError(ResumeError):
         return f"{self.problem}. {self.advice}"
 
 
+class NoIntactCheckpointError(DamagedCheckpointError):
+    """Every checkpoint of a run is damaged."""
+
+    def __init__(self, problems: list[str]) -> None:
+        ResumeError.__init__(self, problems)
+        self.problem = "\n".join(problems)
+
+    def __str__(self) -> str:
+        return f"This run has checkpoints, but none is intact. To start afresh, move them away.\n{self.problem}"
+
+
 @dataclass(frozen=True)
 class Storage:
     """The stored bytes that one or more tensors are views of."""

@@ -1,6 +1,7 @@
 """Validation and testing."""
 
 from collections import ChainMap
+from functools import partial
 
 from restrike.compat.callbacks import callbacks_of
 from restrike.compat.evaluation_loop import EvaluationFacade
@@ -12,6 +13,7 @@ from restrike.loops.hooks import Event, only_displays
 from restrike.loops.inference import InferenceLoop
 from restrike.loops.loaders import set_up_loaders
 from restrike.state.data import LoadersState
+from restrike.state.fit_state import ValidationEnd
 from restrike.state.metrics import align_list_states
 
 
@@ -54,10 +56,14 @@ class EvaluationLoop(InferenceLoop):
         self.loaders.fetcher.limit_to(self.facade.max_batches)
         self.loaders.fetcher.start(self.trainer.current_epoch)
 
-    def _run(self) -> list[Metrics]:
-        """One pass; or, after a resume from its last hooks, only those of them that were pending."""
+    def finish(self, pending: ValidationEnd) -> None:
+        """After a resume from the last hooks of a pass, call those of them that were pending."""
+        self.state.outputs = pending["outputs"]
+        self.facade.without_gradients(partial(self._run, pending))
+
+    def _run(self, pending: ValidationEnd | None = None) -> list[Metrics]:
         trainer, prefix = self.trainer, self._prefix
-        pending, self.state.pending_hooks, modes = self.state.pending_hooks, None, ModuleModes()
+        modes = ModuleModes()
         if pending is None and not self._prepare_pass():
             return []
         modes.capture(trainer.lightning_module)
@@ -107,20 +113,20 @@ class EvaluationLoop(InferenceLoop):
         loaders, self._dataloader_idx = range(self._dataloader_idx, stop), stop
         self.trainer.strategy.steps_alone = False  # type: ignore[attr-defined]
         for loader in loaders if self.trainer.world_size > 1 else loaders[:1]:
-            if 0 in self.loaders.common:
+            if 0 in self.loaders.min_lengths:
                 align_list_states(self.trainer)
             self.state.outputs.append(self.facade.logs.end_loader(loader if self._passes_dataloader_idx() else None))
 
-    def _end_pass(self, pending: tuple[str, list[str]] | None) -> None:
+    def _end_pass(self, pending: ValidationEnd | None) -> None:
         logs, prefix = self.facade.logs, self._prefix
         epoch_end = Event(self.trainer, f"on_{prefix}_epoch_end", "non-savers", "module", "savers")
         end = Event(self.trainer, f"on_{prefix}_end", "non-savers", "module", "strategy", "savers")
         if pending is not None:
             # The bar of this pass was never opened in this process.
             end.where(lambda owner: not only_displays(owner))
-            (end if pending[0] == end.name else epoch_end).only(pending[1])
+            (end if pending["hook"] == end.name else epoch_end).only(pending["pending_hooks"])
         self.state.uses_averaged_weights = False
-        if pending is None or pending[0] != end.name:
+        if pending is None or pending["hook"] != end.name:
             self.state.event = epoch_end
             epoch_end()
             logs.on_epoch_end()

@@ -53,7 +53,7 @@ class FitLoop:
             self._run()
 
     def start_pass(self) -> None:
-        """The Tuner asks for this, but each run starts clean anyway."""
+        """The Tuner calls this between its trials. There is nothing to do, since `run` resets the loop's state."""
 
     def set_up_data(self) -> None:
         trainer, facade = self.trainer, self.facade
@@ -242,16 +242,19 @@ class FitLoop:
 
     def _validate(self, hooks: TrainingHooks) -> None:
         trainer, facade = self.trainer, self.facade
-        runs_batches = self.validation.state.pending_hooks is None
+        pending, self.state.validation_end = self.state.validation_end, None
         hooks.bar.catch_up()
         facade.logs.flush_training_step()
         self.components.snapshot_validation_start()
-        if runs_batches:
+        if pending is None:
             facade.signals.stop_if_agreed()
         trainer.validating = True
-        if runs_batches and not facade.accumulating:
+        if pending is None and not facade.accumulating:
             Event(trainer, "on_validation_model_zero_grad", "module")()
-        self.validation.run()
+        if pending is None:
+            self.validation.run()
+        else:
+            self.validation.finish(pending)
         trainer.training = True
         facade.logs.return_to_training()
         facade.seconds_since_validation = 0.0

@@ -79,12 +79,12 @@ def _set_up(facade: LoopFacade, request: LoaderRequest, saved_kinds: list[str]) 
         give_length(given, fetcher.length)
     if training and trainer.world_size > 1 and any(math.isinf(max(each)) for each in lengths):
         fetcher.any_rank = partial(ranks.any_rank, trainer)
-    common = [0 if math.isinf(max(each)) else min(each) for each in lengths]
+    min_lengths = [0 if math.isinf(max(each)) else min(each) for each in lengths]
     if trainer.world_size == 1:
-        common = [math.inf] * len(loaders)
+        min_lengths = [math.inf] * len(loaders)
     elif mode_of(combined) != "sequential":
-        common = [min(common)]
-    return Loaders(fetcher=fetcher, limits=limits, common=common, request=request)
+        min_lengths = [min(min_lengths)]
+    return Loaders(fetcher=fetcher, limits=limits, min_lengths=min_lengths, request=request)
 
 
 def _combined(facade: LoopFacade, given: object) -> CombinedLoader:

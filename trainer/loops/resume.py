@@ -19,7 +19,7 @@ from restrike.state.progress import Progress
 from restrike.state.randomness import RNG, StartHookRNG
 
 # Their start hooks change nothing that a checkpoint holds.
-_HARMLESS = (ModelCheckpoint, pl.callbacks.Timer, pl.callbacks.LearningRateMonitor)
+_STATELESS_AT_START = (ModelCheckpoint, pl.callbacks.Timer, pl.callbacks.LearningRateMonitor)
 _ONCE_AN_EPOCH = (pl.callbacks.LearningRateMonitor, *FINDERS)  # they would log, or search, a second time
 
 
@@ -29,12 +29,12 @@ class Resume:
     def __init__(self, checkpoint: LoadedCheckpoint, state: StateManager, validation: EvaluationLoop) -> None:
         self._checkpoint, self._state, self._validation = checkpoint, state, validation
         self._fit, self._trainer = state.fit, validation.trainer
-        self._is_ours = bool(checkpoint.components)  # else stock Lightning saved it, or we did outside a fit
+        self._has_position = bool(checkpoint.components)  # else stock Lightning saved it, or we did outside a fit
         self._restarts_epoch = False
 
     def restore_progress(self) -> None:
         fit = self._fit
-        if not self._is_ours:
+        if not self._has_position:
             return fit.enter(Stage(fit.facade.infer_stage()), [])
         self._state.begin_resume()
         self._state.restore(Restore.BEFORE_DATA)
@@ -53,11 +53,11 @@ class Resume:
 
     def restore_without_training(self) -> None:
         """A checkpoint that is saved after this fit asks the plugin for its state, so the plugin must have it."""
-        if self._is_ours:
+        if self._has_position:
             self._state[PluginState].load_state_dict(self._state.saved(PluginState))
 
     def restore_rest(self) -> None:
-        if not self._is_ours:
+        if not self._has_position:
             return self._continue_without_position()
         state, trainer = self._state, self._trainer
         self._set_up_validation()
@@ -106,7 +106,7 @@ class Resume:
         with fit.facade.as_in_epoch(trainer.current_epoch + (fit.stage is Stage.EPOCH_END and not in_epoch)):
             self._repeat(on_train_start)
         # This is how people change a learning rate on resume, so it is not undone.
-        if self._is_ours and rates != _learning_rates(trainer):
+        if self._has_position and rates != _learning_rates(trainer):
             warn_resume(
                 f"`on_train_start` changed the restored learning rates from {rates} to {_learning_rates(trainer)}. "
                 "If that is meant only for a fresh start, do it `if not trainer.is_resuming`."
@@ -119,7 +119,7 @@ class Resume:
                 self._state[Schedule].load_state_dict(schedule)
         changed = _may_change_state(on_train_start) or (in_epoch and _may_change_state(on_epoch_start))
         rounded = trainer.precision == "64-true"  # Lightning loads the weights before it widens the parameters
-        if self._is_ours and (changed or rounded):
+        if self._has_position and (changed or rounded):
             self._checkpoint.reload()
         return in_epoch
 
@@ -139,6 +139,7 @@ class Resume:
     def _repeat(self, event: Event) -> None:
         self._state[StartHookRNG].rewind(event.name)
         event()
+        self._fit.checkpoint = self._checkpoint  # a hook may have run the Tuner, whose own fit clears it
 
 
 def saved_loaders(state: StateManager, kind: type[TrainData | ValidationData]) -> LoadersState | None:
@@ -153,7 +154,7 @@ def _learning_rates(trainer: pl.Trainer) -> list[float]:
 
 def _may_change_state(event: Event) -> bool:
     owners = [listener.owner for listener in event.listeners]
-    users = [owner for owner in owners if type(owner) not in _HARMLESS and not only_displays(owner)]
+    users = [owner for owner in owners if type(owner) not in _STATELESS_AT_START and not only_displays(owner)]
     return any(
         is_override(getattr(one, hook, None)) for one in users for hook in ("on_train_start", "on_train_epoch_start")
     )

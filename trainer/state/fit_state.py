@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Protocol
+from typing import Protocol, TypedDict
 
 from restrike.compat.fit_loop import FitFacade
 from restrike.compat.logger_connector import Metrics
@@ -20,6 +20,14 @@ class Stage(str, Enum):
     VALIDATION = "validation"
     BATCH = "batch"
     EPOCH_END = "epoch end"
+
+
+class ValidationEnd(TypedDict):
+    """What is left of a validation whose batches are done."""
+
+    hook: str
+    pending_hooks: list[str]
+    outputs: list[Metrics]
 
 
 class RunningEvent(Protocol):
@@ -39,11 +47,11 @@ class Loaders:
 
     fetcher: BatchFetcher
     limits: list[int | float]  # the same on every rank
-    common: list[int | float]  # how many batches of each loader every rank is sure to have
+    min_lengths: list[int | float]  # how many batches of each loader every rank is sure to have
     request: LoaderRequest
 
     def all_ranks_have(self, batch_idx: int, dataloader_idx: int) -> bool:
-        return batch_idx < self.common[dataloader_idx]
+        return batch_idx < self.min_lengths[dataloader_idx]
 
 
 @dataclass(kw_only=True)
@@ -51,7 +59,6 @@ class EvaluationState:
     loaders: Loaders | None = None
     event: RunningEvent | None = None  # the epoch-end or end event, while it is dispatched
     outputs: list[Metrics] = field(default_factory=list)  # for each loader that has ended
-    pending_hooks: tuple[str, list[str]] | None = None  # after a resume: the event that was saved in, and its rest
     uses_averaged_weights: bool = False  # WeightAveraging swaps them in for the batches
 
     def __getstate__(self) -> dict[str, object]:
@@ -77,6 +84,7 @@ class FitState:
     stage: Stage = Stage.BETWEEN_EPOCHS
     event: RunningEvent | None = None  # the stage's own event, while it is dispatched
     pending_hooks: list[str] | None = None  # after a resume: the listeners that this stage's event has not reached
+    validation_end: ValidationEnd | None = None  # after a resume from the last hooks of a validation
     step_before_batch: int | None = None  # `global_step`, while a batch is fetched but not yet trained on
     checkpoint: LoadedCheckpoint | None = None  # from its loading until training goes on
     has_saved_gradients: bool = False  # whether that checkpoint holds any
@@ -94,7 +102,7 @@ class FitState:
     def enter(self, stage: Stage, pending_hooks: list[str] | None = None) -> None:
         has_event = stage in (Stage.EPOCH_START, Stage.BATCH_END, Stage.EPOCH_END)
         self.stage, self.pending_hooks = stage, pending_hooks if has_event else None
-        self.validation.pending_hooks = None
+        self.validation_end = None
 
     def reset(self) -> None:
         """Drop what an earlier `fit` left, but for Lightning's counters."""

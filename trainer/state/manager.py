@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from restrike.compat import ranks
+from restrike.data.errors import warn_resume
 from restrike.state import encoding
 from restrike.state.component import Capture, Component, Restore, Row, Scope, State
 from restrike.state.fit_state import FitState, Stage
 from restrike.state.log_files import LogFiles
+from restrike.state.optimizers import Schedule
 from restrike.state.progress import Progress, StopReasons
 from restrike.state.registry import COMPONENTS
 from restrike.state.schema import FORMAT, ComponentStates, RankState, RunState
@@ -27,28 +28,36 @@ class StateManager:
 
     def __init__(self, fit: FitState) -> None:
         self.fit = fit
+        self._rows = list(COMPONENTS)  # a copy, which a spawned rank gets too
+        self._components: dict[str, Component[Any]] = {}
         self.truncation: ComponentStates | None = None
         self._before_validation: ComponentStates = {}
-        self._frozen: ComponentStates | None = None  # stands for the present after `fit`, and during a resume
+        self._pinned: ComponentStates | None = None  # stands for the present after `fit`, and during a resume
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(StateManager(self.fit))  # a copy has no run under way
+        return {**vars(StateManager(self.fit)), "_rows": self._rows}  # a copy has no run under way
 
     def __getitem__(self, kind: type[C]) -> C:
-        return next(component for component in self._components.values() if isinstance(component, kind))
+        return cast(C, self._component(_row_of(kind)))
 
     def reset(self) -> None:
-        vars(self).pop("_components", None)
-        self.truncation, self._before_validation, self._frozen = None, {}, None
+        """For a new `fit`, which takes the table as it is now."""
+        vars(self).update(vars(StateManager(self.fit)))
 
     @contextmanager
     def new_run(self) -> Iterator[None]:
-        """Fresh components and snapshots. The Tuner may start a run from a hook of another, which then goes on."""
+        """Fresh snapshots, and fresh components but for those that may have been restored already.
+
+        The Tuner may start a run from a hook of another, which then goes on.
+        """
         fit = self.fit
         stage, event, outer = fit.stage, fit.event, dict(vars(self))
         fit.stage, fit.event, fit.step_before_batch = Stage.BETWEEN_EPOCHS, None, None
-        self.reset()
-        self._components  # noqa: B018  # made now, since some note how the run starts
+        self.truncation, self._before_validation, self._pinned = None, {}, None
+        self._components = {
+            row.key: self._component(row) if Restore.WITH_CALLBACKS in row.restore else row.component(fit)
+            for row in self._rows
+        }
         try:
             yield
         finally:
@@ -69,13 +78,13 @@ class StateManager:
                 progress["stage"], progress["batch_is_open"] = Stage.BATCH.value, True
 
     def snapshot_end(self) -> None:
-        self._frozen = self._capture(Capture.SNAPSHOT)
-        self.state_of(Progress, self._frozen)["after_training"] = True
+        self._pinned = self._capture(Capture.SNAPSHOT)
+        self.state_of(Progress, self._pinned)["after_training"] = True
 
     def state_dict(self, run: str) -> RunState:
         """All ranks' state. Every rank must call this."""
         fit, trainer = self.fit, self.fit.facade.trainer
-        components = {**(self._frozen or self._snapshot()), **self._capture(Capture.SAVE)}
+        components = {**(self._pinned or self._snapshot()), **self._capture(Capture.SAVE)}
         own = RankState(components=self._own(components), truncation=self.truncation and self._own(self.truncation))
         in_end_hooks = fit.validation.event is not None
         progress = [fit.facade.total_batch_idx, trainer.current_epoch, list(Stage).index(fit.stage), int(in_end_hooks)]
@@ -87,6 +96,11 @@ class StateManager:
     # Restoring.
 
     def for_this_rank(self, saved: list[RankState]) -> RankState:
+        if unknown := sorted(saved[0]["components"].keys() - {row.key for row in self._rows}):
+            warn_resume(
+                f"The checkpoint holds the state components {unknown}, which are not registered here, so their state "
+                "is lost. Call register_component for each before `fit`."
+            )
         truncations = [rank["truncation"] or {} for rank in saved]
         components = self._select([rank["components"] for rank in saved])
         return RankState(components=components, truncation=self._select(truncations) if truncations[0] else None)
@@ -104,19 +118,20 @@ class StateManager:
             checkpoint.components = at_truncation
             self.state_of(Progress, truncation)["after_training"] = self.state_of(Progress, at_save)["after_training"]
         else:
-            checkpoint.components = {**at_save, _key_of(StopReasons): stop_reasons}
+            checkpoint.components = {**at_save, _row_of(StopReasons).key: stop_reasons}
             self.truncation = checkpoint.truncation
-        self._frozen = checkpoint.components
+        # A save from a start hook must not hold the schedule twice: the hook may have changed the optimizer's copy.
+        self._pinned = {key: state for key, state in checkpoint.components.items() if key != _row_of(Schedule).key}
 
     def restore(self, phase: Restore, *, restarts_epoch: bool = False) -> None:
         for row, state in self._saved():
             if phase in row.restore and not (row.per_epoch and restarts_epoch):
-                self._components[row.key].load_state_dict(state)
+                self._component(row).load_state_dict(state)
 
     def end_resume(self) -> None:
         for row, state in self._saved():
-            self._components[row.key].warn_if_inexact(state)
-        self._frozen = None
+            self._component(row).warn_if_inexact(state)
+        self._pinned = None
 
     def saved(self, kind: type[Component[State]]) -> State:
         """A component's state in the checkpoint that is being resumed."""
@@ -125,14 +140,15 @@ class StateManager:
 
     @staticmethod
     def state_of(kind: type[Component[State]], states: ComponentStates) -> State:
-        return states[_key_of(kind)]
+        return states[_row_of(kind).key]
 
-    @cached_property
-    def _components(self) -> dict[str, Component[Any]]:
-        return {row.key: row.component(self.fit) for row in COMPONENTS}
+    def _component(self, row: Row) -> Component[Any]:
+        if row.key not in self._components:
+            self._components[row.key] = row.component(self.fit)
+        return self._components[row.key]
 
     def _capture(self, when: Capture) -> ComponentStates:
-        return {row.key: self._components[row.key].state_dict() for row in COMPONENTS if row.capture & when}
+        return {row.key: self._component(row).state_dict() for row in self._rows if row.capture & when}
 
     def _snapshot(self) -> ComponentStates:
         before, validation = self._before_validation, self.fit.validation
@@ -141,30 +157,30 @@ class StateManager:
         if validation.event is None:  # inside the pass
             self.state_of(Progress, before)["uses_averaged_weights"] = validation.uses_averaged_weights
             return before
-        kept = {row.key: before[row.key] for row in COMPONENTS if Capture.BEFORE_VALIDATION in row.capture}
+        kept = {row.key: before[row.key] for row in self._rows if Capture.BEFORE_VALIDATION in row.capture}
         return {**self._capture(Capture.SNAPSHOT), **kept}
 
     def _own(self, states: ComponentStates) -> ComponentStates:
         """What this rank writes, in the order of the table."""
         first = self.fit.facade.trainer.is_global_zero
-        rows = [row for row in COMPONENTS if first or row.scope is not Scope.REPLICATED]
+        rows = [row for row in self._rows if first or row.scope is not Scope.REPLICATED]
         return {row.key: states[row.key] for row in rows if row.key in states}
 
     def _select(self, saved: list[ComponentStates]) -> ComponentStates:
         trainer, states = self.fit.facade.trainer, {}
-        for row in (row for row in COMPONENTS if row.key in saved[0]):
+        for row in (row for row in self._rows if row.key in saved[0]):
             if row.scope is Scope.REPLICATED:
                 states[row.key] = encoding.decode(saved[0][row.key])
             elif len(saved) == trainer.world_size:
                 states[row.key] = encoding.decode(saved[trainer.global_rank][row.key])
             else:
-                states[row.key] = self._components[row.key].reshard([encoding.decode(one[row.key]) for one in saved])
+                states[row.key] = self._component(row).reshard([encoding.decode(one[row.key]) for one in saved])
         return states
 
     def _saved(self) -> list[tuple[Row, object]]:
         states = self.fit.checkpoint.components if self.fit.checkpoint else {}
-        return [(row, states[row.key]) for row in COMPONENTS if row.key in states]
+        return [(row, states[row.key]) for row in self._rows if row.key in states]
 
 
-def _key_of(kind: type) -> str:
-    return next(row.key for row in COMPONENTS if row.component is kind)
+def _row_of(kind: type) -> Row:
+    return next(row for row in COMPONENTS if row.component is kind)

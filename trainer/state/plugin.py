@@ -25,7 +25,7 @@ class PluginState(Component[SavedPlugin]):
             return
         if isinstance(plugin, TrainingTypePlugin) and state["kind"] == type(plugin).__name__:
             plugin.load_state_dict(state["state"])
-        elif state["kind"] != DDPPlugin.__name__:  # whose state is only how its ranks differed
+        elif state["kind"] != DDPPlugin.__name__:  # its state is the other ranks' buffers, which one device lacks
             warn_resume(f"{path} holds the state of a {state['kind']}, which a {type(plugin).__name__} cannot use.")
 
     @classmethod

@@ -6,20 +6,11 @@ from restrike.compat.callbacks import callbacks_of, has_fired
 from restrike.compat.evaluation_loop import EvaluationCounters
 from restrike.compat.fit_loop import FitCounters
 from restrike.compat.lightning import WEIGHT_AVERAGING, pl, rank_zero_info
-from restrike.compat.logger_connector import Metrics
 from restrike.data.errors import warn_resume
 from restrike.state.component import Component
-from restrike.state.fit_state import Stage
+from restrike.state.fit_state import Stage, ValidationEnd
 
 _AVERAGING: tuple[type[pl.Callback], ...] = (pl.callbacks.StochasticWeightAveraging, *WEIGHT_AVERAGING)
-
-
-class ValidationEnd(TypedDict):
-    """What is left of a validation whose batches are done."""
-
-    hook: str
-    pending_hooks: list[str]
-    outputs: list[Metrics]
 
 
 class ProgressState(TypedDict):
@@ -57,8 +48,7 @@ class Progress(Component[ProgressState]):
         if state["batch_is_open"]:
             fit.facade.batch_closed()
         fit.enter(Stage(state["stage"]), state["pending_hooks"])
-        if end := state["validation_end"]:
-            fit.validation.pending_hooks, fit.validation.outputs = (end["hook"], end["pending_hooks"]), end["outputs"]
+        fit.validation_end = state["validation_end"]
 
     def warn_if_inexact(self, state: ProgressState) -> None:
         assert self.fit.checkpoint is not None

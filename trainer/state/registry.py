@@ -41,7 +41,7 @@ COMPONENTS = [
 
 
 def register_component(row: Row) -> AbstractContextManager[object]:
-    """Add a row at the end of the table, for every later `fit`. In a `with`, the row is removed when that ends.
+    """Add a row at the end of the table, for each `fit` that starts later. In a `with`, only until that ends.
 
     A checkpoint that was saved without the component resumes, and `load_state_dict` is then not called.
     """
