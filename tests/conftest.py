@@ -7,6 +7,19 @@ from support import sweeps
 from support.startup import sitecustomize  # which acts on this process too
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run side by side
+# Tests reach loopback only, so the libraries' telemetry, update checks and cloud probes are off.
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    DO_NOT_TRACK="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_OFFLINE="1",
+    LIGHTLY_DID_VERSION_CHECK="True",
+    LITDATA_DISABLE_VERSION_CHECK="1",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    NO_ALBUMENTATIONS_UPDATE="1",
+    WANDB_ERROR_REPORTING="false",
+    WANDB_MODE="offline",
+)
 os.environ["PYTHONPATH"] = os.path.dirname(sitecustomize.__file__)
 
 

@@ -13,9 +13,14 @@ def exhaustive():
 
 
 def sample(cases, count=2):
+    """All cases under --all, else `count` of them."""
+    return list(cases) if exhaustive() else spread(cases, count)
+
+
+def spread(cases, count):
     """One case from each of `count` equal stretches. The test's name picks them, so each test keeps its own choice."""
     cases = list(cases)
-    if exhaustive() or len(cases) <= count:
+    if len(cases) <= count:
         return cases
     rng = random.Random(os.environ.get("PYTEST_CURRENT_TEST", "").rpartition("::")[2])
     return [rng.choice(cases[n * len(cases) // count : (n + 1) * len(cases) // count]) for n in range(count)]
