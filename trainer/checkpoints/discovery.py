@@ -1,17 +1,14 @@
-"""Where a run's checkpoints are, and which one `ckpt_path="auto"` takes."""
+"""Which checkpoint `ckpt_path="auto"` takes."""
 
 import os
-import re
-from collections.abc import Callable
 from dataclasses import dataclass
 
-import fsspec
-
 from restrike.checkpoints.files import FileStore
+from restrike.checkpoints.logger_folders import logger_folders
+from restrike.checkpoints.logger_folders import save_folder as save_folder
 from restrike.checkpoints.store import CheckpointStore, DamagedCheckpointError, NoIntactCheckpointError
 from restrike.compat.callbacks import ModelCheckpoint, callbacks_of
 from restrike.compat.lightning import pl
-from restrike.compat.loggers import may_have_earlier_versions
 from restrike.data.errors import warn_resume
 from restrike.state.schema import KEY, LoggerVersion
 
@@ -39,18 +36,6 @@ def store_holding(path: str) -> CheckpointStore:
     return next((store for store in STORES if store.holds(path)), FileStore())
 
 
-def save_folder(trainer: pl.Trainer, explicit: list[str]) -> str:
-    """Where this run's checkpoints go, as `ModelCheckpoint` would have it."""
-    if explicit:
-        return explicit[0]
-    if trainer.logger is None:
-        return os.path.join(trainer.default_root_dir, "checkpoints")
-    version = trainer.logger.version
-    return os.path.join(
-        _versions_root(trainer), version if isinstance(version, str) else f"version_{version}", "checkpoints"
-    )
-
-
 def explicit_folders(trainer: pl.Trainer) -> list[str]:
     """Each ModelCheckpoint's `dirpath`. Call it before `setup`, in which those without one choose their own."""
     return list(dict.fromkeys(str(saver.dirpath) for saver in callbacks_of(trainer, ModelCheckpoint) if saver.dirpath))
@@ -67,7 +52,7 @@ def find_checkpoint(trainer: pl.Trainer, explicit: list[str]) -> Candidate | Non
         listed = store.list_checkpoints(folder, endings=endings, depth=depth)
         return {path: written for path, written in listed.items() if not os.path.basename(path).startswith(".")}
 
-    folders = explicit or _logger_folders(trainer, checkpoints_in)
+    folders = explicit or logger_folders(trainer, checkpoints_in)
     candidates, damaged = [], []
     for folder in folders:
         store.remove_unfinished(folder, depth=depth)
@@ -105,21 +90,3 @@ def _candidate(store: CheckpointStore, path: str, written: float) -> Candidate |
     ours = checkpoint.get(KEY, {})
     progress = (checkpoint["global_step"], *ours.get("progress", ()))
     return Candidate(path=path, written=written, run=ours.get("run"), progress=progress, logs=ours.get("logs", []))
-
-
-def _logger_folders(trainer: pl.Trainer, checkpoints_in: Callable[[str], dict[str, float]]) -> list[str]:
-    logger = trainer.logger
-    if logger is None:
-        return [save_folder(trainer, [])]
-    filesystem, root = fsspec.core.url_to_fs(_versions_root(trainer))
-    names = filesystem.ls(root, detail=False) if filesystem.isdir(root) else []
-    numbers = [int(match[1]) for name in names if (match := re.search(r"/version_(\d+)/?$", name))]
-    search_all, version_is_set = may_have_earlier_versions(logger, numbers)
-    if version_is_set and (not search_all or checkpoints_in(save_folder(trainer, []))):
-        return [save_folder(trainer, [])]
-    return [os.path.join(_versions_root(trainer), f"version_{number}", "checkpoints") for number in numbers]
-
-
-def _versions_root(trainer: pl.Trainer) -> str:
-    assert trainer.logger is not None
-    return os.path.join(trainer.logger.save_dir or trainer.default_root_dir, str(trainer.logger.name))
