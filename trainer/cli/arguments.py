@@ -93,12 +93,19 @@ def _preview_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _check_resume_arguments(parser: argparse.ArgumentParser) -> None:
     parser.allow_abbrev = False
-    parser.usage = "%(prog)s [options] SCRIPT [its arguments]\n       %(prog)s [options] -c YAML [--SETTING VALUE ...]"
+    forms = ("SCRIPT [its arguments]", "-m MODULE [its arguments]", "-c YAML [--SETTING VALUE ...]")
+    parser.usage = "\n       ".join(f"%(prog)s [options] {form}" for form in forms)
     parser.epilog = "Exit status: 0 if every resume is exact, 1 if one diverges, 2 if the check could not be made."
     parser.add_argument("-c", "--config", action="append", default=[], metavar="YAML", help="a config, as for fit")
-    parser.add_argument("--epochs", type=int, default=2, metavar="N", help="how many epochs are run (default: 2)")
+    parser.add_argument("--epochs", type=int, default=2, metavar="N", help="epochs of the brief run (default: 2)")
     parser.add_argument(
-        "--batches", type=int, metavar="N", help="what an epoch is cut to (default: two updates and two batches more)"
+        "--batches", type=int, metavar="N", help="what its epochs are cut to (default: two updates and two batches)"
+    )
+    parser.add_argument(
+        "--steps", type=int, metavar="N", help="batches in each longer run; 0 for none (default: 2000, or 30 seconds)"
+    )
+    parser.add_argument(
+        "-m", dest="module_words", nargs=argparse.REMAINDER, help="a module and its own arguments, as for python -m"
     )
     parser.add_argument(
         "--ignore", action="append", default=[], metavar="NAME", help="something that may differ, named as reported"
