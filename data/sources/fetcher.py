@@ -129,6 +129,10 @@ class BatchFetcher:
         self._pass_ended = False  # by the loop, perhaps before the data did
         self.latest = _NOTHING
 
+    @property
+    def sources(self) -> list[Source[Any]]:
+        return [cursor.source for cursor in self._cursors]
+
     def limit_to(self, limits: list[int | float]) -> None:
         self._limits = limits
         combine = sum if self._mode == "sequential" else min if self._mode == "min_size" else max
