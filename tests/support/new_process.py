@@ -1,5 +1,10 @@
 """Compares an unbroken run with runs that are resumed in a new process."""
 
+import sys
+from functools import partial
+
+import cloudpickle
+
 from support import sweeps
 from support.ranks import on_ranks
 from support.runs import run
@@ -7,7 +12,10 @@ from support.runs import run
 
 def in_new_process(work):
     """What `work()` returns in a process that shares no state with this one."""
-    return on_ranks(1, work)[0]
+    for name, module in list(sys.modules.items()):
+        if name.startswith("tests.") and name.rpartition(".")[2].startswith("test_"):  # no other process can import it
+            cloudpickle.register_pickle_by_value(module)
+    return on_ranks(1, lambda: work())[0]
 
 
 def assert_resumes_in_new_process(make_module, folder, *, saves=None, warns=None, **options):
@@ -20,24 +28,15 @@ def assert_resumes_in_new_process(make_module, folder, *, saves=None, warns=None
         done = run(make_module, folder / name, resume=resume, most=0 if resume else 1000, **options)
         return done.trace, done.ending, done.saves, done.warnings
 
-    outcome.__module__ = make_module.__module__  # so that the test's own classes travel by value
-    trace, ending, saved, said = in_new_process(_bound(outcome, "unbroken"))
+    trace, ending, saved, said = in_new_process(partial(outcome, "unbroken"))
     assert saved and not said, said
     if saves is None:
         saves = sweeps.spread(range(len(saved)), 6 if sweeps.exhaustive() else 3)
     for number in saves:
         path, done = saved[number]
-        resumed_trace, resumed_ending, _, warned = in_new_process(_bound(outcome, f"resumed{number}", path))
+        resumed_trace, resumed_ending, _, warned = in_new_process(partial(outcome, f"resumed{number}", path))
         assert resumed_trace == trace[done:], f"from save {number}"
         assert resumed_ending == ending, f"from save {number}"
         said += warned
     assert any(warns in message for message in said) if warns else not said, said
     return trace
-
-
-def _bound(function, *arguments):
-    def work():
-        return function(*arguments)
-
-    work.__module__ = function.__module__
-    return work
