@@ -1,14 +1,12 @@
 """Adds the "restrike" key to Lightning's checkpoint, and hands it to the fit loop on resume."""
 
-import copy
 import os
 import uuid
-import warnings
-from functools import partial
 from typing import Any
 
 from restrike.checkpoints import discovery
 from restrike.checkpoints.background import wait_for_files
+from restrike.checkpoints.reload import Reload
 from restrike.checkpoints.safety import unsafe_objects
 from restrike.compat.callbacks import FINDERS, all_callbacks, callbacks_of
 from restrike.compat.compiler import reached_recompile_limit
@@ -117,7 +115,11 @@ class CheckpointConnector(BaseCheckpointConnector):
             kwargs["weights_only"] = False  # this process wrote the file a moment ago
         super().resume_start(checkpoint_path, *args, **kwargs)  # type: ignore[arg-type]
         resumes = self.loaded and not self._tuning and self.trainer.state.fn == TrainerFn.FITTING
-        self._state.fit.checkpoint = self._for_this_rank(self.loaded, str(checkpoint_path)) if resumes else None
+        checkpoint = self._for_this_rank(self.loaded, str(checkpoint_path)) if resumes else None
+        self._state.fit.checkpoint = checkpoint
+        if checkpoint and checkpoint.components:
+            self._state.edit_checkpoint()
+            checkpoint.reload = Reload(self.trainer, self.loaded)
 
     def restore_callbacks(self) -> None:
         super().restore_callbacks()
@@ -130,15 +132,6 @@ class CheckpointConnector(BaseCheckpointConnector):
     def restore_training_state(self) -> None:
         self.trainer.callbacks[:0], self._finders = self._finders, []  # type: ignore[attr-defined]
         super().restore_training_state()
-
-    def _reload(self, checkpoint: CheckpointDict) -> None:
-        self.loaded = checkpoint
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # all were given the first time
-            self.restore_model()
-            self.restore_datamodule()
-            super().restore_callbacks()
-        self.loaded = {}
 
     def _run_state(self) -> RunState:
         trainer, signals = self.trainer, self._state.fit.facade.signals
@@ -154,11 +147,4 @@ class CheckpointConnector(BaseCheckpointConnector):
             saved = migrate(checkpoint[KEY], path)
             self._run = saved["run"]
             own = self._state.for_this_rank(saved["ranks"]) if saved["ranks"] else own
-        reload = partial(self._reload, _untouched_copy(checkpoint) if own["components"] else {})
-        return LoadedCheckpoint(path=path, resume_data=self._resume_data, reload=reload, **own)
-
-
-def _untouched_copy(checkpoint: CheckpointDict) -> CheckpointDict:
-    """Load hooks may edit the checkpoint, or keep its tensors and change them later. Weights are only read."""
-    small = {key: value for key, value in checkpoint.items() if key not in (KEY, "state_dict", "optimizer_states")}
-    return {**checkpoint, **copy.deepcopy(small), "state_dict": copy.copy(checkpoint.get("state_dict"))}
+        return LoadedCheckpoint(path=path, resume_data=self._resume_data, contents=checkpoint, **own)

@@ -214,9 +214,11 @@ class FitFacade(LoopFacade, lightning.StockFitLoop):
         """Where a stock checkpoint was saved, by its counters. Those of work that was unfinished are set back."""
         epochs: Any = self.epoch_progress.current
         batches = self.batch_progress.current
-        if epochs.started > epochs.processed and batches.completed < batches.processed:
+        # After its last batch Lightning goes on with the next epoch, since the file has none of this one's metrics.
+        in_epoch = epochs.started > epochs.processed and not self.is_exhausted
+        if in_epoch and batches.completed < batches.processed:
             return "batch end"
-        if epochs.started > epochs.processed and not self.is_exhausted:
+        if in_epoch:
             self.batch_progress.reset_on_restart()
             self._catch_up_logger_step()
             return "batch"

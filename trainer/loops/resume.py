@@ -1,25 +1,21 @@
 """Takes a fit from a loaded checkpoint to where the loop goes on: restores the state, and repeats the start hooks."""
 
-from contextlib import nullcontext
-
-from restrike.compat.callbacks import FINDERS, ModelCheckpoint, callbacks_of
+from restrike.compat.callbacks import FINDERS, callbacks_of
 from restrike.compat.lightning import WEIGHT_AVERAGING, pl
 from restrike.data.errors import warn_resume
 from restrike.loops.bars import position_bar
 from restrike.loops.evaluation import EvaluationLoop
-from restrike.loops.hooks import Event, is_override, only_displays
+from restrike.loops.hooks import Event, only_displays
+from restrike.loops.start_hooks import StartHookGuard
 from restrike.loops.training_hooks import epoch_start, train_start
 from restrike.state.component import Restore
 from restrike.state.data import LoadersState, TrainData, ValidationData, has_data_left
 from restrike.state.fit_state import LoadedCheckpoint, Stage
 from restrike.state.manager import StateManager
-from restrike.state.optimizers import Schedule, preserving_optimizer_state
 from restrike.state.plugin import PluginState
 from restrike.state.progress import Progress
 from restrike.state.randomness import RNG, StartHookRNG
 
-# Their start hooks change nothing that a checkpoint holds.
-_STATELESS_AT_START = (ModelCheckpoint, pl.callbacks.Timer, pl.callbacks.LearningRateMonitor)
 _ONCE_AN_EPOCH = (pl.callbacks.LearningRateMonitor, *FINDERS)  # they would log, or search, a second time
 
 
@@ -102,25 +98,19 @@ class Resume:
         on_epoch_start = epoch_start(trainer).where(lambda owner: not isinstance(owner, _ONCE_AN_EPOCH))
         if fit.stage is Stage.EPOCH_START:
             on_epoch_start.without(fit.pending_hooks or [])  # the loop calls those
-        in_epoch, rates = self._needs_epoch_start(), _learning_rates(trainer)
-        with fit.facade.as_in_epoch(trainer.current_epoch + (fit.stage is Stage.EPOCH_END and not in_epoch)):
+        in_epoch = self._needs_epoch_start()
+        after_end_hooks = self._has_position and (
+            self._state.resumes_from_truncation or self._state.saved(Progress)["after_training"]
+        )
+        guard = StartHookGuard(trainer, self._checkpoint, after_end_hooks=after_end_hooks)
+        epoch = trainer.current_epoch + (fit.stage is Stage.EPOCH_END and not in_epoch)
+        with guard.around(on_train_start), fit.facade.as_in_epoch(epoch):
             self._repeat(on_train_start)
-        # This is how people change a learning rate on resume, so it is not undone.
-        if self._has_position and rates != _learning_rates(trainer):
-            warn_resume(
-                f"`on_train_start` changed the restored learning rates from {rates} to {_learning_rates(trainer)}. "
-                "If that is meant only for a fresh start, do it `if not trainer.is_resuming`."
-            )
         if in_epoch:
-            schedule = self._state[Schedule].state_dict()
-            with preserving_optimizer_state(trainer) if _may_change_state(on_epoch_start) else nullcontext():
+            with guard.around(on_epoch_start):
                 fit.facade.set_sampler_epochs()
                 self._repeat(on_epoch_start)
-                self._state[Schedule].load_state_dict(schedule)
-        changed = _may_change_state(on_train_start) or (in_epoch and _may_change_state(on_epoch_start))
-        rounded = trainer.precision == "64-true"  # Lightning loads the weights before it widens the parameters
-        if self._has_position and (changed or rounded):
-            self._checkpoint.reload()
+        guard.finish()
         return in_epoch
 
     def _needs_epoch_start(self) -> bool:
@@ -146,15 +136,3 @@ def saved_loaders(state: StateManager, kind: type[TrainData | ValidationData]) -
     """During a resume, what is needed to ask for the loaders as the saved run did."""
     checkpoint = state.fit.checkpoint
     return state.saved(kind) if checkpoint and checkpoint.components and checkpoint.resume_data else None
-
-
-def _learning_rates(trainer: pl.Trainer) -> list[float]:
-    return [float(group.get("lr") or 0) for optimizer in trainer.optimizers for group in optimizer.param_groups]
-
-
-def _may_change_state(event: Event) -> bool:
-    owners = [listener.owner for listener in event.listeners]
-    users = [owner for owner in owners if type(owner) not in _STATELESS_AT_START and not only_displays(owner)]
-    return any(
-        is_override(getattr(one, hook, None)) for one in users for hook in ("on_train_start", "on_train_epoch_start")
-    )

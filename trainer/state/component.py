@@ -22,6 +22,7 @@ class Scope(Enum):
 class Restore(Flag):
     """When `load_state_dict` is called. Within one phase, components load in the order of the table."""
 
+    INTO_CHECKPOINT = auto()  # before `on_load_checkpoint`, and only a truncation's state: it edits what is loaded
     WITH_CALLBACKS = auto()  # before `on_fit_start`
     BEFORE_DATA = auto()  # before the loaders are set up
     BEFORE_HOOKS = auto()  # before `on_train_start` and `on_train_epoch_start` are called again

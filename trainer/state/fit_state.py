@@ -6,6 +6,7 @@ from enum import Enum
 from typing import Protocol, TypedDict
 
 from restrike.compat.fit_loop import FitFacade
+from restrike.compat.lightning import CheckpointDict
 from restrike.compat.logger_connector import Metrics
 from restrike.data.sources.fetcher import BatchFetcher
 from restrike.state.schema import ComponentStates, LoaderRequest
@@ -73,7 +74,8 @@ class LoadedCheckpoint:
     resume_data: bool
     components: ComponentStates  # empty if it was not saved by a Restrike fit
     truncation: ComponentStates | None
-    reload: Callable[[], None]  # loads the module, the data module and the callbacks once more
+    contents: CheckpointDict  # the whole of it, which Lightning is about to load or has loaded
+    reload: Callable[[], list[str]] = list  # loads again what hooks have changed, and names it
 
 
 @dataclass

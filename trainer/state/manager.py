@@ -10,7 +10,6 @@ from restrike.state import encoding
 from restrike.state.component import Capture, Component, Restore, Row, Scope, State
 from restrike.state.fit_state import FitState, Stage
 from restrike.state.log_files import LogFiles
-from restrike.state.optimizers import Schedule
 from restrike.state.progress import Progress, StopReasons
 from restrike.state.registry import COMPONENTS
 from restrike.state.schema import FORMAT, ComponentStates, RankState, RunState
@@ -31,6 +30,7 @@ class StateManager:
         self._rows = list(COMPONENTS)  # a copy, which a spawned rank gets too
         self._components: dict[str, Component[Any]] = {}
         self.truncation: ComponentStates | None = None
+        self.resumes_from_truncation = False
         self._before_validation: ComponentStates = {}
         self._pinned: ComponentStates | None = None  # stands for the present after `fit`, and during a resume
 
@@ -105,23 +105,30 @@ class StateManager:
         components = self._select([rank["components"] for rank in saved])
         return RankState(components=components, truncation=self._select(truncations) if truncations[0] else None)
 
+    def edit_checkpoint(self) -> None:
+        """Before anything is loaded: if the run will go on from the truncation, put its values in the checkpoint."""
+        checkpoint = self.fit.checkpoint
+        assert checkpoint is not None
+        if checkpoint.truncation and self._goes_past_truncation(checkpoint.contents["global_step"]):
+            for row in self._rows:
+                if Restore.INTO_CHECKPOINT in row.restore and row.key in checkpoint.truncation:
+                    self._component(row).load_state_dict(checkpoint.truncation[row.key])
+
     def begin_resume(self) -> None:
         """Decide whether the run goes on from the truncation or from the save."""
         checkpoint, trainer = self.fit.checkpoint, self.fit.facade.trainer
         assert checkpoint is not None
         at_save, truncation = checkpoint.components, checkpoint.truncation or {}
         at_truncation = {**at_save, **truncation}
-        # What callbacks decided on a truncated epoch, a longer run would not have decided.
         stop_reasons = self.state_of(StopReasons, at_truncation)
-        stops = trainer.should_stop or self[StopReasons].ended_run(stop_reasons)
-        if truncation and not stops and not -1 < trainer.max_steps <= trainer.global_step:
+        self.resumes_from_truncation = not trainer.should_stop and self._goes_past_truncation(trainer.global_step)
+        if self.resumes_from_truncation:
             checkpoint.components = at_truncation
             self.state_of(Progress, truncation)["after_training"] = self.state_of(Progress, at_save)["after_training"]
         else:
             checkpoint.components = {**at_save, _row_of(StopReasons).key: stop_reasons}
             self.truncation = checkpoint.truncation
-        # A save from a start hook must not hold the schedule twice: the hook may have changed the optimizer's copy.
-        self._pinned = {key: state for key, state in checkpoint.components.items() if key != _row_of(Schedule).key}
+        self._pinned = dict(checkpoint.components)
 
     def restore(self, phase: Restore, *, restarts_epoch: bool = False) -> None:
         for row, state in self._saved():
@@ -141,6 +148,14 @@ class StateManager:
     @staticmethod
     def state_of(kind: type[Component[State]], states: ComponentStates) -> State:
         return states[_row_of(kind).key]
+
+    def _goes_past_truncation(self, global_step: int) -> bool:
+        checkpoint = self.fit.checkpoint
+        if checkpoint is None or not checkpoint.truncation or -1 < self.fit.facade.trainer.max_steps <= global_step:
+            return False
+        # What callbacks decided on a truncated epoch, a longer run would not have decided.
+        reasons = self.state_of(StopReasons, {**checkpoint.components, **checkpoint.truncation})
+        return not self[StopReasons].ended_run(reasons)
 
     def _component(self, row: Row) -> Component[Any]:
         if row.key not in self._components:

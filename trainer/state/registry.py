@@ -19,11 +19,12 @@ COMPONENTS = [
     Row("batch_sizes", callbacks.FoundBatchSizes, REPLICATED, Restore.WITH_CALLBACKS, Capture.SAVE),
     Row("stop_reasons", progress.StopReasons, PER_RANK, Restore.BEFORE_DATA, Capture.SAVE | Capture.TRUNCATION),
     # The end-of-epoch hooks of a truncated epoch move these two, and in a longer run they would not have.
-    Row("schedule", optimizers.Schedule, PER_RANK, Restore.BEFORE_DATA, Capture.TRUNCATION),
+    Row("schedule", optimizers.Schedule, PER_RANK, Restore.INTO_CHECKPOINT, Capture.TRUNCATION),
     Row("progress", progress.Progress, PER_RANK, Restore.BEFORE_DATA),
     Row("start_hook_rng", StartHookRNG, PER_RANK, Restore.BEFORE_DATA),
     Row("validation_counters", progress.ValidationCounters, PER_RANK, Restore.BEFORE_HOOKS),
     Row("validation_clock", progress.ValidationClock, PER_RANK, Restore.AROUND_HOOKS),
+    Row("optimizer_modes", optimizers.OptimizerModes, PER_RANK, Restore.BEFORE_HOOKS, Capture.SAVE),
     Row("modes", module.Modes, PER_RANK, Restore.AROUND_HOOKS, Capture.SNAPSHOT | Capture.BEFORE_VALIDATION),
     Row("metrics", TorchMetrics, SHARDED, Restore.AROUND_HOOKS, per_epoch=True),
     Row("epoch_outputs", EpochOutputs, SHARDED, Restore.AROUND_HOOKS, per_epoch=True),
