@@ -6,7 +6,7 @@ SOURCES := trainer plugins accelerators data
 # pip compiles nothing, which saves a minute. So Python must keep the bytecode of what is really imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-oldest lint bench clean
+.PHONY: demo test test-all test-ecosystem test-oldest lint bench clean
 
 demo: $(VENV)/.demo
 	$(BIN)/restrike demo
@@ -15,8 +15,12 @@ test: $(VENV)/.dev
 	$(BIN)/pytest -n auto --dist worksteal $(ARGS)
 
 # Adds the slow tests, and resumes from every save where `test` takes a sample.
-test-all: $(VENV)/.dev
+test-all: $(VENV)/.dev test-ecosystem
 	$(BIN)/pytest -n auto --dist worksteal --all $(ARGS)
+
+# The heavy third-party libraries. Several need torchvision, which brings the torch that it was built for.
+test-ecosystem: $(VENV)-ecosystem/.installed
+	$(VENV)-ecosystem/bin/pytest -n auto --dist worksteal --all tests/ecosystem $(ARGS)
 
 # The oldest supported versions, which are the ones that poptorch needs. torch 2.0.1 runs on Python 3.10 and 3.11.
 test-oldest: $(VENV)-oldest/.installed
@@ -44,7 +48,7 @@ bench: $(VENV)/.dev $(VENV)-bench/.installed $(filter build/photos,$(PHOTOS))
 	$(BIN)/python benchmarks/kill_anywhere.py
 
 clean:
-	rm -rf $(VENV) $(VENV)-oldest $(VENV)-bench build dist *.egg-info
+	rm -rf $(VENV) $(VENV)-oldest $(VENV)-ecosystem $(VENV)-bench build dist *.egg-info
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -57,6 +61,13 @@ $(VENV)/.%: pyproject.toml setup.py constraints.txt | $(BIN)/python
 $(VENV)-oldest/.installed: pyproject.toml setup.py requirements-oldest.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --requirement requirements-oldest.txt --editable .
+	touch $@
+
+# Mosaic's own requirements hold old versions of the others, and its cloud clients are not needed.
+$(VENV)-ecosystem/.installed: pyproject.toml setup.py requirements-ecosystem.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-compile --requirement requirements-ecosystem.txt --editable .
+	$(@D)/bin/python -m pip install --quiet --no-compile --no-deps mosaicml-streaming==0.13.0
 	touch $@
 
 $(VENV)-bench/.installed: pyproject.toml setup.py

@@ -28,7 +28,7 @@ def migrate(saved: Format1, path: str) -> RunState:
             "Upgrade Restrike."
         )
     ranks = saved["ranks"]
-    if saved["format"] == 1:
+    if saved["format"] == 1:  # format 3 only adds components and optional fields to format 2
         ranks = [_rank_from_1(rank, is_first=number == 0) for number, rank in enumerate(ranks)]
     return RunState(format=FORMAT, run=saved["run"], progress=saved["progress"], logs=saved["logs"], ranks=ranks)
 

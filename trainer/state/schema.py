@@ -7,7 +7,7 @@ import torch
 from restrike.data.sources.random_state import RandomState
 
 KEY = "restrike"
-FORMAT = 2
+FORMAT = 3
 
 ComponentStates = dict[str, Any]  # by key; each value has the type that its component declares
 
