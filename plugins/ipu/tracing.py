@@ -20,7 +20,6 @@ class _Placeholder:
     """Stands for one output of the compiled model."""
 
     number: int
-    dtype: torch.dtype  # the IPU narrows 64-bit types
 
 
 class _NoValueYet:
@@ -82,7 +81,7 @@ class Trace:
             if not isinstance(leaf, torch.Tensor) or leaf.device != batch_idx.device:
                 return leaf
             tensors.append(leaf.unsqueeze(0))  # poptorch joins the micro-batches' outputs along this dimension
-            return _Placeholder(len(tensors) - 1, leaf.dtype)
+            return _Placeholder(len(tensors) - 1)
 
         self._output, self._arguments = tree_map(to_placeholder, (output, self._arguments))
         for _, kwargs in self._arguments:
@@ -112,6 +111,11 @@ class Trace:
                 raise TypeError(
                     f"The batches for `{self._step.name}` have changed their keys or nesting since an IPU compiled it. "
                     "Make the loader give batches of one form."
+                )
+            if isinstance(leaf, torch.Tensor) and leaf.dtype == torch.int64 and (leaf.int() != leaf).any():
+                rank_zero_warn(
+                    f"A batch for `{self._step.name}` holds integers beyond 32 bits, which an IPU cuts to 32. Number "
+                    "them from 0, or leave them out of the batch."
                 )
             found.append(leaf)
 
@@ -165,7 +169,11 @@ class Traceable(torch.nn.Module):
 
 
 def _resolve(tensors: tuple[torch.Tensor, ...], micro_batch: int, leaf: object) -> object:
-    return tensors[leaf.number][micro_batch].to(leaf.dtype) if isinstance(leaf, _Placeholder) else leaf
+    if not isinstance(leaf, _Placeholder):
+        return leaf
+    tensor = tensors[leaf.number][micro_batch]
+    # poptorch has narrowed labels and indices before the step saw them. On the host, torch's operations need int64.
+    return tensor.long() if tensor.dtype == torch.int32 else tensor
 
 
 def _append(module: torch.nn.Module, name: str, item: object) -> None:

@@ -77,6 +77,19 @@ def test_what_tracing_would_freeze_is_named(poptorch):
         ipu_trainer("poptorch").test(Constant(), rows(8, collate_fn=lambda samples: [torch.ones(8), ["a"] * 8]))
 
 
+def test_a_traced_step_sees_32_bits_and_the_host_gets_int64_back(poptorch):
+    class Typed(Classifier):
+        def predict_step(self, batch):
+            self.seen = batch["index"].dtype, self.net(batch["x"]).argmax(1).dtype
+            return batch["index"]
+
+    outputs = ipu_trainer("poptorch").predict(model := Typed(), rows(8))
+    assert model.seen == (torch.int32, torch.int32) and outputs[0].dtype == torch.int64
+    large = rows(8, collate_fn=lambda samples: {"x": torch.ones(8, 4), "index": torch.full((8,), 2**31)})
+    with pytest.warns(UserWarning, match="`predict_step` holds integers beyond 32 bits"):
+        ipu_trainer("poptorch").predict(Typed(), large)
+
+
 def test_uneven_batches_do_not_run_on_the_host_unnoticed(poptorch):
     batches = [[index] * size for index, size in enumerate([2] * 4 + [1] * 8)]
     with pytest.warns(UserWarning, match="More than one batch for `test_step`"):

@@ -13,7 +13,6 @@ from poptorch.machine import Error
 from poptorch.options import Options, OutputMode, ReductionType
 
 _SENT = ("lr", "weight_decay", "momentum", "dampening", "nesterov", "betas", "eps", "alpha", "centered")
-_NARROWED = {torch.int64: torch.int32, torch.float64: torch.float32}
 
 
 def _signature(arguments):
@@ -156,7 +155,7 @@ class PoplarExecutor:
                 return leaf
             parts = [values[id(leaf)].detach() for values in runs]
             joined = torch.cat([torch.atleast_1d(part) for part in parts]) if len(parts) > 1 else parts[0]
-            return joined.to(_NARROWED.get(leaf.dtype, leaf.dtype))
+            return joined.to(leaf.dtype)
 
         return tree_map(output, self._graph.outputs)
 

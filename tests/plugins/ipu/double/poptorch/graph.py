@@ -7,11 +7,22 @@ from torch.utils._pytree import tree_flatten, tree_map
 from poptorch.machine import Error
 
 _LOSSES = ("nll_loss_forward", "mse_loss", "binary_cross_entropy_with_logits")
+_NARROWED = {torch.int64: torch.int32, torch.float64: torch.float32}
 _tracing = []
 
 
 def tensors_in(tree):
     return [leaf for leaf in tree_flatten(tree)[0] if isinstance(leaf, torch.Tensor)]
+
+
+def _allocated(leaf):
+    """poptorch allocates no 64-bit tensor on the IPU, so a traced step never sees one."""
+    return leaf.to("meta", _NARROWED.get(leaf.dtype, leaf.dtype)) if isinstance(leaf, torch.Tensor) else leaf
+
+
+def _widened(tensor):
+    """poptorch's operations take int32 where torch's own demand int64."""
+    return tensor.long() if tensor.dtype == torch.int32 else tensor
 
 
 def identity_loss(x, reduction):
@@ -28,7 +39,7 @@ class Graph(TorchDispatchMode):
         host = {**dict(model.named_parameters()), **dict(model.named_buffers())}
         model.to("meta")
         self.weights = {**dict(model.named_parameters()), **dict(model.named_buffers())}
-        self.inputs = tree_map(lambda leaf: leaf.to("meta") if isinstance(leaf, torch.Tensor) else leaf, micro_batch)
+        self.inputs = tree_map(_allocated, micro_batch)
         _tracing.append(self)
         try:
             # poptorch too puts on the IPU what is made with no `device=`.
@@ -42,7 +53,16 @@ class Graph(TorchDispatchMode):
                 setattr(model.get_submodule(owner), attribute, tensor)
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
+        given = {id(one): one for one in tensors_in((args, kwargs)) if one.is_meta}
+        wide = {key: _widened(one) for key, one in given.items()}
+        originals = {id(one): given[key] for key, one in wide.items()}
+
+        def narrowed(leaf):
+            on_ipu = isinstance(leaf, torch.Tensor) and leaf.is_meta
+            return originals[id(leaf)] if id(leaf) in originals else _allocated(leaf) if on_ipu else leaf
+
+        wide_args, wide_kwargs = tree_map(lambda leaf: wide.get(id(leaf), leaf), (args, kwargs or {}))
+        result = tree_map(narrowed, func(*wide_args, **wide_kwargs))
         made = tensors_in(result)
         if any(tensor.is_meta for tensor in made):
             self.operations.append((func, (args, kwargs or {}), made))
@@ -67,7 +87,7 @@ class Graph(TorchDispatchMode):
         """Every value, by the id of its stand-in. Half precision is computed in float32."""
         values = {id(self.weights[name]): tensor for name, tensor in weights.items()}
         for stand_in, tensor in zip(tensors_in(self.inputs), tensors_in(micro_batch), strict=True):
-            values[id(stand_in)] = tensor.float() if tensor.is_floating_point() else tensor
+            values[id(stand_in)] = tensor.float() if tensor.is_floating_point() else _widened(tensor.to(stand_in.dtype))
 
         def real(leaf):
             if isinstance(leaf, torch.Tensor):
