@@ -12,10 +12,21 @@ class Accelerator(pl.accelerators.Accelerator):
 
     def get_random_state(self, device: torch.device) -> torch.Tensor | None:
         """The state of the device's own generator, if it has one."""
-        return None
+        backend = getattr(torch, device.type, None)  # torch.cuda, torch.mps, torch.xpu, or what a vendor registered
+        if backend is None or not hasattr(backend, "get_rng_state"):
+            return None
+        # Reading the state would start CUDA, after which this process could not fork its ranks.
+        if hasattr(backend, "is_initialized") and not backend.is_initialized():
+            return None
+        return backend.get_rng_state(*_selecting(device))
 
     def set_random_state(self, state: torch.Tensor, device: torch.device) -> None:
-        """Restore what `get_random_state` gave."""
+        """Restore what `get_random_state` gave, unless that was on another kind of device."""
+        backend = getattr(torch, device.type, None)
+        if backend is None or not hasattr(backend, "set_rng_state"):
+            return
+        if backend.get_rng_state(*_selecting(device)).shape == state.shape:
+            backend.set_rng_state(state, *_selecting(device))
 
     def on_reset_train_dataloader(self, dataloader: Any) -> Any:
         return self._forward("on_reset_train_dataloader", dataloader)
@@ -32,3 +43,7 @@ class Accelerator(pl.accelerators.Accelerator):
     def _forward(self, hook: str, dataloader: object) -> object:
         reset = getattr(self.training_type_plugin, hook, None)  # a stock Strategy has none
         return dataloader if reset is None else reset(dataloader)
+
+
+def _selecting(device: torch.device) -> tuple[torch.device, ...]:
+    return () if device.type == "mps" else (device,)  # there is one, and older versions of torch take no argument

@@ -1,5 +1,6 @@
 import logging
 import re
+import warnings
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from restrike.compat.lightning import prepare_for_backward, rank_zero_warn
 from restrike.compat.plugins import DDPBase
 from restrike.data.sources import random_state
+from restrike.plugins.comm_hooks import HookState, has_state
 from restrike.plugins.training_type import StateDict, TrainingTypePlugin
 
 _LOST_PEER = re.compile("Connection (closed|reset) by peer|Broken pipe|remote process exited", re.IGNORECASE)
@@ -27,6 +29,9 @@ class DDPPlugin(TrainingTypePlugin, DDPBase):
     #: Set by the loop: True in an evaluation step that some rank has no batch for.
     steps_alone = False
 
+    #: Saves `ddp_comm_state`. None if there is none, or if it cannot be restored.
+    hook_state: HookState | None = None
+
     def setup_distributed(self) -> None:
         # Lightning seeds again here. Undoing that makes a script shuffle alike on any number of ranks.
         with random_state.fork_rng():
@@ -34,10 +39,22 @@ class DDPPlugin(TrainingTypePlugin, DDPBase):
         self.host_group = dist.group.WORLD if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
 
     def on_model_wrapped(self, wrapper: DistributedDataParallel) -> None:
-        if self.world_size > 2 and not (wrapper.find_unused_parameters or wrapper.static_graph):
+        # A hook keeps state for each bucket, and a static graph regroups the buckets at a step that we cannot choose.
+        # Under local SGD each rank has weights of its own, and a checkpoint has only rank 0's.
+        saves_hook = has_state(self.comm_state) and not (wrapper.static_graph or self.averages_weights)
+        self.hook_state = HookState(self.comm_state) if saves_hook else None
+        if (self.world_size > 2 or saves_hook) and not (wrapper.find_unused_parameters or wrapper.static_graph):
             _settle_buckets(wrapper)
 
     def backward(self, closure_loss: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        assert self.model is not None
+        if not self.share and any(isinstance(layer, nn.SyncBatchNorm) for layer in self.model.modules()):
+            warnings.warn(
+                f"The epoch's short last step has no rows for rank {self.global_rank}, which repeats earlier ones "
+                "without gradient. They count in the statistics of SyncBatchNorm. To avoid that, pass drop_last=True "
+                'to the DataLoader, or last_batch="drop" to the Pipeline.',
+                stacklevel=1,
+            )
         # DDP takes the plain mean over ranks; in a short step they hold different numbers of rows.
         return super().backward(closure_loss if self.share == 1 else closure_loss * self.share, *args, **kwargs)
 
@@ -66,7 +83,7 @@ class DDPPlugin(TrainingTypePlugin, DDPBase):
     def on_validation_start(self) -> None:
         if isinstance(self.model, DistributedDataParallel) and self.model.broadcast_buffers:
             for buffer in self.synced_buffers().values():
-                buffer.copy_(_from_rank_zero(buffer))
+                buffer.copy_(self._from_rank_zero(buffer))
 
     def validation_step(self, *args: object, **kwargs: object) -> Any:
         # Not through the wrapper, whose forward would wait for ranks that have no batch.
@@ -76,11 +93,12 @@ class DDPPlugin(TrainingTypePlugin, DDPBase):
 
     def state_dict(self) -> StateDict:
         """The buffers that have drifted from rank 0's since the last broadcast. The checkpoint has only rank 0's."""
-        buffers = self.synced_buffers() if dist.is_initialized() else {}
+        buffers = self.synced_buffers() if self.world_size > 1 and dist.is_initialized() else {}
         return {
             "ranks": self.world_size,
-            "buffers": {name: own for name, own in buffers.items() if not torch.equal(own, _from_rank_zero(own))},
+            "buffers": {name: own for name, own in buffers.items() if not torch.equal(own, self._from_rank_zero(own))},
             "broadcast_is_due": getattr(self.model, "require_forward_param_sync", True),
+            **({} if self.hook_state is None else {"comm_state": self.hook_state.state_dict()}),
         }
 
     def load_state_dict(self, state: StateDict) -> None:
@@ -89,6 +107,8 @@ class DDPPlugin(TrainingTypePlugin, DDPBase):
             buffers = self.synced_buffers()
             for name, saved in state["buffers"].items():
                 buffers[name].copy_(saved)
+            if self.hook_state is not None and "comm_state" in state:
+                self.hook_state.load_state_dict(state["comm_state"], self.root_device)
 
     def on_exception(self, exception: BaseException) -> None:
         super().on_exception(exception)
@@ -107,11 +127,11 @@ class DDPPlugin(TrainingTypePlugin, DDPBase):
     def __getstate__(self) -> dict[str, object]:
         return {**super().__getstate__(), "host_group": None}
 
-
-def _from_rank_zero(tensor: torch.Tensor) -> torch.Tensor:
-    copy = tensor.detach().clone(memory_format=torch.contiguous_format)
-    dist.broadcast(copy, src=0)
-    return copy
+    def _from_rank_zero(self, tensor: torch.Tensor) -> torch.Tensor:
+        copy = tensor.detach().clone(memory_format=torch.contiguous_format)
+        # After `fit` the module is back on the CPU, and NCCL takes only GPU tensors.
+        dist.broadcast(copy, src=0, group=self.host_group if copy.device.type == "cpu" else None)
+        return copy
 
 
 def _settle_buckets(wrapper: DistributedDataParallel) -> None:

@@ -1,10 +1,12 @@
+from collections import OrderedDict
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
 import torch
-from lightning_utilities import apply_to_collection
+from lightning_utilities.core.apply_func import is_namedtuple
 
+from restrike.compat import cuda
 from restrike.compat.lightning import pl
 
 #: Tensors, arrays and plain Python values, by name.
@@ -47,9 +49,8 @@ class TrainingTypePlugin(pl.strategies.Strategy):
         return self._reshape_loader(dataloader, "predict")
 
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
-        if (device or self.root_device).type == "cuda":
-            # Lightning copies with non_blocking=True, which takes effect only from pinned memory.
-            batch = apply_to_collection(batch, torch.Tensor, _pinned, allow_frozen=True)
+        if (device or self.root_device).type in cuda.DEVICE_TYPES:
+            batch = _with_pinned_tensors(batch)  # Lightning copies with non_blocking=True
         return super().batch_to_device(batch, device, dataloader_idx)
 
     def optimize(self, batch: Any, batch_idx: int) -> StepResult:
@@ -74,8 +75,13 @@ class TrainingTypePlugin(pl.strategies.Strategy):
         return dataloader
 
 
-def _pinned(tensor: torch.Tensor) -> torch.Tensor:
-    dense = type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_nested
-    if not dense or tensor.device.type != "cpu" or tensor.is_pinned():
-        return tensor
-    return torch.empty_like(tensor, pin_memory=True).copy_(tensor)  # `pin_memory()` refuses expanded tensors
+def _with_pinned_tensors(batch: Any) -> Any:
+    """Only plain containers are rebuilt. Another class may hold more than its items, so it stays as it is."""
+    kind = type(batch)
+    if kind in (dict, OrderedDict):
+        return kind((key, _with_pinned_tensors(member)) for key, member in batch.items())
+    if kind in (list, tuple):
+        return kind(map(_with_pinned_tensors, batch))
+    if is_namedtuple(batch) and not hasattr(batch, "to") and not hasattr(batch, "__dict__"):
+        return kind(*map(_with_pinned_tensors, batch))
+    return cuda.pinned(batch) if kind is torch.Tensor else batch

@@ -9,6 +9,7 @@ from restrike.data.outputs import convert
 from restrike.data.types import Batch, Layout
 
 if TYPE_CHECKING:
+    import torch
     from nvidia.dali.tensors import TensorListCPU, TensorListGPU
 
 Samples: TypeAlias = "TensorListCPU | TensorListGPU"  # one output of a graph, for a whole batch
@@ -43,7 +44,7 @@ def as_batch(
             host[name] = array.copy() if reused else array
     converted = convert({**host, "index": index}, output, device)
     if output == "torch" and device is not None:
-        converted = {name: tensor.to(device) for name, tensor in converted.items()}
+        converted = {name: _on_device(tensor, device) for name, tensor in converted.items()}
     direct = {name: rows if len(rows) == len(index) else rows[: len(index)] for name, rows in direct.items()}
     return {**direct, **converted}
 
@@ -52,10 +53,21 @@ def _to_torch(samples: Samples, device: Any, reused: bool) -> object:
     import torch
 
     shared = torch.from_dlpack(samples.as_tensor())
-    result = shared.to(device or shared.device, copy=reused)
+    result = _on_device(shared, device or shared.device, copy=reused)
     if reused and shared.is_cuda:
         torch.cuda.current_stream(shared.device).synchronize()  # DALI does not wait for torch's stream
     return result
+
+
+def _on_device(tensor: "torch.Tensor", device: Any, *, copy: bool = False) -> "torch.Tensor":
+    import torch
+
+    from restrike.compat import cuda
+
+    if tensor.device.type == "cpu" and torch.device(device).type in cuda.DEVICE_TYPES:
+        # A blocking copy would wait for the previous step. This one reads memory that DALI cannot write to again.
+        return cuda.pinned_copy(tensor).to(device, non_blocking=True)
+    return tensor.to(device, copy=copy)
 
 
 def _to_jax(samples: Samples, device: Any, reused: bool) -> object:

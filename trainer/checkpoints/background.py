@@ -81,6 +81,7 @@ class BackgroundCheckpointIO(pl.plugins.CheckpointIO):
 
     def close(self) -> None:
         self._thread.shutdown()
+        self._buffers = SnapshotBuffers()  # frees the memory, also if a traceback keeps this object
         self.wait()
 
     def _queue(self, job: Callable[[str], None], path: str | Path, *, exists_after: bool) -> None:

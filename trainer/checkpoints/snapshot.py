@@ -7,6 +7,8 @@ from typing import TypeGuard
 import numpy as np
 import torch
 
+from restrike.compat import cuda
+
 _SMALL = 4096  # bytes; a tensor up to this size is cheap to allocate, so it gets no lasting buffer
 
 
@@ -29,8 +31,8 @@ class SnapshotBuffers:
 
     def prepare(self, tensors: list[torch.Tensor]) -> None:
         """Allocate and touch the buffers for `tensors` ahead of time, since the first write to new memory is slow."""
-        sizes = {_address(tensor): (tensor.untyped_storage().nbytes(), tensor.is_cuda) for tensor in tensors}
-        self._buffers = [_new_buffer(size, pinned).zero_() for size, pinned in sizes.values() if size > _SMALL]
+        sizes = {_address(tensor): (tensor.untyped_storage().nbytes(), tensor.device) for tensor in tensors}
+        self._buffers = [_new_buffer(size, device).zero_() for size, device in sizes.values() if size > _SMALL]
 
     @torch.inference_mode(False)  # inference tensors could not be written to by a later save
     def take(self, checkpoint: object) -> Snapshot:
@@ -43,7 +45,7 @@ class SnapshotBuffers:
         spare.clear()
         self._buffers = []  # frees the buffers that do not fit before new ones are allocated
         for old, block in zip(fitting, pickled.large, strict=True):
-            self._buffers.append((_new_buffer(len(block), block.is_cuda) if old is None else old).copy_(block))
+            self._buffers.append((_new_buffer(len(block), block.device) if old is None else old).copy_(block))
         return pickled.snapshot_in(self._buffers)
 
     @torch.inference_mode(False)
@@ -90,7 +92,8 @@ def is_memory_view(tensor: object) -> TypeGuard[torch.Tensor]:
     if type(tensor) is not torch.Tensor:
         return False
     marked = tensor.requires_grad or tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg()
-    return tensor.layout is torch.strided and tensor.device.type in ("cpu", "cuda") and not marked and not vars(tensor)
+    addressable = tensor.device.type == "cpu" or tensor.device.type in cuda.DEVICE_TYPES
+    return tensor.layout is torch.strided and addressable and not marked and not vars(tensor)
 
 
 def _address(tensor: torch.Tensor) -> tuple[torch.device, int, int, torch.dtype]:
@@ -102,9 +105,9 @@ def _block_of(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
-def _new_buffer(size: int, pinned: bool) -> torch.Tensor:
-    if pinned:
-        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+def _new_buffer(size: int, source: torch.device) -> torch.Tensor:
+    if source.type != "cpu":
+        return torch.from_numpy(cuda.lasting_pinned_bytes(size, source))
     return torch.from_numpy(np.empty(size, np.uint8))  # NumPy asks for huge pages, which fill much faster
 
 

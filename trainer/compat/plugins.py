@@ -22,11 +22,28 @@ class DDPBase(pl.strategies.DDPStrategy):
         self.on_model_wrapped(wrapper)
         return wrapper
 
+    @property
+    def comm_state(self) -> object:
+        """The argument `ddp_comm_state`."""
+        return self._ddp_comm_state
+
+    @property
+    def averages_weights(self) -> bool:
+        """Whether it was set up for local SGD."""
+        return self._model_averaging_period is not None
+
     def synced_buffers(self) -> dict[str, torch.Tensor]:
         """The buffers that DDP broadcasts, by name."""
         assert self.lightning_module is not None
         ignored = getattr(self.lightning_module, "_ddp_params_and_buffers_to_ignore", ())
         return {name: buffer for name, buffer in self.lightning_module.named_buffers() if name not in ignored}
+
+
+def comm_hook_states(strategy: pl.strategies.Strategy) -> list[object]:
+    """The `state` of each communication hook of DDP. torch 2.0 keeps no list of them."""
+    if not isinstance(strategy.model, DistributedDataParallel):
+        return []
+    return [state for _, state in getattr(strategy.model, "_comm_hooks", ())]
 
 
 def set_root_device(strategy: pl.strategies.SingleDeviceStrategy, device: torch.device) -> None:

@@ -275,7 +275,11 @@ class Results(dict[str, Entry]):
         return (sums[0] / sums[1]).to(total.dtype)
 
     def _over_ranks(self, entry: Entry, value: torch.Tensor, reduction: str) -> torch.Tensor:
-        return self._trainer.strategy.reduce(value.clone(), group=entry.group, reduce_op=reduction)
+        # NCCL takes no CPU tensor, and a rank without batches cannot know where the others' values are.
+        strategy = self._trainer.strategy
+        moves = entry.group is None and isinstance(strategy, pl.strategies.DDPStrategy)
+        copy = value.to(strategy.root_device if moves else value.device, copy=True)
+        return strategy.reduce(copy, group=entry.group, reduce_op=reduction)
 
 
 # Logging inside a compiled step must not be traced. torch 2.0 has no such switch.

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from restrike.compat import lightning
+from restrike.compat import cuda, lightning
 from restrike.compat.lightning import is_param_in_hook_signature, move_data_to_device, pl, rank_zero_warn
 from restrike.compat.loaders import transfer_with_hooks
 from restrike.data.sources.fetcher import BatchFetcher
@@ -48,9 +48,17 @@ def batch_transfer(trainer: pl.Trainer) -> Callable[[object, int], object]:
         or type(strategy.precision_plugin) not in (pl.plugins.Precision, pl.plugins.MixedPrecision)
         or strategy.root_device.type != "cpu"
     )
-    if customised:
-        return partial(transfer_with_hooks, trainer, Event(trainer, "batch_to_device", "strategy"))
-    return _to_host
+    if not customised:
+        return _to_host
+    transfer = partial(transfer_with_hooks, trainer, Event(trainer, "batch_to_device", "strategy"))
+    if not (cuda.wants_determinism() and cuda.cudnn_dropout_layers(trainer.lightning_module, strategy.root_device)):
+        return transfer
+
+    def reseed_and_transfer(batch: object, dataloader_idx: int) -> object:
+        cuda.reseed_cudnn_dropout(strategy.root_device)  # as a resume before this batch would
+        return transfer(batch, dataloader_idx)
+
+    return reseed_and_transfer
 
 
 def has_transfer_hooks(trainer: pl.Trainer) -> bool:

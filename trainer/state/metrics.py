@@ -56,7 +56,8 @@ class TorchMetrics(Component[MetricStates]):
         for name, metric in _metrics(self.trainer).items():
             if name in state:
                 for attribute, value in state[name].items():
-                    setattr(metric, attribute, move_data_to_device(copy.deepcopy(value), metric.device))
+                    device = "cpu" if metric.compute_on_cpu and isinstance(value, list) else metric.device
+                    setattr(metric, attribute, move_data_to_device(copy.deepcopy(value), device))
                 clear_cached_result(metric)
 
     def reshard(self, states: list[MetricStates]) -> MetricStates:

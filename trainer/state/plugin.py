@@ -2,8 +2,12 @@
 
 from typing import TypedDict
 
+from restrike.compat import cuda
+from restrike.compat.lightning import takes_dataloader_iter
+from restrike.compat.plugins import comm_hook_states
 from restrike.data.errors import warn_resume
 from restrike.plugins import DDPPlugin, TrainingTypePlugin
+from restrike.plugins.comm_hooks import has_state
 from restrike.state.component import Component
 
 
@@ -27,6 +31,30 @@ class PluginState(Component[SavedPlugin]):
             plugin.load_state_dict(state["state"])
         elif state["kind"] != DDPPlugin.__name__:  # its state is the other ranks' buffers, which one device lacks
             warn_resume(f"{path} holds the state of a {state['kind']}, which a {type(plugin).__name__} cannot use.")
+
+    def warn_if_inexact(self, state: SavedPlugin) -> None:
+        self._warn_of_comm_hooks(state["state"])
+        trainer, module = self.trainer, self.trainer.lightning_module
+        layers = cuda.cudnn_dropout_layers(module, trainer.strategy.root_device)
+        if layers and (takes_dataloader_iter(module.training_step) or not cuda.wants_determinism()):
+            warn_resume(
+                f"cuDNN keeps the state of the dropout in {layers} where it cannot be saved, so this resume is not bit "
+                "for bit. With Trainer(deterministic=True) it is seeded for each batch that `training_step` is given."
+            )
+
+    def _warn_of_comm_hooks(self, saved: dict[str, object]) -> None:
+        plugin = self.trainer.strategy
+        saver = plugin.hook_state if isinstance(plugin, DDPPlugin) else None
+        restored = (
+            saver.owner if saver and "comm_state" in saved and saved["ranks"] == self.trainer.world_size else None
+        )
+        for hook_state in comm_hook_states(plugin):
+            if has_state(hook_state) and hook_state is not restored:
+                warn_resume(
+                    f"The {type(hook_state).__name__} of DDP's communication hook starts afresh. It is restored only "
+                    "if both runs pass it as DDPPlugin(ddp_comm_state=...) on the same number of ranks, and use "
+                    "neither static_graph nor local SGD."
+                )
 
     @classmethod
     def describe(cls, state: SavedPlugin) -> dict[str, str]:
