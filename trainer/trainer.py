@@ -18,6 +18,7 @@ from restrike.compat.plugins import install_checkpoint_io
 from restrike.compat.signals import relaying_signals
 from restrike.compat.trainer import BaseTrainer
 from restrike.data.datamodule import PipelineDataModule
+from restrike.data.sources.cursor import ResumeData
 from restrike.hardware import adopt_hardware, resolve_flags, use_module_plugin
 from restrike.interceptor import current_interceptor
 from restrike.loops.evaluation import EvaluationLoop
@@ -37,6 +38,7 @@ class Trainer(BaseTrainer):
         ipus: How many IPUs hold a replica of the model. The same as `accelerator="ipu", devices=ipus`.
         resume_from_checkpoint: What the first `fit` resumes from, unless it is given a `ckpt_path`.
         resume_data: With False, a resume keeps the model, the optimizer and the step, and starts the data afresh.
+            "replay" fast-forwards every loader; "quick" uses a loader's own state also where that is not exact.
         async_checkpoints: With True, a save during training copies the state, and a thread writes the file.
         **kwargs: Lightning's arguments. A training-type plugin may be given in `plugins=` as well as `strategy=`.
     """
@@ -47,7 +49,7 @@ class Trainer(BaseTrainer):
         gpus: int | str | list[int] | None = None,
         ipus: int | None = None,
         resume_from_checkpoint: str | os.PathLike[str] | None = None,
-        resume_data: bool = True,
+        resume_data: ResumeData = True,
         async_checkpoints: bool = False,
         **kwargs: Any,
     ) -> None:

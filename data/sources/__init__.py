@@ -6,8 +6,10 @@ from torch.utils.data import DataLoader
 
 from restrike.data.errors import ResumeError, ResumeWarning
 from restrike.data.sources.evaluation import EvaluationSource
+from restrike.data.sources.grain import GrainSource, has_grain_state
 from restrike.data.sources.map_loader import MapLoaderSource
-from restrike.data.sources.parts import has_state, is_map_style
+from restrike.data.sources.own_state import has_callable_state
+from restrike.data.sources.parts import is_map_style
 from restrike.data.sources.protocol import Shard, Source, is_registered, register_source, source_type
 from restrike.data.sources.stateful import StatefulSource
 from restrike.data.sources.stream import StreamSource
@@ -29,14 +31,16 @@ def training_source(loader: Any, name: str, shard: Shard, saved_kind: str | None
     """The most exact way to resume `loader`. `saved_kind` is the source's kind in the run being resumed."""
     if is_registered(loader):
         return source_type(loader)(loader, name, shard)
-    uses_own_state = has_state(loader)
-    if is_torchdata(loader) and is_map_style(loader) and not has_state(loader.dataset):
+    if saved_kind != StreamSource.kind and has_grain_state(loader):  # before 0.2, Grain was fast-forwarded
+        return GrainSource(loader, name, shard)
+    uses_own_state = has_callable_state(loader)
+    if is_torchdata(loader) and is_map_style(loader) and not has_callable_state(loader.dataset):
         # Its own state would lose what its workers draw; it is used only if the user has loaded one.
         uses_own_state = (saved_kind == StatefulSource.kind) if saved_kind else (loader.next_iter_state is not None)
     if uses_own_state:
         return StatefulSource(loader, name, shard)
     if iterates_as_torch_does(loader) and is_map_style(loader):
         return MapLoaderSource(loader, name, shard)
-    if isinstance(loader, DataLoader) and loader.num_workers == 0 and has_state(loader.dataset):
+    if isinstance(loader, DataLoader) and loader.num_workers == 0 and has_callable_state(loader.dataset):
         return StatefulSource(loader, name, shard)
     return StreamSource(loader, name, shard)

@@ -10,7 +10,8 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from restrike.data.sources import random_state
-from restrike.data.sources.parts import Part, has_state, is_map_style, parts_of
+from restrike.data.sources.own_state import copy_of_state, has_restorable_state
+from restrike.data.sources.parts import Part, is_map_style, parts_of
 from restrike.data.sources.torch_compat import is_torchdata
 
 MAX_BYTES = 256 * 2**20  # per attribute; anything larger is taken to be data, not position
@@ -34,8 +35,8 @@ class Attributes:
     def capture(self) -> AttributeState:
         state: AttributeState = {}
         for part in self._parts():
-            if _keeps_own_state(part):
-                state[f"{part.path}()"] = copy.deepcopy(part.owner.state_dict())
+            if _keeps_own_state(part) and (own := copy_of_state(part.owner)) is not None:
+                state[f"{part.path}()"] = own
             for name, value in random_state.kept_by(part.owner).items():
                 state[f"{part.path}.{name}"] = random_state.get_state(value)
             for name, first in self._watched(part).items():
@@ -47,13 +48,16 @@ class Attributes:
     def restore(self, state: AttributeState) -> None:
         for part in self._parts():
             if _keeps_own_state(part) and f"{part.path}()" in state:
-                _load_own_state(part.owner, state[f"{part.path}()"])
+                load_own_state(part.owner, state[f"{part.path}()"])
             for name, value in random_state.kept_by(part.owner).items():
                 if (key := f"{part.path}.{name}") in state:
                     random_state.set_state(value, state[key])
             for name, first in self._watched(part).items():
                 wanted, value = state.get(f"{part.path}.{name}", first), vars(part.owner).get(name)
                 if not _same(value, wanted) and _size(value) <= MAX_BYTES:
+                    if isinstance(value, torch.Tensor) and isinstance(wanted, torch.Tensor) and value.is_shared():
+                        value.copy_(wanted)
+                        continue
                     vars(part.owner)[name] = _copy(wanted)
 
     def _parts(self) -> list[Part]:
@@ -81,11 +85,11 @@ class Attributes:
 
 def _keeps_own_state(part: Part) -> bool:
     inner = part.path and not isinstance(part.owner, DataLoader | torch.nn.Module) and not is_torchdata(part.owner)
-    return bool(inner) and has_state(part.owner)
+    return bool(inner) and has_restorable_state(part.owner)
 
 
-def _load_own_state(owner: Any, state: object) -> None:
-    if _same(owner.state_dict(), state):
+def load_own_state(owner: Any, state: object) -> None:
+    if _same(copy_of_state(owner), state):
         return
     # `load_state_dict` often sets a flag that makes the next `iter` skip ahead. We skip by ourselves, so undo that.
     flags = {name: value for name, value in vars(owner).items() if isinstance(value, bool | None)}

@@ -7,8 +7,9 @@ from time import perf_counter
 from typing import Any, TypedDict
 
 from restrike.data.errors import ResumeError, warn_resume
-from restrike.data.fingerprint import Fingerprint, describe_change
-from restrike.data.sources import random_state
+from restrike.data.fingerprint import describe_change
+from restrike.data.sources.cursor import Cursor, ResumeData, SourceEntry
+from restrike.data.sources.epoch_lengths import EpochLengths
 from restrike.data.sources.protocol import Source
 from restrike.data.sources.recipe import BasePipelineSource
 from restrike.data.sources.worker_signals import WorkerSignalGuard
@@ -17,18 +18,7 @@ Fetched = tuple[Any, int, int]  # the batch, batch_idx and dataloader_idx
 _NOTHING: Fetched = (None, 0, 0)
 
 
-class SourceEntry(TypedDict):
-    kind: str
-    supports_resharding: bool
-    fingerprint: Fingerprint | None
-    epoch: int  # this and `samples` are for `restrike inspect`
-    samples: int | None
-    taken: int  # batches of the source's pass
-    cycled: bool
-    state: object  # the source's own
-
-
-class FetcherState(TypedDict):
+class _FetcherPosition(TypedDict):
     epoch: int
     ranks: int
     fetched: int
@@ -36,65 +26,11 @@ class FetcherState(TypedDict):
     sources: list[SourceEntry]
 
 
-class _Cursor:
-    """One source, and how much of its pass the loop has received."""
+class FetcherState(_FetcherPosition, total=False):
+    """Files from before 0.2 lack these keys."""
 
-    def __init__(self, source: Source[Any]) -> None:
-        self.source = source
-        self.taken = 0
-        self.cycled = False
-        self._retry: tuple[int, int | None, random_state.RandomState] | None = None
-        self._ahead: list[object] = []
-        self._ended = False
-
-    def start(self, epoch: int, limit: int | None) -> None:
-        self.taken, self._ahead, self._ended = 0, [], False
-        self._retry = (epoch, limit, random_state.capture()) if self.source.training else None
-        self.source.start(epoch, limit)
-
-    def has_next(self) -> bool:
-        if not self._ahead and not self._ended:
-            retry, self._retry = self._retry, None
-            before = random_state.capture() if retry else None
-            try:
-                self._ahead.append(next(self.source))
-            except StopIteration:
-                if retry is None or before is None:
-                    self._ended = True
-                    return False
-                # The last pass stopped at `len()`, so this StopIteration is that pass's. Start again.
-                random_state.restore(retry[2])
-                self.source.start(*retry[:2])
-                random_state.restore(before)  # other sources may have drawn since the first start
-                return self.has_next()
-        return not self._ended
-
-    def will_have_next(self) -> bool:
-        """Reads ahead only if the source does not know."""
-        known = None if self._ahead or self._ended else self.source.has_next()
-        return self.has_next() if known is None else known
-
-    def take(self) -> object:
-        self.taken += 1
-        return self._ahead.pop()
-
-    def state_dict(self, taken: int, epoch: int, *, finished: bool) -> SourceEntry:
-        source = self.source
-        own_epoch, samples = source.progress(taken)
-        return SourceEntry(
-            kind=source.kind,
-            supports_resharding=source.supports_resharding,
-            fingerprint=source.fingerprint(),
-            epoch=epoch if own_epoch is None else own_epoch,
-            samples=samples,
-            taken=taken,
-            cycled=self.cycled,
-            state=source.state_dict(taken, finished=finished),
-        )
-
-    def close(self) -> None:
-        self._ahead = []
-        self.source.close()
+    epoch_lengths: list[int]
+    batch_sizes: list[int | None]  # under which the epochs had those lengths
 
 
 class BatchFetcher:
@@ -112,14 +48,16 @@ class BatchFetcher:
         signal_guard: WorkerSignalGuard,
         ranks: int,
     ) -> None:
-        self._cursors = [_Cursor(source) for source in sources]
+        self._cursors = [Cursor(source) for source in sources]
         self._mode = mode
         self._assemble = assemble
         self._training = training
         self._profiled = profiled
         self._signal_guard = signal_guard
         self._ranks = ranks
-        self._in_batch: list[_Cursor] = []
+        self._in_batch: list[Cursor] = []
+        self._lengths = EpochLengths(sources[0].name if sources else "")
+        self._is_in_pass = False
         self.any_rank: Callable[..., list[bool]] | None = None  # given if the ranks' data may end at different steps
         self.looks_ahead = False  # set if the loop must know that a batch is the last, even with no length
         self.limit_to(limits)
@@ -141,7 +79,7 @@ class BatchFetcher:
 
     def start(self, epoch: int) -> None:
         self._signal_guard.enable()
-        self._epoch, self._current, self.fetched = epoch, 0, 0
+        self._epoch, self._current, self.fetched, self._is_in_pass = epoch, 0, 0, True
         self.done, self._pass_ended, self.latest = self.total == 0, False, _NOTHING
         for cursor in self._cursors[:1] if self._mode == "sequential" else self._cursors:
             cursor.cycled = False
@@ -181,7 +119,11 @@ class BatchFetcher:
         self.fetched, self.done = fetched, fetched >= self.total
 
     def end_pass(self) -> None:
-        self._pass_ended, self.latest = True, _NOTHING
+        if self._is_in_pass and self._training:
+            # A pass that a limit or another loader cuts short says nothing of the data, and may shorten the next.
+            ran_out = self.done and self.length is None and len(self._cursors) == 1
+            self._lengths.record(self.fetched if ran_out else None)
+        self._pass_ended, self._is_in_pass, self.latest = True, False, _NOTHING
 
     def state_dict(self, held_back: int = 0) -> FetcherState:
         """The position after all batches that the loop has received, but for the last `held_back`."""
@@ -195,22 +137,32 @@ class BatchFetcher:
             "fetched": self.fetched - held_back,
             "done": self.done and not held_back,
             "sources": sources,
+            "epoch_lengths": self._lengths.lengths,
+            "batch_sizes": self._batch_sizes(),
         }
 
-    def load_state_dict(self, state: FetcherState, *, finished: bool) -> None:
-        """Return to a saved position. Under another batch size, `fetched` is counted in the new batches."""
+    def load_state_dict(
+        self, state: FetcherState, *, finished: bool, how: ResumeData = True, ends_pass: bool = False
+    ) -> None:
+        """Return to a saved position. Under another batch size, `fetched` is counted in the new batches.
+
+        With `ends_pass`, the loop has yet to call `end_pass` for the saved pass.
+        """
         if len(state["sources"]) != len(self._cursors):
             raise ResumeError(
                 f"The saved run had {len(state['sources'])} loader(s), and this one has {len(self._cursors)}."
             )
         self._signal_guard.enable()
         self._epoch, self.fetched = state["epoch"], state["fetched"]
+        same_ranks, self._is_in_pass = state["ranks"] == self._ranks, ends_pass
+        is_comparable = same_ranks and state.get("batch_sizes") == self._batch_sizes()
+        self._lengths.resume(state.get("epoch_lengths", []) if is_comparable else [])
         for cursor, saved in zip(self._cursors, state["sources"], strict=True):
             source = cursor.source
             if saved["kind"] != source.kind:
                 raise ResumeError(f"{source.name} was a {saved['kind']} and is now a {source.kind}.")
             can_reshard = saved["supports_resharding"] and source.supports_resharding
-            if state["ranks"] != self._ranks and not finished and not can_reshard:
+            if not same_ranks and not finished and not can_reshard:
                 raise ResumeError(
                     f"{source.name} was read by {state['ranks']} rank(s), and cannot be split anew among "
                     f"{self._ranks} inside an epoch. Only pipelines, and sequential or plainly shuffled DataLoaders "
@@ -229,7 +181,7 @@ class BatchFetcher:
                     raise ResumeError(message)
                 warn_resume(f"{message} Its results will differ from the saved run's.")
                 continue
-            cursor.taken, cursor.cycled = source.load_state_dict(saved["state"], finished=finished), saved["cycled"]
+            cursor.load_state_dict(saved, finished=finished, how=how, same_ranks=same_ranks)
             if finished or cursor.taken == saved["taken"]:
                 continue
             if len(self._cursors) > 1:
@@ -244,12 +196,16 @@ class BatchFetcher:
         for cursor in self._cursors:
             cursor.close()
 
+    def _batch_sizes(self) -> list[int | None]:
+        sizes = (getattr(cursor.source.loader, "batch_size", None) for cursor in self._cursors)
+        return [size if isinstance(size, int) else None for size in sizes]
+
     def _fetch(self) -> Fetched | None:
         item = self._next_in_turn() if self._mode == "sequential" else self._next_together()
         self.fetched += item is not None
         self.done = item is None or self.fetched >= self.total
         if self.looks_ahead and self.length is None and not self.done:
-            self.done = not self._has_next_together(_Cursor.will_have_next)
+            self.done = not self._has_next_together(Cursor.will_have_next)
         return item
 
     def _next_in_turn(self) -> Fetched | None:
@@ -263,7 +219,7 @@ class BatchFetcher:
         self._in_batch = [cursor]
         return cursor.take(), cursor.taken - 1, self._current
 
-    def _has_next_together(self, has_next: Callable[[_Cursor], bool] = _Cursor.has_next) -> bool:
+    def _has_next_together(self, has_next: Callable[[Cursor], bool] = Cursor.has_next) -> bool:
         if self._mode == "min_size":
             return all(map(has_next, self._cursors))
         return any(not cursor.cycled and has_next(cursor) for cursor in self._cursors)

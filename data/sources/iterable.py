@@ -38,6 +38,12 @@ class IterableSource(Source[Any]):
     def fingerprint(self) -> Fingerprint | None:
         return self._fingerprint
 
+    def origin(self, consumed: int) -> object:
+        return self.state_dict(consumed, finished=True)  # which is a copy already
+
+    def after_fast_forward(self, state: Any) -> None:
+        self._attributes.restore(state["attributes"])
+
     def close(self) -> None:
         if self._workers:
             self._workers.close()

@@ -1,5 +1,6 @@
 """The one protocol through which every kind of data reaches the loops, and the registry of its implementations."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -13,6 +14,10 @@ from restrike.data.fingerprint import Fingerprint
 Layout = dict[str, int | None]  # the settings that a position depends on, such as the batch size
 Loader = TypeVar("Loader")
 SourceType = TypeVar("SourceType", bound="type[Source[Any]]")
+
+
+class UnusableState(ResumeError):
+    """From `load_state_dict`: the saved position cannot be used, though running the pass again may reach it."""
 
 
 def _unchanged(value: object) -> object:
@@ -35,6 +40,9 @@ class Source(ABC, Generic[Loader]):
     """
 
     supports_resharding = False  # whether a position inside an epoch holds for any number of ranks
+    fast_forwards = False  # whether `load_state_dict` itself runs the pass again
+    is_checked = False  # whether a resume compares its batches with the saved run's; it may then be read one ahead
+    shows_progress = False  # set by the Trainer, for a fast-forward
 
     def __init__(self, loader: Loader, name: str, shard: Shard, *, training: bool = True) -> None:
         self.loader, self.name, self.shard, self.training = loader, name, shard, training
@@ -65,6 +73,24 @@ class Source(ABC, Generic[Loader]):
 
         `next` then continues that pass. With `finished`, `start` is called instead.
         """
+
+    def state_loss(self, state: Any) -> str | None:
+        """What a position inside a pass leaves out, in words. A resume then fast-forwards. None if it is exact."""
+        return None
+
+    def origin(self, consumed: int) -> object:
+        """What a fast-forward of the next pass begins from, or None. `consumed` batches of the last one were taken."""
+        try:
+            return copy.deepcopy(self.state_dict(consumed, finished=True))
+        except Exception:  # it is asked before every pass, also in a run that never saves
+            return None
+
+    def load_origin(self, origin: Any) -> None:
+        """`start` comes next."""
+        self.load_state_dict(origin, finished=True)
+
+    def after_fast_forward(self, state: Any) -> None:
+        """Take from the saved position what reading the pass does not bring about, such as a hook's changes."""
 
     def has_next(self) -> bool | None:
         """Whether the pass has another batch. With None, the consumer finds out by reading ahead."""

@@ -44,15 +44,19 @@ class Replay:
         self._iterator: Iterator[object] | None = None
         self._stream: random_state.Stream | None = None
         self._ahead: deque[object] = deque()
-        self._attempts = 0  # calls of `next` on the iterator, the one that found its end included
+        self.attempts = 0  # calls of `next` on the iterator, the one that found its end included
         self._ended = False
         self.position = 0
+
+    @property
+    def awaits_rerun(self) -> bool:
+        return self._iterator is None and self._origin is not None
 
     def __iter__(self) -> "Replay":
         return self
 
     def __next__(self) -> object:
-        if self._iterator is None and self._origin is not None:
+        if self.awaits_rerun:
             self.rerun()
         item = self._ahead.popleft() if self._ahead else self._draw()
         self.position += 1
@@ -62,23 +66,23 @@ class Replay:
         return {
             "epoch": self._epoch,
             "origin": self._origin,
-            "attempts": self._attempts,
+            "attempts": self.attempts,
             "ended": self._ended,
             "consumed": consumed,
         }
 
     def load_state_dict(self, state: ReplayState) -> None:
         self._epoch, self._origin = state["epoch"], state["origin"]
-        self._attempts, self._ended, self.position = state["attempts"], state["ended"], state["consumed"]
+        self.attempts, self._ended, self.position = state["attempts"], state["ended"], state["consumed"]
 
-    def rerun(self) -> None:
+    def rerun(self, watched: Callable[[Iterator[object]], Iterator[object]] = iter) -> None:
         """Draw all that the saved run drew, and keep what it had not consumed."""
         if self._origin is None:
             return
         present = self._attributes.capture()
         self._attributes.restore(self._origin["attributes"])
         with random_state.Stream(self._origin["random"]):
-            items = islice(self._open(), self._attempts)
+            items = watched(islice(self._open(), self.attempts))
             first = list(islice(items, 1))
         with self._stream or random_state.Stream(self._origin["random"]):
             self._ahead.extend(first[self.position :])
@@ -93,7 +97,7 @@ class Replay:
     def _draw(self) -> object:
         if self._ended:
             raise StopIteration
-        self._attempts += 1
+        self.attempts += 1
         try:
             if self._iterator is None:
                 self._origin = {"random": random_state.capture(), "attributes": self._attributes.capture()}

@@ -5,22 +5,26 @@ import io
 import pickle
 from collections import deque
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import islice
-from typing import NoReturn, TypedDict
+from typing import Any, NoReturn, TypedDict
 
 from torch.utils.data import DataLoader
 
+from restrike.data.dali.ready_built import ReadyBuiltDALI
 from restrike.data.errors import warn_resume
-from restrike.data.sources import random_state
-from restrike.data.sources.attributes import Attributes, AttributeState
+from restrike.data.sources import libraries, random_state
+from restrike.data.sources.attributes import Attributes, AttributeState, load_own_state
 from restrike.data.sources.iterable import IterableSource, length_of
-from restrike.data.sources.parts import has_state, is_map_style
-from restrike.data.sources.protocol import Layout, Shard, check_layout
+from restrike.data.sources.memory import Memory, MemoryState
+from restrike.data.sources.own_state import copy_of_state, has_callable_state, has_restorable_state
+from restrike.data.sources.parts import is_map_style
+from restrike.data.sources.protocol import Layout, Shard, UnusableState, check_layout
 from restrike.data.sources.torch_compat import is_dataset_exhausted, is_torchdata, stop_iterator
 from restrike.data.sources.worker_signals import start_workers
 
 _END = object()
-# A function that gives the loader's own state, and the state of its random stream.
+# A function that gives the loader's own state (or raises as `state_dict` did), and the state of its random stream.
 _Position = tuple[Callable[[], object], random_state.RandomState | None]
 
 
@@ -40,16 +44,39 @@ class StatefulState(PassStart):
     exhausted: bool
     consumed: int
     layout: Layout
+    # Files from before 0.2 lack these.
+    missing: str | None  # why `loader` holds nothing
+    loss: str | None  # what `loader` leaves out
+    num_workers: int | None
+    attributes: AttributeState
+    memory: MemoryState | None  # only between passes, where it and `attributes` stand in for a missing state
+
+
+class StatefulOrigin(TypedDict):
+    loader: object
+    attributes: AttributeState
+    memory: MemoryState
 
 
 class StatefulSource(IterableSource):
-    kind = "loader with its own state"
+    """Also records how each pass began, as for a stream with no state, in case the state proves not to be enough."""
 
-    def __init__(self, loader: object, name: str, shard: Shard) -> None:
+    kind = "loader with its own state"
+    is_checked = True
+
+    def __init__(self, loader: object, name: str, shard: Shard, *, searched: bool = True) -> None:
         super().__init__(loader, name, shard)
+        self.fast_forwards = isinstance(loader, ReadyBuiltDALI)
+        self._root = loader if searched and not self.fast_forwards else None
+        with random_state.fork_rng():  # here and below: a `state_dict` may draw
+            self._attributes = Attributes(self._root)
+        self._memory = Memory(self._root, name, self._attributes, lambda: start_workers(self.loader))
+        # A library's state serves only inside a pass, and has to be unloaded before the next.
+        self._has_library_state = bool(libraries.library_streams(self._root))
+        self._is_library_loaded = self._has_warned = False
         self._order = Attributes(self._sharding, order_only=True)  # our sharding hides the sampler from the loader
         self._pass = PassStart(epoch=0, limit=None, start_rng=None, order={}, follows_whole_pass=False)
-        self._holder = self.loader if has_state(loader) else self.loader.dataset
+        self._holder = self.loader if has_callable_state(loader) else self.loader.dataset
         self._is_torchdata_stream = is_torchdata(loader) and not is_map_style(loader)
         self._iterator: Iterator[object] | None = None
         # Filling a short last batch runs a data set to its end, and its state may then be the next epoch's.
@@ -61,8 +88,9 @@ class StatefulSource(IterableSource):
         self._restored = False
 
     def start(self, epoch: int, limit: int | None) -> None:
-        if self._restored:
-            self._repeat_end_of_pass()
+        self._end_resumed_pass()
+        with random_state.fork_rng():
+            self._memory.begin_pass()
         was_whole = self._position > 0 and not self._is_inside_pass()
         rng, order = random_state.capture(), self._order.capture()
         self._pass = PassStart(epoch=epoch, limit=limit, start_rng=rng, order=order, follows_whole_pass=was_whole)
@@ -87,35 +115,88 @@ class StatefulSource(IterableSource):
         ended_early = finished and self._is_inside_pass()
         refetch = int(ended_early and self._position - 1 in self._snapshots)
         consumed = self._position if ended_early else consumed
-        own, stream = self._snapshots.get(consumed - refetch) or self._isolated_snapshot()
+        is_between_passes = finished or self._pass["start_rng"] is None
+        missing: str | None = "it has no position before its first batch"
+        own, stream = None, None
+        if not self._has_library_state or (consumed and not finished):
+            own, stream, missing = self._own_state(consumed - refetch)
+        with random_state.fork_rng():
+            attributes = self._attributes.capture() if missing or self._has_library_state else {}
         return {
             **self._pass,
-            "loader": own(),
+            "loader": own,
             "stream_rng": stream,
             "refetch": refetch,
             "ended_early": ended_early,
             "exhausted": self._exhausted and consumed == self._position,
             "consumed": consumed,
             "layout": self._layout(),
+            "missing": missing,
+            "loss": libraries.state_loss(self.loader) if self._has_library_state and not finished else None,
+            "num_workers": self._num_workers(),
+            "attributes": attributes,
+            "memory": self._memory.capture() if missing and is_between_passes else None,
         }
+
+    def state_loss(self, state: StatefulState) -> str | None:
+        saved, present = state["layout"], self._layout()
+        if self._has_library_state and "num_workers" in state:  # a stream's order depends on it
+            saved, present = (
+                {**saved, "num_workers": state["num_workers"]},
+                {**present, "num_workers": self._num_workers()},
+            )
+        check_layout(self.name, saved, present, "Its own state cannot be split anew.")
+        if "loss" not in state and self._has_library_state:
+            return libraries.state_loss(self.loader)
+        return None if state.get("missing") else state.get("loss")
+
+    def origin(self, consumed: int) -> object:
+        self._end_resumed_pass()
+        # Asking a loader for its state before its first pass may start its workers. A new one has that state anyway.
+        asks = self._pass["start_rng"] and has_restorable_state(self._root) and not is_torchdata(self._root)
+        own = copy_of_state(self.loader) if asks else None
+        return StatefulOrigin(loader=own, attributes=self._attributes.capture(), memory=self._memory.capture())
+
+    def load_origin(self, origin: Any) -> None:
+        self._restored = self._is_library_loaded = False
+        if self._iterator is not None:  # its own state has been tried, and its workers are past the origin
+            self.close()
+        if origin["loader"] is not None:
+            load_own_state(self.loader, origin["loader"])
+        self._memory.restore(origin["memory"], origin["attributes"])
+
+    def after_fast_forward(self, state: StatefulState) -> None:
+        self._pass["follows_whole_pass"] = state["follows_whole_pass"]
+        if state["attributes"]:
+            super().after_fast_forward(state)
 
     def load_state_dict(self, state: StatefulState, *, finished: bool) -> int:
         check_layout(self.name, state["layout"], self._layout(), "Its own state cannot be split anew.")
-        if isinstance(self.loader, DataLoader) and self.loader.num_workers:
+        if not finished and (missing := state.get("missing")):
+            raise UnusableState(missing)
+        self._pass = PassStart(**{key: state[key] for key in PassStart.__annotations__})  # type: ignore[typeddict-item,literal-required]
+        self._position, self._refetch, self._snapshots = state["consumed"], state["refetch"], {}
+        self._exhausted, ended_early = state["exhausted"], state["ended_early"]
+        self._saw_end = finished and not ended_early
+        if state.get("memory"):
+            self.load_origin(state)
+            return self._position
+        if self._num_workers() and not self._has_library_state and (not finished or self.loader.persistent_workers):
             warn_resume(
                 f"{self.name} resumes from its own state, which leaves out its workers' global generators. If its data "
                 "set draws from those, keep a generator in the data set's state instead."
             )
-        self._pass = state
+        if self._has_library_state:
+            self._is_library_loaded = True
+            if "attributes" in state:  # such as an epoch that a hook has set
+                self._attributes.restore(state["attributes"])
         self._order.restore(state["order"])
         self._holder.load_state_dict(copy.deepcopy(state["loader"]))
         self._stream = random_state.Stream(state["stream_rng"]) if state["stream_rng"] else None
-        self._position, self._refetch, self._restored = state["consumed"], state["refetch"], True
-        self._exhausted, ended_early = state["exhausted"], state["ended_early"]
-        self._saw_end = finished and not ended_early
+        self._restored = True
         # The state before a first fetch may still be that of the pass before, which a loader would then go on with.
         can_refetch = self._refetch and (self._position > 1 or state["follows_whole_pass"])
-        if ended_early and not (can_refetch or self._exhausted):
+        if ended_early and not (can_refetch or self._exhausted or self._has_library_state):
             warn_resume(
                 f"{self.name} had batches left when the saved epoch ended. The resume is exact if its passes always go "
                 "on from where the last one stopped; if each starts anew, the next epoch may differ from the saved "
@@ -160,6 +241,13 @@ class StatefulSource(IterableSource):
                         next(self._iterator, None)
         self._restored = False
 
+    def _end_resumed_pass(self) -> None:
+        if self._restored:
+            self._repeat_end_of_pass()
+        if self._is_library_loaded:
+            self._memory.forget_loaded_state()
+            self._is_library_loaded = False
+
     def _repeat_end_of_pass(self) -> None:
         passes = self._sharding.shard_passes if self._sharding is not None else 0
         self._reopen()
@@ -176,7 +264,23 @@ class StatefulSource(IterableSource):
             self._snapshots.pop(position - 2, None)
 
     def _snapshot(self) -> _Position:
-        return _frozen(self._holder.state_dict()), self._stream.state if self._stream else None
+        try:
+            own = _frozen(self._holder.state_dict())
+        except Exception as error:  # stock Lightning might never have called it
+            own = partial(_raise, error)
+        return own, self._stream.state if self._stream else None
+
+    def _own_state(self, position: int) -> tuple[object, random_state.RandomState | None, str | None]:
+        """The loader's state, that of its random stream, and the reason if the first cannot be had."""
+        own, stream = self._snapshots.get(position) or self._isolated_snapshot()
+        try:
+            return own(), stream, None
+        except Exception as error:
+            missing = f"the state of {type(self._holder).__name__} cannot be saved ({type(error).__name__}: {error})"
+        if position and not self._has_warned:
+            self._has_warned = True
+            warn_resume(f"{self.name} will resume by fast-forward, because {missing}.")
+        return None, stream, missing
 
     def _isolated_snapshot(self) -> _Position:
         with random_state.fork_rng():  # torchdata draws a seed if it has no iterator yet
@@ -189,6 +293,9 @@ class StatefulSource(IterableSource):
         length = length_of(self.loader)
         return length is None or position < length
 
+    def _num_workers(self) -> int | None:
+        return self.loader.num_workers if isinstance(self.loader, DataLoader) else None
+
     def _layout(self) -> Layout:
         sizes = {"batch_size": self.loader.batch_size} if isinstance(self.loader, DataLoader) else {}
         return {**sizes, "ranks": self.shard.count}
@@ -200,9 +307,17 @@ def _frozen(state: object) -> Callable[[], object]:
     try:
         _BuiltinsPickler(pickled).dump(state)  # up to 20 times faster than `deepcopy`
     except pickle.PicklingError:
-        copied = copy.deepcopy(state)
-        return lambda: copied
+        return partial(_picklable, copy.deepcopy(state))
     return lambda: pickle.loads(pickled.getvalue())
+
+
+def _picklable(state: object) -> object:
+    pickle.dumps(state)  # or it would be the writing of the checkpoint that fails
+    return state
+
+
+def _raise(error: Exception) -> NoReturn:
+    raise error
 
 
 class _BuiltinsPickler(pickle.Pickler):

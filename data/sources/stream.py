@@ -9,11 +9,14 @@ from restrike.data.dali.compat import ITERATOR_BASE_CLASS
 from restrike.data.dali.ready_built import ReadyBuiltDALI
 from restrike.data.errors import warn_resume
 from restrike.data.sources.attributes import Attributes
+from restrike.data.sources.digest import batch_digest
+from restrike.data.sources.fast_forward import warn_of_other_batches, with_progress
 from restrike.data.sources.iterable import IterableSource, LoaderState
+from restrike.data.sources.memory import Memory, MemoryState, warn_of_persistent_workers
 from restrike.data.sources.parts import is_map_style, parts_of
 from restrike.data.sources.protocol import Layout, Shard, check_layout, register_source
 from restrike.data.sources.replay import Pass, Replay, ReplayState, may_draw
-from restrike.data.sources.torch_compat import iterates_as_torch_does
+from restrike.data.sources.torch_compat import TorchLoader, iterates_as_torch_does, live_iterator
 from restrike.data.sources.workers import Workers
 
 
@@ -23,10 +26,14 @@ class StreamState(LoaderState):
     earlier_batches: int
     holds_iterator: bool
     replay: ReplayState
+    # Files from before 0.2 lack these two.
+    memory: MemoryState | None  # from before the pass, or from after it if it is over
+    first_batch: int | None  # its digest
 
 
 class StreamSource(IterableSource):
     kind = "stream with no state"
+    fast_forwards = True
 
     def __init__(self, loader: object, name: str, shard: Shard, *, training: bool = True) -> None:
         super().__init__(loader, name, shard, training=training)
@@ -39,18 +46,27 @@ class StreamSource(IterableSource):
         self._earlier_batches = 0
         self._passes = -1
         self._replay = Replay(self._open, self._attributes, 0)
+        self._memory = Memory(loader, name, self._attributes, lambda: self._open()[0], self._iterator_of)
+        self._memory_at_start: MemoryState | None = None
+        self._first_batch: int | None = None
 
     def start(self, epoch: int, limit: int | None) -> None:
         self._passes = max(self._passes + 1, epoch)
         if self._runs_once:
             self._earlier_batches = self._replay.position
             return
+        self._memory_at_start, self._first_batch = self._memory.begin_pass(), None
         self._replay = Replay(self._open, self._attributes, epoch)
         if self._workers:
             self._workers.begin_pass(epoch)
 
     def __next__(self) -> object:
-        return next(self._replay)
+        if self._replay.awaits_rerun:
+            self._replay.rerun(self._checked)
+        batch = next(self._replay)
+        if self._replay.position == 1:
+            self._first_batch = batch_digest(batch)
+        return batch
 
     def state_dict(self, consumed: int, *, finished: bool = False) -> StreamState:
         return {
@@ -60,15 +76,18 @@ class StreamSource(IterableSource):
             "earlier_batches": self._earlier_batches,
             "holds_iterator": self._holds_iterator(),
             "replay": self._replay.state_dict(self._earlier_batches + consumed),
+            "memory": self._memory.capture() if finished else self._memory_at_start,
+            "first_batch": self._first_batch,
         }
 
     def load_state_dict(self, state: StreamState, *, finished: bool) -> int:
         self._load_loader_state(state)
         self._passes, self._earlier_batches = state["passes"], state["earlier_batches"]
-        if self._workers and state["workers"] and self.loader.persistent_workers:
-            warn_resume(
-                f"{self.name} has persistent workers: what their copies of the data set remember is not restored."
-            )
+        self._memory_at_start, self._first_batch = state.get("memory"), state.get("first_batch")
+        if self._memory_at_start is not None:
+            self._memory.restore(self._memory_at_start, state["attributes"], inside_pass=not finished)
+        elif "memory" not in state and self._workers and state["workers"] and self.loader.persistent_workers:
+            warn_of_persistent_workers(self.name)
         if state["holds_iterator"]:
             warn_resume(
                 f"{self.name} keeps an iterator in an attribute: if that runs on across epochs, "
@@ -98,6 +117,16 @@ class StreamSource(IterableSource):
         self._rewind_parts(self._passes)
         iterator = iter(self.loader)
         return iterator, may_draw(iterator)
+
+    def _checked(self, batches: Iterator[object]) -> Iterator[object]:
+        """The batches of a fast-forward. The first shows whether the stream repeats itself."""
+        for number, batch in enumerate(with_progress(batches, self._replay.attempts, self)):
+            if number == 0 and self._first_batch not in (None, batch_digest(batch)):
+                warn_of_other_batches(self.name)
+            yield batch
+
+    def _iterator_of(self, loader: TorchLoader) -> object:
+        return self._workers.iterator if self._workers and loader is self.loader else live_iterator(loader)
 
     def _layout(self) -> Layout:
         if not isinstance(self.loader, DataLoader):

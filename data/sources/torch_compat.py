@@ -1,6 +1,7 @@
 """What the sources assume about the insides of torch's and torchdata's loaders, their private names included."""
 
 import copy
+import queue
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -8,6 +9,8 @@ from torch.utils.data import DataLoader
 TorchLoader = DataLoader[object]
 # Where a loader keeps the iterator that owns its persistent workers. torchdata keeps every iterator there.
 LIVE_ITERATOR = "_iterator"
+# Raised while a worker takes a task from its queue, this makes it wait for the next one.
+NO_TASK = queue.Empty
 
 
 def is_torchdata(value: object) -> bool:
@@ -46,8 +49,20 @@ def is_dataset_exhausted(iterator: object) -> bool:
     return getattr(getattr(iterator, "_dataset_fetcher", None), "ended", False)
 
 
+def live_iterator(loader: TorchLoader) -> object:
+    return getattr(loader, LIVE_ITERATOR, None)
+
+
+def task_queues(iterator: Any) -> list["queue.Queue[object]"]:
+    """The queue from which each of the iterator's workers takes its tasks. Empty unless they are all running."""
+    workers = [] if getattr(iterator, "_shutdown", True) else getattr(iterator, "_workers", [])
+    queues = getattr(iterator, "_index_queues", [])
+    are_processes = all(hasattr(worker, "pid") for worker in workers)
+    return queues if workers and are_processes and all(worker.is_alive() for worker in workers) else []
+
+
 def stop_workers(loader: TorchLoader) -> None:
-    iterator, loader._iterator = getattr(loader, LIVE_ITERATOR, None), None
+    iterator, loader._iterator = live_iterator(loader), None
     stop_iterator(iterator)
 
 

@@ -4,12 +4,14 @@ import multiprocessing.context
 import os
 import signal
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from operator import getitem
 from typing import Any
 
 from torch.utils.data import DataLoader
 
-from restrike.data.sources.parts import parts_of
+from restrike.data.sources.parts import is_map_style, parts_of
+from restrike.data.sources.worker_copies import watch_this_worker
 
 
 class WorkerSignalGuard:
@@ -22,10 +24,12 @@ class WorkerSignalGuard:
         self._enabled: Any = None  # a flag in shared memory
 
     def enable(self) -> None:
-        if self._enabled is None and self._loaders and self._signals:
+        if self._enabled is None and self._loaders:
             self._enabled = multiprocessing.RawValue("b", 1)
             for loader in self._loaders:
-                loader.worker_init_fn = _WorkerInit(loader.worker_init_fn, self._signals, self._enabled)
+                remembers = loader.persistent_workers and not is_map_style(loader)
+                watch = partial(watch_this_worker, loader.collate_fn) if remembers else None
+                loader.worker_init_fn = _WorkerInit(loader.worker_init_fn, self._signals, self._enabled, watch)
 
     def disable(self) -> None:
         if self._enabled is not None:
@@ -48,12 +52,18 @@ def start_workers(loader: Iterable[object]) -> Iterator[object]:
 
 
 class _WorkerInit:
-    """A `worker_init_fn` that installs the signal handlers and then calls the user's."""
+    """A `worker_init_fn` that installs the signal handlers and then calls the user's, and `watch`."""
 
-    __slots__ = ("enabled", "signals", "user_init")
+    __slots__ = ("enabled", "signals", "user_init", "watch")
 
-    def __init__(self, user_init: Callable[[int], None] | None, signals: list[int], enabled: Any) -> None:
-        self.user_init, self.signals, self.enabled = user_init, signals, enabled
+    def __init__(
+        self,
+        user_init: Callable[[int], None] | None,
+        signals: list[int],
+        enabled: Any,
+        watch: Callable[[], None] | None,
+    ) -> None:
+        self.user_init, self.signals, self.enabled, self.watch = user_init, signals, enabled, watch
 
     def __call__(self, worker_id: int) -> None:
         for number in self.signals:
@@ -62,11 +72,13 @@ class _WorkerInit:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, self.signals)
         if self.user_init is not None:
             self.user_init(worker_id)
+        if self.watch is not None:
+            self.watch()
 
     def __reduce__(self) -> tuple[object, ...]:
         if multiprocessing.context.get_spawning_popen() is None:  # the user is copying the loader: leave the guard out
             return getitem, ([self.user_init], 0)
-        return _WorkerInit, (self.user_init, self.signals, self.enabled)
+        return _WorkerInit, (self.user_init, self.signals, self.enabled, self.watch)
 
     def _on_signal(self, number: int, frame: object) -> None:
         if not self.enabled.value:

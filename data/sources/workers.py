@@ -43,6 +43,10 @@ class Workers:
         self._copy: TorchLoader | None = None
         self._iterator: Iterator[object] | None = None
 
+    @property
+    def iterator(self) -> Iterator[object] | None:
+        return self._iterator
+
     def draw_base_seed(self) -> None:
         """Take from the generator what `iter(loader)` would take, so that the model's own draws match Lightning's."""
         generator = self._loader.generator or torch.default_generator

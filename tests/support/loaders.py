@@ -114,6 +114,17 @@ class SizedStream(Stream):
         return SIZE
 
 
+class CountingStream(IterableDataset):
+    """Counts its passes wherever it runs."""
+
+    def __init__(self):
+        self.passes = 0
+
+    def __iter__(self):
+        self.passes += 1
+        return (sample(index + 20 * self.passes, noise()) for index in range(10))
+
+
 class StatefulStream(IterableDataset):
     def __init__(self):
         self.position = self.epoch = 0

@@ -13,7 +13,9 @@ from restrike.compat.compiler import reached_recompile_limit
 from restrike.compat.lightning import CheckpointDict, CheckpointPath, TrainerFn, WarningCache, pl, rank_zero_info
 from restrike.compat.trainer import BaseCheckpointConnector
 from restrike.data.errors import ResumeError, ResumeWarning
+from restrike.data.sources.cursor import ResumeData
 from restrike.state.component import Restore
+from restrike.state.data import check_resume_data
 from restrike.state.fit_state import LoadedCheckpoint
 from restrike.state.log_files import continue_versions, keep_existing_logs
 from restrike.state.manager import StateManager
@@ -25,10 +27,10 @@ SIGNAL_FILE = "last-interrupted.ckpt"  # `ckpt_path="last"` takes the newest fil
 
 
 class CheckpointConnector(BaseCheckpointConnector):
-    def __init__(self, trainer: pl.Trainer, state: StateManager, *, resume_data: bool) -> None:
+    def __init__(self, trainer: pl.Trainer, state: StateManager, *, resume_data: ResumeData) -> None:
         super().__init__(trainer)
         self._state = state
-        self._resume_data = resume_data
+        self._resume_data = check_resume_data(resume_data)
         self._tuning = False
         self._searched = False  # whether this run was started with ckpt_path="auto"
         self._explicit_folders: list[str] = []

@@ -65,6 +65,9 @@ def _set_up(facade: LoopFacade, request: LoaderRequest, saved_kinds: list[str]) 
         else EvaluationSource(loader, name, shard, resumable=facade.trainer_fn == TrainerFn.FITTING)
         for number, (loader, name) in enumerate(zip(loaders, names, strict=True))
     ]
+    bar = trainer.progress_bar_callback
+    for source in sources:
+        source.shows_progress = trainer.is_global_zero and bar is not None and getattr(bar, "is_enabled", True)
     fetcher = BatchFetcher(
         sources,
         limits,

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Literal, TypedDict
 
 from restrike.data.errors import ResumeError, warn_resume
+from restrike.data.sources.cursor import ResumeData
 from restrike.data.sources.fetcher import FetcherState
 from restrike.state.component import Component
 from restrike.state.fit_state import Loaders, Stage
@@ -32,8 +33,11 @@ class TrainData(Component[LoadersState | None]):
         if not checkpoint.resume_data or state is None:
             return
         finished = fit.stage is Stage.EPOCH_START or not has_data_left(fit.stage, state)
+        ends_pass = fit.stage not in (Stage.BETWEEN_EPOCHS, Stage.EPOCH_START, Stage.EPOCH_END)
         try:
-            fetcher.load_state_dict(state["fetcher"], finished=finished)
+            fetcher.load_state_dict(
+                state["fetcher"], finished=finished, how=checkpoint.resume_data, ends_pass=ends_pass
+            )
         except ResumeError as error:
             # Loaders that are reloaded each epoch may already be the next epoch's, and are then not an error.
             if not (finished and self.trainer.reload_dataloaders_every_n_epochs):  # type: ignore[attr-defined]
@@ -78,6 +82,17 @@ class ValidationData(Component[LoadersState | None]):
         return {
             "sources": [one for one in sources if one["size"] is not None or (state and state["fetcher"]["fetched"])]
         }
+
+
+def check_resume_data(value: object) -> ResumeData:
+    if value in (True, False):  # also 0 and 1, and NumPy's
+        return bool(value)
+    if value == "replay" or value == "quick":
+        return value
+    raise ValueError(
+        f'Trainer got resume_data={value!r}. Pass True to resume the data exactly, "replay" to fast-forward every '
+        'loader, "quick" to use a loader\'s own state also where that is not exact, or False to start the data afresh.'
+    )
 
 
 def has_data_left(stage: Stage, state: LoadersState | None) -> bool:

@@ -8,6 +8,7 @@ from typing import Protocol, TypedDict
 from restrike.compat.fit_loop import FitFacade
 from restrike.compat.lightning import CheckpointDict
 from restrike.compat.logger_connector import Metrics
+from restrike.data.sources.cursor import ResumeData
 from restrike.data.sources.fetcher import BatchFetcher
 from restrike.state.schema import ComponentStates, LoaderRequest
 
@@ -71,7 +72,7 @@ class LoadedCheckpoint:
     """This rank's part of the checkpoint that is being resumed."""
 
     path: str
-    resume_data: bool
+    resume_data: ResumeData
     components: ComponentStates  # empty if it was not saved by a Restrike fit
     truncation: ComponentStates | None
     contents: CheckpointDict  # the whole of it, which Lightning is about to load or has loaded

@@ -150,7 +150,7 @@ def test_predictions_from_own_readers_and_ops_go_to_a_new_file(restrike):
         ("--model=models.py", "models.py is a file. Name a class"),
         ("--output=out.pt", "--output is only for predict"),
         ("--trainer.max_epoch=3", "--trainer.max_epoch=3. Check the spelling"),
-        ("--trainer.resume_data=maybe", "trainer.resume_data: the value is of the wrong type. Pass bool."),
+        ("--trainer.resume_data=maybe", "trainer.resume_data: the value is of the wrong type. Pass bool or"),
         ("--model=absent.Net", "model: No module named 'absent'. Install it"),
         ("--data.train.rows=2", "data.train: Option 'rows' is not accepted"),
         ("--data.train.batch_size=0", "error: batch_size=0 is out of range"),

@@ -1,0 +1,141 @@
+"""Hugging Face `datasets` streams resume exactly, in the saved epoch and in all later ones."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from support.streams import FAST_FORWARD, Case, assert_streams_resume
+
+datasets = pytest.importorskip("datasets")
+StatefulDataLoader = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+
+WORKERS, PERSISTENT = {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}
+
+
+def plain(first=0, size=22):
+    return datasets.Dataset.from_dict({"id": list(range(first, first + size))}).to_iterable_dataset(4)
+
+
+def shuffled():
+    return plain().shuffle(seed=1, buffer_size=6, max_buffer_input_shards=2)
+
+
+def interleaved():
+    return datasets.interleave_datasets([plain(size=12), plain(100, 12).shuffle(2, buffer_size=4)], [0.5, 0.5], seed=3)
+
+
+def alternating():
+    return datasets.interleave_datasets([plain(size=10), plain(100, 10)])
+
+
+def packed():
+    """Rows of three, out of documents of one to three tokens."""
+
+    def pack(documents):
+        tokens = [token for number in documents["id"] for token in [number] * (1 + number % 3)]
+        return {"id": [tokens[begin : begin + 3] for begin in range(0, len(tokens) - 2, 3)]}
+
+    return plain(size=28).map(pack, batched=True, batch_size=5).with_format("torch")
+
+
+def noisy():
+    return plain().map(lambda row: {"id": row["id"] + random.random()})
+
+
+class Packing(IterableDataset):
+    def __init__(self):
+        self.stream = shuffled()
+
+    def set_epoch(self, epoch):
+        self.stream.set_epoch(epoch)
+
+    def __iter__(self):
+        tokens = []
+        for row in self.stream:
+            tokens += [row["id"]] * (1 + row["id"] % 3)
+            while len(tokens) >= 2:
+                yield {"id": torch.tensor(tokens[:2])}
+                del tokens[:2]
+
+
+class PackingWithState(Packing):
+    """Its state forgets the tokens that wait for a row."""
+
+    def state_dict(self):
+        return self.stream.state_dict()
+
+    def load_state_dict(self, state):
+        self.stream.load_state_dict(state)
+
+
+def set_epoch(loader, epoch):
+    loader.dataset.set_epoch(epoch)
+
+
+def case(stream, says=FAST_FORWARD, loader=DataLoader, epochs=set_epoch, flags=None, **options):
+    return Case(lambda _: loader(stream(), 4, **options), says, flags or {}, epochs, like_stock=stream is not noisy)
+
+
+QUICK = {
+    "plain": case(plain, None, epochs=None),
+    "shuffled": case(shuffled),
+    "shuffled, persistent workers": case(shuffled, **PERSISTENT),
+    "in a packing data set": case(Packing),
+}
+OTHERS = {
+    "plain, set_epoch": case(plain, None),
+    "plain, limited": case(plain, None, epochs=None, flags={"limit_train_batches": 4}),
+    "plain, replayed": case(plain, None, flags={"resume_data": "replay"}),
+    "plain, workers": case(plain, epochs=None, **WORKERS),
+    "random transform": case(noisy, None),
+    "shuffled, no set_epoch": case(shuffled, epochs=None),
+    "shuffled, limited": case(shuffled, flags={"limit_train_batches": 4}),
+    "shuffled, workers": case(shuffled, **WORKERS),
+    "shuffled, quick": replace(case(shuffled, "not exactly", flags={"resume_data": "quick"}), exact=False),
+    "interleaved": case(interleaved),
+    "interleaved, workers": case(interleaved, **WORKERS),
+    "alternating": case(alternating, None),
+    "packed": case(packed, None),
+    "in a packing data set, workers": case(Packing, **WORKERS),
+    "in a packing data set with a state": case(PackingWithState),
+}
+TORCHDATA = {
+    "plain": case(plain, None, StatefulDataLoader, epochs=None),
+    "plain, workers": case(plain, loader=StatefulDataLoader, epochs=None, **WORKERS),
+    "random transform, persistent workers": case(noisy, loader=StatefulDataLoader, **PERSISTENT),
+    "shuffled": case(shuffled, loader=StatefulDataLoader),
+    "shuffled, workers": case(shuffled, loader=StatefulDataLoader, **WORKERS),
+    "shuffled, persistent workers": case(shuffled, loader=StatefulDataLoader, **PERSISTENT),
+    "interleaved": case(interleaved, loader=StatefulDataLoader, epochs=None),
+    "packed": case(packed, None, StatefulDataLoader),
+    "in a packing data set": case(Packing, loader=StatefulDataLoader),
+    "in a packing data set with a state, workers": case(PackingWithState, loader=StatefulDataLoader, **WORKERS),
+}
+
+
+def test_common_streams(tmp_path):
+    assert_streams_resume(QUICK, None, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cases", [OTHERS, TORCHDATA], ids=["DataLoader", "StatefulDataLoader"])
+def test_other_streams(cases, tmp_path):
+    assert_streams_resume(cases, None, tmp_path)
+
+
+@pytest.mark.slow
+def test_two_ranks(tmp_path):
+    def split(stream):
+        from datasets.distributed import split_dataset_by_node
+
+        return lambda: split_dataset_by_node(stream(), torch.distributed.get_rank(), 2)
+
+    cases = {
+        "plain": case(split(lambda: plain(size=30)), None),
+        "shuffled": case(split(shuffled)),
+        "persistent workers": case(split(shuffled), num_workers=1, persistent_workers=True),
+    }
+    assert_streams_resume(cases, None, tmp_path, ranks=2)

@@ -1,0 +1,150 @@
+"""Trains on many streams in three processes: unbroken, resumed, and resumed a second time."""
+
+import logging
+import os
+import traceback
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import pytorch_lightning as pl
+import torch
+
+from restrike import LightningModule, ResumeWarning, Trainer, seed_everything
+from support import sweeps
+from support.ranks import ddp, on_ranks
+from support.runs import QUIET, Saver, scramble
+
+FAST_FORWARD = "resumes by fast-forward"
+
+
+@dataclass(frozen=True)
+class Case:
+    """`make(folder)` gives the loader. Its batches are numbers, or dicts with numbers under "id"."""
+
+    make: Callable
+    says: str | tuple | None = None  # each text is in some ResumeWarning, and each ResumeWarning has one of them
+    flags: dict = field(default_factory=dict)
+    set_epoch: Callable | None = None  # called with the loader and the epoch, at the start of each epoch
+    like_stock: bool = True  # whether stock Lightning gives the same batches
+    exact: bool = True
+
+
+class Reader(LightningModule):
+    def __init__(self, case, data):
+        super().__init__()
+        self.case, self.data, self.trace = case, data, []
+        self.net = torch.nn.Sequential(torch.nn.Linear(1, 4), torch.nn.Dropout(0.5), torch.nn.Linear(4, 1))
+
+    def train_dataloader(self):
+        self.loader = self.case.make(self.data)
+        return self.loader
+
+    def on_train_epoch_start(self):
+        if self.case.set_epoch:
+            self.case.set_epoch(self.loader, self.current_epoch)
+
+    def training_step(self, batch, batch_idx):
+        ids = torch.as_tensor(batch["id"] if isinstance(batch, dict) else batch).flatten()
+        loss = self.net(ids.float().sin()[:, None]).pow(2).mean()
+        self.trace.append((self.current_epoch, ids.tolist(), loss.item()))
+        return loss
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+@dataclass
+class Fit:
+    trace: list
+    saves: list
+    warnings: list
+
+
+def fit(case, data, folder, *, resume=None, trainer=Trainer, saves=True, **flags):
+    seed_everything(7) if resume is None else scramble()
+    module, saver = Reader(case, data), Saver(folder, ("on_train_batch_end", "on_train_epoch_end") if saves else ())
+    flags = {**QUIET, "max_epochs": 3, "logger": False, **case.flags, **flags}
+    if trainer is not Trainer:
+        flags.pop("resume_data", None)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", ResumeWarning)
+        trainer(callbacks=[saver], default_root_dir=folder, **flags).fit(module, ckpt_path=resume)
+    return Fit(module.trace, saver.saves, [str(one.message) for one in caught if one.category is ResumeWarning])
+
+
+def assert_streams_resume(cases, data, folder, *, ranks=1):
+    """Resumes each case inside its first and second epoch and at the end of each, and then once more."""
+    flags = ddp(ranks)
+
+    def unbroken(name, case):
+        ours = fit(case, data, folder / name / "unbroken", **flags)
+        assert ours.trace and not ours.warnings, ours.warnings
+        if case.like_stock and ranks == 1:
+            stock = fit(case, data, folder / name / "stock", trainer=pl.Trainer, saves=False)
+            assert [step[:2] for step in ours.trace] == [step[:2] for step in stock.trace], "stock Lightning differs"
+        assert "restrike" in torch.load(ours.saves[1][0], weights_only=True)
+        return ours, _stops(ours)
+
+    def resumed(name, case):
+        whole, stops = first[name][torch_rank()]
+        said, later = [], []
+        for path, done in stops:
+            rest = fit(case, data, folder / name / f"from {path.stem}", resume=path, **flags)
+            assert not case.exact or rest.trace == whole.trace[done:], (path.stem, rest, whole.trace[done:])
+            said += rest.warnings
+            later.append([(again, done + more) for again, more in rest.saves])
+        assert bool(said) == bool(case.says) and all(any(map(one.count, _texts(case))) for one in said), said
+        assert all(any(text in one for one in said) for text in _texts(case)), said
+        # In the epoch that was resumed, and early in the next.
+        next_epoch = next(number for number, (_, done) in enumerate(later[0]) if whole.trace[done - 1][0] == 1)
+        return [later[0][0], later[0][next_epoch]] if case.exact else []
+
+    def resumed_twice(name, case):
+        whole, _ = first[name][torch_rank()]
+        for path, done in second[name][torch_rank()]:
+            rest = fit(case, data, folder / name / "twice", resume=path, saves=False, **flags)
+            assert rest.trace == whole.trace[done:], (path.stem, rest, whole.trace[done:])
+
+    first, failures = _for_each(cases, unbroken, ranks)
+    second, more = _for_each({name: cases[name] for name in first}, resumed, ranks)
+    _, last = _for_each({name: cases[name] for name in second}, resumed_twice, ranks)
+    assert not (failures := [*failures, *more, *last]), "\n\n".join(failures)
+
+
+def torch_rank():
+    return int(os.environ["LOCAL_RANK"])
+
+
+def _texts(case):
+    return [case.says] if isinstance(case.says, str) else list(case.says or ())
+
+
+def _stops(run):
+    """Saves after the first batch and late in the second epoch, after an epoch's last batch, and between epochs."""
+    if sweeps.exhaustive():
+        return run.saves[:-2]
+    ends = [number for number in range(1, len(run.saves)) if run.saves[number][1] == run.saves[number - 1][1]]
+    return [run.saves[number] for number in (0, ends[0] - 1, ends[1] - 2, ends[1])]
+
+
+def _for_each(cases, work, ranks):
+    """In new processes. Returns each case's results by rank, and the failures."""
+
+    def all_cases():
+        logging.disable(logging.INFO)
+        results, failures = {}, []
+        for name, case in cases.items():
+            try:
+                results[name] = work(name, case)
+            except Exception:
+                if ranks > 1:  # the other ranks would wait
+                    raise
+                failures.append(f"{name}, {work.__name__}: {traceback.format_exc(-4)}")
+        return results, failures
+
+    if not cases:
+        return {}, []
+    all_cases.__module__ = next(iter(cases.values())).make.__module__  # so that the test's classes travel by value
+    outcomes = on_ranks(ranks, all_cases)
+    return {name: [results[name] for results, _ in outcomes] for name in outcomes[0][0]}, outcomes[0][1]
