@@ -1,4 +1,4 @@
-"""Writes a file so that it is either whole or absent."""
+"""Writes a file so that it is either whole or absent, and lists a folder without hiding errors."""
 
 import contextlib
 import os
@@ -10,16 +10,65 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 UNFINISHED = ".restrike-unfinished"  # the ending of a file that is being written
+_UPLOADS_ATOMICALLY = ("s3", "s3a", "gs", "gcs")  # an object appears only when its upload is complete
 
 
 def write_durably(path: str, write: Callable[[IO[bytes]], object]) -> None:
-    """Write beside `path`, flush to the disk, and rename. Whatever fails, what was at `path` stays whole."""
+    """Whatever fails, what was at `path` stays whole."""
     filesystem, target = fsspec.core.url_to_fs(path)
-    folder, name = target.rsplit("/", 1)
-    local = isinstance(filesystem, LocalFileSystem)
-    unfinished = f"{folder}/.{name[:100]}.{uuid.uuid4().hex[:8]}{UNFINISHED}"
     try:
-        filesystem.makedirs(folder or "/", exist_ok=True)
+        filesystem.makedirs(target.rpartition("/")[0] or "/", exist_ok=True)
+        if path.partition("://")[0] in _UPLOADS_ATOMICALLY:
+            _upload(filesystem, target, write)
+        else:
+            _write_and_rename(filesystem, target, write)
+    except BaseException as error:
+        cause = error if isinstance(error, OSError) else error.__context__  # torch hides it behind a RuntimeError
+        if not isinstance(error, Exception) or not isinstance(cause, OSError):
+            raise
+        advice = "Any earlier file there is unchanged. Free some space, or choose a folder that can be written."
+        raise OSError(cause.errno, f"Could not write {path}: {cause.strerror or cause}. {advice}") from error
+
+
+def list_folder(folder: str) -> dict[str, bool]:
+    """The path of all that is in `folder` now, and whether it is a folder itself. A missing folder is empty.
+
+    fsspec's `find`, `isdir` and `isfile` take a server's error for "nothing there". This raises it.
+    """
+    filesystem, root = fsspec.core.url_to_fs(folder)
+    filesystem.invalidate_cache(root)
+    try:
+        entries = filesystem.ls(root, detail=True)
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    finally:
+        filesystem.invalidate_cache(root)  # or it would not see what another process writes from now on
+    full_name = str if isinstance(filesystem, LocalFileSystem) else filesystem.unstrip_protocol
+    inside = [entry for entry in entries if entry["name"].rstrip("/") != root.rstrip("/")]
+    return {full_name(entry["name"].rstrip("/")): entry["type"] == "directory" for entry in inside}
+
+
+def unfinished_name(target: str) -> str:
+    """Where to prepare what will be renamed to `target`."""
+    folder, name = os.path.split(target)
+    return f"{folder}/.{name[:100]}.{uuid.uuid4().hex[:8]}{UNFINISHED}"
+
+
+def _upload(filesystem: fsspec.AbstractFileSystem, target: str, write: Callable[[IO[bytes]], object]) -> None:
+    file = filesystem.open(target, "wb")
+    try:
+        write(file)
+        file.close()
+    except BaseException:
+        file.closed = True  # closing it, as its finalizer would, publishes what has been written so far
+        with contextlib.suppress(Exception):
+            file.discard()
+        raise
+
+
+def _write_and_rename(filesystem: fsspec.AbstractFileSystem, target: str, write: Callable[[IO[bytes]], object]) -> None:
+    local, unfinished = isinstance(filesystem, LocalFileSystem), unfinished_name(target)
+    try:
         with open(unfinished, "wb") if local else filesystem.open(unfinished, "wb") as file:
             write(file)
             if local:
@@ -27,17 +76,16 @@ def write_durably(path: str, write: Callable[[IO[bytes]], object]) -> None:
                 os.fsync(file.fileno())
         if local:
             os.replace(unfinished, target)
-            _flush_folder(folder or "/")
+            _flush_folder(os.path.dirname(target))
+        elif type(filesystem).mv is fsspec.AbstractFileSystem.mv:  # which copies too, but reads a name as a pattern
+            filesystem.cp_file(unfinished, target)
+            filesystem.rm_file(unfinished)
         else:
             filesystem.mv(unfinished, target)
-    except BaseException as error:
+    except BaseException:
         with contextlib.suppress(OSError):
             filesystem.rm_file(unfinished)
-        cause = error if isinstance(error, OSError) else error.__context__  # torch hides it behind a RuntimeError
-        if not isinstance(error, Exception) or not isinstance(cause, OSError):
-            raise
-        advice = "Any earlier file there is unchanged. Free some space, or choose a folder that can be written."
-        raise OSError(cause.errno, f"Could not write {path}: {cause.strerror or cause}. {advice}") from error
+        raise
 
 
 def _flush_folder(folder: str) -> None:

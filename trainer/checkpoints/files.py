@@ -1,10 +1,17 @@
 """The default store: each checkpoint is one file, which is whole or absent and is verified before it is loaded."""
 
 import contextlib
+import errno
 import io
+import os
 import pickle
+import shutil
+import tempfile
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import IO
 
 import fsspec
 import torch
@@ -14,13 +21,18 @@ from torch.serialization import MAP_LOCATION
 from restrike.checkpoints.archive import read_archive, verify_archive
 from restrike.checkpoints.store import Checkpoint, CheckpointStore, Contents, DamagedCheckpointError
 from restrike.compat.lightning import pl
-from restrike.durable import UNFINISHED, write_durably
+from restrike.durable import UNFINISHED, list_folder, write_durably
 
 _NO_ARCHIVE = "it is not the zip archive that torch writes"
+_SMALL_READ, _LARGE_READ = 2**14, 2**26  # bytes in one request to a server
 
 
 class FileStore(pl.plugins.TorchCheckpointIO, CheckpointStore):
     weights_only: bool | None = None  # set by the Trainer, for versions of Lightning that do not pass it along
+    _kept: "_KeptFile | None" = None
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_kept": None}
 
     def save_checkpoint(self, checkpoint: Checkpoint, path: str | Path, storage_options: object = None) -> None:
         if storage_options is not None:  # Lightning refuses them, and says why
@@ -31,8 +43,8 @@ class FileStore(pl.plugins.TorchCheckpointIO, CheckpointStore):
         self, path: str | Path, map_location: MAP_LOCATION = "cpu", weights_only: bool | None = None
     ) -> Checkpoint:
         path, trusted = str(path), (self.weights_only if weights_only is None else weights_only) is False
-        with _open_file(path) as file:
-            is_archive = verify_archive(path, file)
+        with self._reading(path, whole=True) as file:
+            is_archive = self._verify(path, file)
             file.seek(0)
             try:
                 return torch.load(file, map_location=map_location, weights_only=not trusted)
@@ -48,41 +60,136 @@ class FileStore(pl.plugins.TorchCheckpointIO, CheckpointStore):
                     raise
                 raise DamagedCheckpointError(path, error) from error
 
+    def remove_checkpoint(self, path: str | Path) -> None:
+        filesystem, name = fsspec.core.url_to_fs(str(path))
+        if isinstance(filesystem, LocalFileSystem) and not os.path.islink(name):
+            return super().remove_checkpoint(path)
+        with contextlib.suppress(FileNotFoundError):
+            filesystem.rm_file(name)  # `rm` would read brackets in the name as a pattern
+
     def holds(self, path: str) -> bool:
         filesystem, name = fsspec.core.url_to_fs(path)
         return filesystem.isfile(name)
 
     def list_checkpoints(self, folder: str, *, endings: tuple[str, ...], depth: int) -> dict[str, float]:
-        filesystem, names = _find(folder, endings, depth)
-        full_name = str if isinstance(filesystem, LocalFileSystem) else filesystem.unstrip_protocol
-        return {full_name(name): filesystem.modified(name).timestamp() for name in names if filesystem.isfile(name)}
+        filesystem, times = fsspec.core.url_to_fs(folder)[0], {}
+        for path in _find(folder, endings, depth):
+            with contextlib.suppress(FileNotFoundError):  # a link to nothing, or a live job has just deleted it
+                times[path] = filesystem.modified(path).timestamp()
+        return times
 
     def remove_unfinished(self, folder: str, *, depth: int) -> None:
-        filesystem, names = _find(folder, (UNFINISHED,), depth)
-        for name in names:
+        for path in _find(folder, (UNFINISHED,), depth):
             with contextlib.suppress(OSError):
-                filesystem.rm_file(name)
+                self.remove_checkpoint(path)
+
+    @contextlib.contextmanager
+    def keeping_open(self, path: str) -> Iterator[None]:
+        with _open_file(path, whole=True) as file:
+            self._kept = _KeptFile(path, file)
+            try:
+                yield
+            finally:
+                self._kept = None
+
+    def copy_checkpoint(self, source: str, target: str) -> None:
+        with self._reading(source, whole=True) as file:
+            write_durably(target, partial(shutil.copyfileobj, file))
 
     def verify(self, path: str) -> None:
-        with _open_file(path) as file:
-            verify_archive(path, file)
+        with self._reading(path, whole=True) as file:
+            self._verify(path, file)
 
     @contextlib.contextmanager
     def open(self, path: str) -> Iterator[Contents]:
-        with _open_file(path) as file:
+        with self._reading(path, whole=False) as file:
             yield read_archive(path, file)
 
+    def _verify(self, path: str, file: io.BufferedReader) -> bool:
+        kept = self._kept if self._kept and self._kept.path == path else _KeptFile(path, file)
+        kept.is_intact_archive = kept.is_intact_archive or verify_archive(path, file)
+        return kept.is_intact_archive
 
-def _open_file(path: str) -> io.BufferedReader:
+    @contextlib.contextmanager
+    def _reading(self, path: str, *, whole: bool) -> Iterator[io.BufferedReader]:
+        kept = self._kept and self._kept.path == path and contextlib.nullcontext(self._kept.file)
+        with kept or _open_file(path, whole=whole) as file, _WatchedFile(file) as watched:
+            file.seek(0)
+            try:
+                yield io.BufferedReader(watched)
+            finally:
+                if watched.failure is not None:
+                    raise _read_error(path, watched.failure) from watched.failure
+
+
+@dataclass
+class _KeptFile:
+    path: str
+    file: IO[bytes]
+    is_intact_archive: bool = False
+
+
+class _WatchedFile(io.RawIOBase):
+    """Remembers a failed read, which parsers report as a damaged file."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self.failure: Exception | None = None
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        return self._file.seek(offset, whence)
+
+    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
+        try:
+            return self._file.readinto(buffer)  # type: ignore[attr-defined]
+        except Exception as error:
+            self.failure = error
+            raise
+
+
+@contextlib.contextmanager
+def _open_file(path: str, *, whole: bool) -> Iterator[IO[bytes]]:
+    """A remote file that is to be read `whole` is downloaded once. Otherwise only the parts that are asked for are."""
     filesystem, name = fsspec.core.url_to_fs(path)
-    if not filesystem.exists(name):
-        raise FileNotFoundError(f"Checkpoint file not found: {path}")
-    if filesystem.isdir(name):
-        raise IsADirectoryError(f'{path} is a folder. Name a checkpoint file in it, or pass ckpt_path="auto".')
-    return filesystem.open(name, "rb")
+    file: IO[bytes]
+    with contextlib.ExitStack() as stack:
+        try:
+            filesystem.invalidate_cache(name)
+            if filesystem.info(name)["type"] == "directory":
+                raise IsADirectoryError(f'{path} is a folder. Name a checkpoint file in it, or pass ckpt_path="auto".')
+            if isinstance(filesystem, LocalFileSystem):
+                file = stack.enter_context(open(name, "rb"))
+            else:
+                file = stack.enter_context(filesystem.open(name, "rb", block_size=_SMALL_READ))
+                if whole:
+                    remote, file = file, stack.enter_context(tempfile.TemporaryFile())
+                    shutil.copyfileobj(remote, file, _LARGE_READ)
+        except (FileNotFoundError, NotADirectoryError):
+            raise FileNotFoundError(f"Checkpoint file not found: {path}") from None
+        except IsADirectoryError:
+            raise
+        except Exception as error:  # a client library's own errors are not all `OSError`s
+            raise _read_error(path, error) from error
+        yield file
 
 
-def _find(folder: str, endings: tuple[str, ...], depth: int) -> tuple[fsspec.AbstractFileSystem, list[str]]:
-    filesystem, root = fsspec.core.url_to_fs(folder)
-    names = filesystem.find(root, maxdepth=depth) if filesystem.isdir(root) else []
-    return filesystem, [name for name in names if name.endswith(endings)]
+def _read_error(path: str, error: Exception) -> OSError:
+    number = errno.ENOENT if isinstance(error, FileNotFoundError) else getattr(error, "errno", None) or errno.EIO
+    advice = "Set TMPDIR to a folder with room for it." if number == errno.ENOSPC else "The file may be intact."
+    return OSError(
+        number, f"Could not read {path}: {str(getattr(error, 'strerror', 0) or error).rstrip('.')}. {advice}"
+    )
+
+
+def _find(folder: str, endings: tuple[str, ...], depth: int) -> Iterator[str]:
+    for path, is_folder in sorted(list_folder(folder).items()):
+        if is_folder and depth > 1:
+            yield from _find(path, endings, depth - 1)
+        elif not is_folder and path.endswith(endings):
+            yield path

@@ -1,16 +1,20 @@
 """What the Trainer and the command line ask of the place where checkpoints are kept, and what it gives them."""
 
 import math
+import shutil
 from abc import abstractmethod
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import fsspec
 import torch
 
 from restrike.compat.lightning import pl
 from restrike.data.errors import ResumeError
+from restrike.durable import write_durably
 
 Checkpoint = dict[str, Any]
 _ADVICE = 'Use another file; ckpt_path="auto" finds an intact one.'
@@ -143,6 +147,17 @@ class CheckpointStore(pl.plugins.CheckpointIO):
 
     def remove_unfinished(self, folder: str, *, depth: int) -> None:
         """Delete what killed saves have left behind."""
+
+    def keeping_open(self, path: str) -> AbstractContextManager[object]:
+        """Inside, `path` is verified, opened and loaded from one reading, even if another job deletes it meanwhile."""
+        return nullcontext()
+
+    def copy_checkpoint(self, source: str, target: str) -> None:
+        """Copy a file or a folder. It is called on rank 0 alone."""
+        filesystem, name = fsspec.core.url_to_fs(source)
+        for part in filesystem.find(name):
+            with filesystem.open(part, "rb") as file:
+                write_durably(target + part.removeprefix(name), partial(shutil.copyfileobj, file))
 
     @abstractmethod
     def verify(self, path: str) -> None:
