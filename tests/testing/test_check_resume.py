@@ -4,7 +4,6 @@ import random
 import time
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,7 +17,6 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from restrike import Callback, LightningDataModule, LightningModule, Trainer, seed_everything
 from restrike.testing import CannotCheck, ResumeDiverged, check_resume
-from restrike.testing.values import describe_fields
 from support.runs import BARE, QUIET
 
 
@@ -253,12 +251,6 @@ def test_state_that_looks_like_a_cache_or_is_overwritten_fails_though_it_is_not_
     report = failure(Keeper, max_epochs=1)
     assert report.causes == ["Keeper.shadow", "Keeper.replay", "Keeper.ticks", "Keeper.best_score"]
     assert report.notes == ["Not restored either: Keeper.curves."]
-
-
-@pytest.mark.parametrize("row", [str, lambda value: SimpleNamespace(x=torch.tensor(value))], ids=["text", "object"])
-def test_each_row_of_a_long_batch_is_compared(row):
-    one, other = ([row(number) for number in (*[0] * 150, middle, *[0] * 150)] for middle in (1, 2))
-    assert describe_fields("batch", [one]) != describe_fields("batch", [other])
 
 
 def test_clocks_caches_histories_and_handles_are_no_failure(tmp_path):

@@ -74,6 +74,15 @@ def test_a_config_passes_once_a_flag_has_cured_it(capsys):
     assert capsys.readouterr().out.startswith("OK: run.yaml resumes bit for bit.")
 
 
+def test_a_module_is_run_as_python_runs_it(capsys):
+    Path("project").mkdir()
+    script = "import sys\nfrom . import NAME\nsys.exit(f'{NAME} {__name__} {sys.argv[1:]}')"
+    write(**{"project/train_py": script})
+    Path("project/__init__.py").write_text("NAME = 'mine'")
+    assert main(["check-resume", "--epochs=1", "-m", "project.train", "--epochs", "3", "--", "-c"]) == 2
+    assert "mine __main__ ['--epochs', '3', '--', '-c']" in capsys.readouterr().err
+
+
 def test_the_order_of_a_set_differs_between_processes_and_is_named():
     if os.environ.get("PYTHONHASHSEED", "random") != "random":
         pytest.skip("PYTHONHASHSEED fixes the order")
@@ -117,7 +126,11 @@ def test_a_script_that_cannot_be_checked_says_why_and_loses_nothing(script, mess
         ([], "Nothing to check"),
         (["gone.py"], "no file 'gone.py'"),
         (["--config", "a.txt"], ".yaml or .yml"),
-        (["-m", "a"], "-m is no option"),
+        (["-x", "a"], "-x is no option"),
+        (["-m"], "-m takes the name of a module"),
+        (["-m", "a/b.py"], "-m takes the name of a module"),
+        (["-m", "gone.train"], "No module named 'gone'"),
+        (["-c", "a.yaml", "-m", "a"], "Pass one of them"),
     ],
 )
 def test_bad_command_lines_are_explained(words, message, capsys):

@@ -19,8 +19,12 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _command(options: argparse.Namespace) -> list[str]:
-    """The script or the first config, and its arguments."""
+    """The script, the first config or "-m", and its arguments."""
     flags, words = options.config_flags, options.words[1:] if options.words[:1] == ["--"] else options.words
+    if options.module_words is not None:
+        if options.config:
+            raise InputError("--config and -m each name what to check. Pass one of them.")
+        words = ["-m", *options.module_words, *options.words]  # argparse hands `words` what follows a "--"
     if options.config:
         first, *others = options.config
         if not first.endswith((".yaml", ".yml")):

@@ -110,11 +110,14 @@ class _Relay:
         if os.getpid() != self._parent:  # a forked rank that has no handler of its own for this
             os._exit(128 + number)
         if number == signal.SIGINT and number in self.received:
-            self._launcher.kill(signal.SIGKILL)
+            for process in self._launcher.procs:
+                process.kill()
             raise KeyboardInterrupt
         self.received.append(number)
-        # A terminal sends Ctrl-C to the ranks as well, and a second one would stop them before they save.
-        self._launcher.kill(signal.SIGTERM if number == signal.SIGINT else number)
+        # On Windows, which has no SIGKILL, any signal kills a rank at once. Its console sends Ctrl-C to them all.
+        if hasattr(signal, "SIGKILL"):
+            # A terminal sends Ctrl-C to the ranks as well, and a second one would stop them before they save.
+            self._launcher.kill(signal.SIGTERM if number == signal.SIGINT else number)
 
 
 @contextlib.contextmanager

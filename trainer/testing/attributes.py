@@ -19,7 +19,7 @@ from restrike.compat.lightning import pl
 from restrike.data.sources.protocol import is_registered
 from restrike.data.sources.recipe import recipe_of
 from restrike.testing.run import Attribute, Role, Snapshot
-from restrike.testing.values import describe, kind_of, members, size_of
+from restrike.testing.values import attributes_of, describe, kind_of, members, size_of
 
 MAX_VALUES = 100_000  # those nearest to the module, the callbacks and the data are read first
 _MAX_DEPTH = 12
@@ -73,11 +73,12 @@ class _Walk:
         queue = deque((*root, _MAX_DEPTH) for root in roots)
         while queue and len(self.found) + len(self._seen) < MAX_VALUES:
             path, value, role, depth = queue.popleft()
-            kind = kind_of(value)
-            if kind is not None and not _is_time_of_day(value):
-                self.found.setdefault(path, Attribute(text=describe(value), kind=kind, role=role, size=size_of(value)))
-            if kind in (None, "collection") and depth and self._is_new(value):
-                queue.extend((*member, depth - 1) for member in self._members(path, value, role))
+            with contextlib.suppress(Exception):  # a proxy, or a collection that cannot be gone through
+                kind = kind_of(value)
+                if kind is not None and path not in self.found and not _is_time_of_day(value):
+                    self.found[path] = Attribute(text=describe(value), kind=kind, role=role, size=size_of(value))
+                if kind in (None, "collection") and depth and self._is_new(value):
+                    queue.extend((*member, depth - 1) for member in self._members(path, value, role))
 
     def _is_new(self, value: object) -> bool:
         is_new = id(value) not in self._seen
@@ -128,12 +129,10 @@ def _attributes(path: str, owner: object, role: Role) -> Iterator[Member]:
         yield from ((f"{path}.{name}", value, "buffer") for name, value in owner.named_buffers(recurse=False))
     if isinstance(owner, pl.LightningModule | pl.LightningDataModule):
         yield f"{path}.hparams", owner.hparams, role
-    slots = [name for base in type(owner).__mro__ for name in vars(base).get("__slots__", ())]
-    values = {name: getattr(owner, name, None) for name in slots} | dict(getattr(owner, "__dict__", {}))
     kind: type = owner.__class__
     used = _names_used_by(kind)
     is_reader = type(owner).__module__.startswith("restrike.data.readers")  # it holds the user's data set
-    for name, value in _named(values):
+    for name, value in _named(attributes_of(owner)):
         if used is None or name in used or not name.startswith("_") or (is_reader and kind_of(value) is None):
             yield f"{path}.{name}", value, role
 

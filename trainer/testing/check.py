@@ -37,8 +37,9 @@ def check_resume(
 
     Args:
         train: A function that builds everything and calls `fit`, which is called several times in this process. Or
-            the path of a script or of a YAML config for `restrike fit`, each run of which gets a new process.
-        arguments: The command line of the script or the config.
+            the path of a script or of a YAML config for `restrike fit`, each run of which gets a new process. Or
+            "-m", to run the module that `arguments` starts with.
+        arguments: The command line of the script, the config or the module.
         epochs: How many epochs are run.
         batches: How many batches an epoch is limited to. By default two updates and two batches more.
         ignore: Attributes, logged values and parts of a batch that may differ, named as in the report.
@@ -55,7 +56,7 @@ def check_resume(
         if isinstance(words, str):
             raise TypeError(f"{name}={words!r} is one string. Pass a list: {name}={words.split()!r}.")
     label, perform = _performer(train, [str(argument) for argument in arguments])
-    with tempfile.TemporaryDirectory(prefix="restrike-check-") as folder:
+    with tempfile.TemporaryDirectory(prefix="restrike-check-", ignore_cleanup_errors=True) as folder:
         job = Job(folder=Path(folder).resolve(), epochs=epochs, batches=batches, seed=secrets.randbits(32))
         result = _Check(label, perform, job, ignore).run()
     if result.verdict != "exact":
@@ -64,6 +65,10 @@ def check_resume(
 
 
 def _performer(train: object, arguments: list[str]) -> tuple[str, Perform]:
+    if train == "-m":
+        if not arguments or not all(part.isidentifier() for part in arguments[0].split(".")):
+            raise CannotCheck("-m takes the name of a module, such as package.train, and then its arguments.")
+        return arguments[0], Program(["-m", *arguments]).perform
     if isinstance(train, str | os.PathLike):
         if not os.path.isfile(train):
             raise CannotCheck(f"There is no file {str(train)!r}. Pass the path of a training script or a YAML config.")

@@ -1,7 +1,9 @@
-"""Gives each run of a script its own processes, forked from a server that has imported torch and done nothing else.
+"""Gives each run of a script its own processes.
 
-That is not multiprocessing's fork server, which would import the caller's main module again in each run, would fix the
-script's start method, and exists only once in a process, where the check needs two.
+On Linux they are forked from a server that has imported torch and done nothing else. That is not multiprocessing's fork
+server, which would import the caller's main module again in each run, would fix the script's start method, and exists
+only once in a process, where the check needs two. Windows cannot fork, and macOS's system libraries do not survive it,
+so there each process starts from nothing.
 """
 
 import atexit
@@ -15,6 +17,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 import traceback
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -28,6 +31,7 @@ from restrike.testing.runner import audit, perform
 
 _LAUNCHER_VARIABLES = ("LOCAL_RANK", "RANK", "GROUP_RANK", "LOCAL_WORLD_SIZE", "WORLD_SIZE", "TORCHELASTIC_RUN_ID")
 _OUTPUT_BYTES = 2000
+_POLL_SECONDS = 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,15 +50,18 @@ class Request:
 
 @dataclass
 class Program:
-    """A script or a config, and its command line."""
+    """A script, a config, or "-m" and a module; and its command line."""
 
     command: list[str]
     _ranks: int = field(default=1, init=False)
 
     def perform(self, job: Job) -> list[Record]:
         request = Request(job=job, command=self.command, directory=os.getcwd(), environments=_environments(self._ranks))
-        # The first run has its own server, and so its own hash seed, or a dependence on a set's order would not show.
-        statuses = _send(request, server_number=int(job.saves))
+        if sys.platform == "linux" and hasattr(os, "fork"):
+            # The run that saves has its own server and so its own hash seed, or a set's order would never differ.
+            statuses = _send(request, server_number=int(job.saves))
+        else:
+            statuses = _spawn_ranks(request)
         records = [_record(request, rank, status) for rank, status in enumerate(statuses)]
         if records[0].ranks_needed > self._ranks:
             self._ranks = records[0].ranks_needed
@@ -87,6 +94,26 @@ def _record(request: Request, rank: int, status: int | None) -> Record:
     return record
 
 
+def _spawn_ranks(request: Request) -> list[int | None]:
+    """Each rank's exit status, or None for one that was killed because another had failed."""
+    (file := request.job.folder / "request.pickle").write_bytes(pickle.dumps(request))
+    with contextlib.ExitStack() as stack:
+        processes = []
+        for rank, environment in enumerate(request.environments):
+            command = _python(f"run_spawned({str(file)!r}, {rank})")
+            processes.append(stack.enter_context(subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environment)))
+            stack.callback(processes[-1].kill)
+        while None in (statuses := [process.poll() for process in processes]) and not any(statuses):
+            time.sleep(_POLL_SECONDS)
+    return statuses
+
+
+def _python(call: str) -> list[str]:
+    """Runs a function of this module. A file in the working directory must not shadow a library."""
+    code = f"import sys; sys.path = [one for one in sys.path if one]; import {__name__} as module; module.{call}"
+    return [sys.executable, "-c", code]
+
+
 def _send(request: Request, server_number: int) -> list[int | None]:
     _, connection = _servers()[server_number]
     try:
@@ -109,7 +136,7 @@ def _servers() -> list[tuple[subprocess.Popen[bytes], Connection]]:
 def _start_server() -> tuple[subprocess.Popen[bytes], Connection]:
     ours, theirs = Pipe()
     with theirs:
-        command = [sys.executable, "-c", f"from restrike.testing.processes import serve; serve({theirs.fileno()})"]
+        command = _python(f"serve({theirs.fileno()})")
         return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=2, pass_fds=[theirs.fileno()]), ours
 
 
@@ -121,10 +148,13 @@ def _stop_servers() -> None:
     _servers.cache_clear()
 
 
+def run_spawned(file: str, rank: int) -> NoReturn:
+    _run_rank(pickle.loads(Path(file).read_bytes()), rank)
+
+
 def serve(descriptor: int) -> None:
-    """The server's process. The functions below run in it, or in its forks."""
+    """The server's process."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the client handles Ctrl-C, and stops this process
-    del sys.path[0]  # the working directory, where a file could shadow a library
     gc.disable()  # imports leave little to collect
     from restrike.compat.serialization import COMPILER_MODULE
 
@@ -135,16 +165,19 @@ def serve(descriptor: int) -> None:
     gc.enable()
     with Connection(descriptor) as client, contextlib.suppress(EOFError):
         while True:
-            client.send(_run_ranks(client.recv(), client))
+            client.send(_fork_ranks(client.recv(), client))
 
 
-def _run_ranks(request: Request, client: Connection) -> list[int | None]:
-    """Each rank's exit status, or None for one that was killed because another had failed."""
+def _fork_ranks(request: Request, client: Connection) -> list[int | None]:
+    """Returns what `_spawn_ranks` does."""
     running: dict[int, int] = {}
     statuses: list[int | None] = [None] * len(request.environments)
     try:
         for rank in range(len(statuses)):
-            running[os.fork() or _run_rank(request, rank, client)] = rank
+            if (process := os.fork()) == 0:
+                client.close()
+                _run_rank(request, rank)
+            running[process] = rank
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())
         while running and not any(statuses):
             process, status = os.wait()
@@ -158,9 +191,8 @@ def _run_ranks(request: Request, client: Connection) -> list[int | None]:
     return statuses
 
 
-def _run_rank(request: Request, rank: int, client: Connection) -> NoReturn:
+def _run_rank(request: Request, rank: int) -> NoReturn:
     try:
-        client.close()
         output = os.open(request.output_file(rank), os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
         os.dup2(output, 1)
         os.dup2(output, 2)
@@ -176,7 +208,11 @@ def _run_rank(request: Request, rank: int, client: Connection) -> NoReturn:
 
 
 def _start(path: str, *arguments: str) -> None:
-    if path.endswith((".yaml", ".yml")):
+    if path == "-m":
+        sys.argv = [path, *arguments[1:]]
+        sys.path.insert(0, os.getcwd())
+        runpy.run_module(arguments[0], run_name="__main__", alter_sys=True)
+    elif path.endswith((".yaml", ".yml")):
         sys.argv = ["restrike", "fit", "--config", path, *arguments]
         runpy.run_module("restrike", run_name="__main__")
     else:

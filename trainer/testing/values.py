@@ -1,14 +1,17 @@
 """Turns a value into a short text that is equal, in any process, exactly when the value is."""
 
-import dataclasses
+import contextlib
 import enum
+import math
 import numbers
 import sys
+import weakref
 import zlib
 from collections import UserDict, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, count, islice
 from pathlib import PurePath
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -20,7 +23,8 @@ from restrike.testing.run import Kind
 MAX_ELEMENTS = 2**24  # of a larger array, `SAMPLED_ELEMENTS` evenly spaced ones are read
 SAMPLED_ELEMENTS = 2**12
 MAX_MEMBERS = 256  # of a longer collection, half as many from each end are read
-_MAX_DEPTH = 6
+UNREADABLE = "<unreadable>"  # in the text of a value, or of anything that holds one
+_MAX_DEPTH = 8
 _MAX_TEXT = 60
 _BY_REPR = (str, bytes, bytearray, type(None), enum.Enum, PurePath, range)
 _COMMON: dict[type, Kind] = {
@@ -66,56 +70,114 @@ def size_of(value: Any, depth: int = 3) -> int:
     return len(value) + sum(size_of(member, depth - 1) for _, member in members(value))
 
 
-def describe(value: Any, *, whole: bool = False, depth: int = _MAX_DEPTH) -> str:
-    """With `whole`, an array or a collection is read in full however large it is."""
-    kind = kind_of(value)
-    if kind == "array":
-        return _describe_array(value, whole)
-    if kind == "generator":
-        return f"{type(value).__name__} #{_checksum(describe(random_state.get_state(value)).encode())}"
-    if kind == "collection" and depth:
-        texts = {key: describe(member, whole=whole, depth=depth - 1) for key, member in members(value, whole=whole)}
-        if isinstance(value, Mapping):
-            # Sorted, since loading a state may put its keys in another order.
-            text = "{" + ", ".join(f"{key[1:-1]}: {member}" for key, member in sorted(texts.items())) + "}"
-        else:
-            text = f"[{', '.join(texts.values())}]"
-        return _shortened(text, f"{type(value).__name__} of {len(value)}")
-    if kind in ("number", "other"):
-        text = repr(value.item() if isinstance(value, np.generic) else value)
-        return _shortened(text, f"{text[: _MAX_TEXT // 2]}...")
-    return f"<{type(value).__name__}>"
+def describe(value: object, *, whole: bool = False) -> str:
+    """With `whole`, an array or a collection is read in full however large it is, and so is an object of any class."""
+    return _Reader(whole).text(value, _MAX_DEPTH)
 
 
 def describe_fields(name: str, value: Any, depth: int = 3) -> dict[str, str]:
     """A text for each field of a batch, by its path."""
-    if depth and kind_of(value) == "collection" and (0 < len(value) <= 16 or None in map(kind_of, value)):
-        parts = list(members(value, whole=True))
-    elif depth and kind_of(value) is None and dataclasses.is_dataclass(value):
-        parts = [(f".{field.name}", getattr(value, field.name)) for field in dataclasses.fields(value)]
-    elif depth and kind_of(value) is None and getattr(value, "__dict__", None):
-        parts = [(f".{attribute}", member) for attribute, member in vars(value).items()]
-    else:
+    kind, parts = kind_of(value), []
+    with contextlib.suppress(Exception):  # `describe` says so
+        if depth and kind is None:
+            parts = _parts_of(value)
+        elif depth and kind == "collection" and (len(value) <= 16 or None in map(kind_of, value)):
+            parts = list(members(value, whole=True))
+    if not parts:
         return {name: describe(value, whole=True)}
     return {path: text for key, part in parts for path, text in describe_fields(name + key, part, depth - 1).items()}
 
 
-def _describe_array(array: Any, whole: bool) -> str:
-    if _is_jax_array(array):
-        jax = sys.modules["jax"]
-        if isinstance(array, jax.core.Tracer) or array.is_deleted():
-            return "<an array that is gone>"
-        is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
-        array = np.asarray(jax.random.key_data(array) if is_key else array)
-    if isinstance(array, torch.Tensor):
-        if torch.nn.parameter.is_lazy(array) or array.is_meta:
+def attributes_of(owner: object) -> dict[str, object]:
+    slots = [name for base in type(owner).__mro__ for name in vars(base).get("__slots__", ()) if name[:2] != "__"]
+    return {name: getattr(owner, name, None) for name in slots} | dict(getattr(owner, "__dict__", {}))
+
+
+def _parts_of(value: Any) -> list[tuple[str, object]]:
+    """What an object that is no plain value consists of, each with its subscript or attribute name."""
+    if isinstance(value, Mapping):  # such as a TensorDict
+        return list(members(value, whole=True))
+    if isinstance(value, type | FunctionType | MethodType | ModuleType | weakref.ref):
+        return []
+    if hasattr(type(value), "__array__") or hasattr(type(value), "__array_interface__"):  # a table or an image
+        with contextlib.suppress(Exception):
+            return [("", np.asarray(value))]
+    if attributes := attributes_of(value):
+        return [(f".{name}", member) for name, member in attributes.items()]
+    return [("", value.__reduce_ex__(4)[1:3])]  # a native object shows its content only to pickle
+
+
+class _Reader:
+    def __init__(self, whole: bool) -> None:
+        self._whole = whole
+        self._objects: dict[int, tuple[object, str]] = {}  # they may refer to each other; holding them keeps the ids
+
+    def text(self, value: Any, depth: int) -> str:
+        try:
+            return self._read(value, depth)
+        except Exception:  # any method of the user's or a library's class may refuse
+            return f"{type(value).__name__} {UNREADABLE}"
+
+    def _read(self, value: Any, depth: int) -> str:
+        kind, name = kind_of(value), type(value).__name__
+        if kind in ("number", "other"):
+            text = repr(value.item() if isinstance(value, np.generic) else value)
+            return _shortened(text, f"{text[: _MAX_TEXT // 2]}...")
+        if kind == "generator":
+            return f"{name} #{_checksum(describe(random_state.get_state(value)).encode())}"
+        if depth < 0:
+            return f"{name} {UNREADABLE}"
+        if kind == "array":
+            return self._array(value, depth)
+        if kind == "collection":
+            parts = members(value, whole=self._whole)
+            return self._joined(parts, f"{name} of {len(value)}", depth, by_key=isinstance(value, Mapping))
+        if not self._whole:
+            return f"<{name}>"
+        if id(value) not in self._objects:
+            self._objects[id(value)] = (value, name)
+            self._objects[id(value)] = (value, name + self._joined(_parts_of(value), "", depth, by_key=True))
+        return self._objects[id(value)][1]
+
+    def _joined(self, parts: Iterable[tuple[str, object]], summary: str, depth: int, *, by_key: bool) -> str:
+        texts = {key.strip("[.]"): self.text(member, depth - 1) for key, member in parts}
+        if not by_key:
+            return _shortened(f"[{', '.join(texts.values())}]", summary)
+        # Sorted, since loading a state may put its keys in another order.
+        return _shortened("{" + ", ".join(f"{key}: {text}" for key, text in sorted(texts.items())) + "}", summary)
+
+    def _array(self, array: Any, depth: int) -> str:
+        if _is_jax_array(array):
+            jax = sys.modules["jax"]
+            if isinstance(array, jax.core.Tracer) or array.is_deleted():
+                return "<an array that is gone>"
+            is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+            array = np.asarray(jax.random.key_data(array) if is_key else array)
+        if isinstance(array, np.ndarray):
+            if isinstance(array, np.ma.MaskedArray):
+                return self.text([array.data, array.mask], depth)
+            if array.dtype.hasobject:
+                return self.text(array.ravel()[: None if self._whole else MAX_MEMBERS].tolist(), depth)
+            return _describe_numbers(np.asarray(array), self._whole)
+        if torch.nn.parameter.is_lazy(array):
+            return "<a tensor with no values>"
+        if type(array).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+            if type(array) not in (torch.Tensor, torch.nn.Parameter):  # it may refuse to be sliced, as MONAI's does
+                array = torch.Tensor.as_subclass(array, torch.Tensor)
+        elif inner := [one for one in attributes_of(array).values() if isinstance(one, torch.Tensor)]:
+            return self.text(inner[0] if len(inner) == 1 else inner, depth - 1)  # a wrapper, such as a DTensor
+        if array.is_meta:
             return "<a tensor with no values>"
         if array.is_nested:
-            return describe(array.unbind(), whole=whole)
-        array = _dense(array.detach())
-    if isinstance(array, np.ndarray) and array.dtype.hasobject:
-        return describe(list(array.flat[: None if whole else MAX_MEMBERS]), whole=whole)
-    size, label = int(np.prod(array.shape)), f"{str(array.dtype).removeprefix('torch.')}{list(array.shape)}"
+            return self.text(array.unbind(), depth)
+        if array.layout != torch.strided:
+            sparse = array.detach().to_sparse().coalesce()
+            return self.text([sparse.indices(), sparse.values()], depth)
+        return _describe_numbers(array.int_repr() if array.is_quantized else array.detach(), self._whole)
+
+
+def _describe_numbers(array: torch.Tensor | np.ndarray, whole: bool) -> str:
+    size, label = math.prod(array.shape), f"{str(array.dtype).removeprefix('torch.')}{list(array.shape)}"
     if size <= 1:
         return repr(array.item()) if size else label
     stride = 1 if whole or size <= MAX_ELEMENTS else size // SAMPLED_ELEMENTS | 1  # odd, to reach every column
@@ -126,20 +188,14 @@ def _describe_array(array: Any, whole: bool) -> str:
     return f"{label} #{_checksum(elements.view(np.uint8).data)}"
 
 
-def _dense(tensor: torch.Tensor) -> torch.Tensor:
-    if hasattr(tensor, "to_local"):  # a DTensor
-        return tensor.to_local()
-    if tensor.layout != torch.strided:
-        return tensor.to_sparse().coalesce().values()
-    return tensor.int_repr() if tensor.is_quantized else tensor
-
-
 def _is_jax_array(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("jax"), "Array", ()))
 
 
 def _shortened(text: str, summary: str) -> str:
-    return text if len(text) <= _MAX_TEXT else f"{summary} #{_checksum(text.encode(errors='replace'))}"
+    if len(text) <= _MAX_TEXT:
+        return text
+    return f"{summary} #{_checksum(text.encode(errors='replace'))}" + (f" {UNREADABLE}" if UNREADABLE in text else "")
 
 
 def _checksum(data: bytes | memoryview) -> str:
