@@ -1,52 +1,117 @@
 """Kills a training job with SIGKILL at random moments, and restarts it with the same command until it finishes.
 
-Every finished job must have the unbroken job's weights and CSV log. Half of the kills wait for a save to begin, and
-every other job saves in the background.
+Every finished job must have the unbroken job's weights and logs, and no start may warn of an inexact resume. A third
+of the kills come in a save, a third while another file is written or removed, and a third by the clock, start-up
+included. Every other job saves in the background.
 """
 
 import argparse
+import contextlib
+import gc
+import itertools
 import json
+import logging
 import multiprocessing
 import os
 import random
+import shutil
 import signal
 import sys
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-context = multiprocessing.get_context("forkserver")
-context.set_forkserver_preload(["torch._dynamo", "restrike.trainer"])
+os.environ.update(
+    OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo"
+)  # threads do not survive a fork
+
+from support import job
+
+SETTINGS = {"save_every": 2, "samples": 40, "max_epochs": 3, "ballast": 2**19, "val_check_interval": 15, "columns": 4}
 
 
-def train(folder, settings):
-    from support import job
-
-    job.in_own_session(folder, settings, {"GLOO_SOCKET_IFNAME": "lo"})
+def is_save(event, name, mode):
+    return event == "open" and "w" in mode and ".ckpt" in name and not name.startswith(".restrike-")
 
 
-def start(folder, settings, sign="under way"):
-    """A process's first steps and first save take as long as all the rest, so most kills wait until they are done."""
+def is_other_change(event, name, mode):
+    return event != "open" or ("w" in mode and not is_save(event, name, mode))
+
+
+def die_in(is_target, count, calls):
+    """Kill this job some `calls` into its `count`-th such file operation, which no load on the host shifts."""
+    operations, since = itertools.count(1), itertools.count(1)
+
+    def on_call(*_):
+        if next(since) >= calls:
+            os.killpg(0, signal.SIGKILL)
+
+    def on_event(event, arguments):
+        if event in ("open", "os.rename", "os.remove"):
+            name, mode = os.path.basename(str(arguments[0])), str(arguments[1])
+            if is_target(event, name, mode) and next(operations) == count:
+                sys.setprofile(on_call)
+
+    sys.addaudithook(on_event)
+
+
+def train(folder, settings, trap):
+    os.setsid()
+    os.dup2(os.open(folder / "stderr", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
+    if trap:
+        die_in(*trap)
+    job.train(folder, **settings)
+
+
+def was_killed(folder, settings, trap=None, seconds=None):
+    """Starts the job once, as a fork of this process."""
     folder.mkdir(exist_ok=True)
-    (folder / sign).unlink(missing_ok=True)
-    process = context.Process(target=train, args=(folder, settings))
+    process = multiprocessing.get_context("fork").Process(target=train, args=(folder, settings, trap))
     process.start()
-    while process.is_alive() and not (folder / sign).exists():
-        time.sleep(0.001)
-    return process
-
-
-def is_saving(folder):
-    return any(folder.glob("lightning_logs/*/checkpoints/*.restrike-unfinished"))
-
-
-def outcome(folder, process):
+    process.join(seconds)
+    process.kill()
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
     process.join()
-    if process.exitcode != 0:
-        sys.exit(f"The job failed with status {process.exitcode}:\n{(folder / 'stderr').read_text()}")
-    log = max(folder.glob("lightning_logs/*/metrics.csv"), key=os.path.getmtime)
-    return json.loads((folder / "result.json").read_text())["weights"], log.read_text()
+    if process.exitcode not in (0, -signal.SIGKILL):
+        sys.exit(f"The job in {folder} failed with status {process.exitcode}:\n{(folder / 'stderr').read_text()}")
+    return process.exitcode != 0
+
+
+def warm_up(folder):
+    """A process's first fit and first resume import and cache much, which every fork then has for free."""
+    logging.disable(logging.INFO)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        folder.mkdir()
+        for steps in (2, 4):
+            job.train(folder, **SETTINGS | {"max_steps": steps, "val_check_interval": 2})
+    gc.freeze()
+
+
+def outcome(folder):
+    # A start that was killed before its first save has left a version with no checkpoint.
+    (version,) = {path.parents[1] for path in folder.glob("lightning_logs/*/checkpoints/*.ckpt")}
+    logs = {name: (version / name).read_text().splitlines() for name in ("metrics.csv", "hparams.yaml")}
+    return json.loads((folder / "result.json").read_text())["weights"], logs
+
+
+def differences(found, expected):
+    """Empty if there are none. Otherwise it speaks of both the weights and the logs."""
+    (weights, logs), (expected_weights, expected_logs) = found, expected
+    about_logs = []
+    for name, lines in logs.items():
+        pairs = enumerate(itertools.zip_longest(lines, expected_logs[name]), 1)
+        if first := next(((number, pair) for number, pair in pairs if pair[0] != pair[1]), None):
+            number, (line, expected_line) = first
+            counts = f"{name} has {len(lines)} lines for {len(expected_logs[name])}"
+            about_logs.append(f"{counts}, and line {number} is {line!r} for {expected_line!r}")
+    if weights == expected_weights and not about_logs:
+        return ""
+    of_weights = "The weights are equal." if weights == expected_weights else "The weights differ."
+    return f"{of_weights} The logs {'differ: ' + '; '.join(about_logs) if about_logs else 'are equal'}."
 
 
 def main():
@@ -55,34 +120,39 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--ranks", type=int, default=1)
     options = parser.parse_args()
-    settings = {"save_every": 2, "samples": 80, "max_epochs": 3, "ballast": 8 * 2**20, "val_check_interval": 15}
-    settings |= {"devices": options.ranks, "strategy": "ddp_fork"} if options.ranks > 1 else {}
+    settings = SETTINGS | ({"devices": options.ranks, "strategy": "ddp_fork"} if options.ranks > 1 else {})
     rng, kills, in_saves, resumes, finished = random.Random(options.seed), 0, 0, 0, 0
-    with tempfile.TemporaryDirectory() as name:
-        root = Path(name)
-        process, began = start(root / "unbroken", settings), time.perf_counter()
-        expected, seconds = outcome(root / "unbroken", process), time.perf_counter() - began
-        while True:
-            folder = root / f"job{finished}"
-            background = {"async_checkpoints": finished % 2 == options.seed % 2}
-            process = start(folder, settings | background, "started" if kills % 3 == 2 else "under way")
-            if kills < options.kills:
-                process.join(rng.uniform(0, seconds / 5))
-                while kills % 2 and process.is_alive() and not is_saving(folder):
-                    time.sleep(0.0005)
-                if process.is_alive():
-                    os.killpg(process.pid, signal.SIGKILL)
-                    process.join()
-                    kills, in_saves = kills + 1, in_saves + is_saving(folder)
-                    resumes += any(folder.glob("lightning_logs/*/checkpoints/*.ckpt"))
-                    continue
-            if outcome(folder, process) != expected:
-                sys.exit(f"After {kills} kills, job {finished} ended with other weights or another log.")
-            finished += 1
-            if kills == options.kills:
-                break
+    root = Path(tempfile.mkdtemp())  # it stays after a failure
+    warm_up(root / "warm-up")
+    began, cpu = time.perf_counter(), sum(os.times()[:4])
+    was_killed(root / "unbroken", settings)
+    expected, seconds = outcome(root / "unbroken"), time.perf_counter() - began
+    while True:
+        folder = root / f"job{finished}"
+        background = {"async_checkpoints": finished % 2 == options.seed % 2}
+        calls = round(2 ** rng.uniform(0, 11))
+        ways = [
+            {"trap": (is_save, rng.randint(1 if kills else 2, 4), calls)},
+            {"trap": (is_other_change, rng.randint(1, 20), calls)},
+            {"seconds": rng.uniform(0, seconds / 3)},
+        ]
+        unfinished = set(folder.glob("lightning_logs/*/checkpoints/*.ckpt.*"))
+        if was_killed(folder, settings | background, **(ways[kills % 3] if kills < options.kills else {})):
+            kills += 1
+            in_saves += bool(set(folder.glob("lightning_logs/*/checkpoints/*.ckpt.*")) - unfinished)
+            resumes += any(folder.glob("lightning_logs/*/checkpoints/*.ckpt"))
+            continue
+        said = [line for line in (folder / "stderr").read_text().splitlines() if "ResumeWarning" in line]
+        if fault := differences(outcome(folder), expected) or "\n".join(said):
+            sys.exit(f"After {kills} kills, the job in {folder} did not end as the unbroken one. {fault}")
+        shutil.rmtree(folder)
+        finished += 1
+        if kills >= options.kills:
+            break
+    shutil.rmtree(root)
     print(f"{kills} kills, {in_saves} of them during a save, {resumes} with a checkpoint to resume from")
-    print(f"{finished} job(s) ended with the unbroken weights and log")
+    print(f"{finished} job(s) ended with the unbroken weights and logs")
+    print(f"{time.perf_counter() - began:.0f} s, and {sum(os.times()[:4]) - cpu:.0f} s of CPU")
 
 
 if __name__ == "__main__":

@@ -115,6 +115,7 @@ class Trainer(BaseTrainer):
             ckpt_path = self.resume_from_checkpoint
         self.resume_from_checkpoint = None
         self._training.reset()
+        self._checkpoints.before_launch(ckpt_path)
         fit_from = partial(
             self._enter, super().fit, model, train_dataloaders, val_dataloaders, datamodule, weights_only=weights_only
         )

@@ -32,13 +32,16 @@ class Noisy(torch.utils.data.Dataset):
 
 
 class Model(LightningModule):
-    def __init__(self, ballast):
+    def __init__(self, ballast, columns=None):
         super().__init__()
+        self.save_hyperparameters()
         self.net = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Dropout(0.2), torch.nn.Linear(16, 8))
         self.register_buffer("ballast", torch.zeros(ballast // 4))  # makes a save take longer
 
     def training_step(self, batch):
         self.log("loss", loss := (self.net(batch) - batch).square().mean(), on_epoch=True, sync_dist=True)
+        if self.hparams.columns:  # every so many steps, a new one makes the logger rewrite its file
+            self.log(f"column{self.global_step // self.hparams.columns}", loss)
         return loss
 
     def validation_step(self, batch):
@@ -74,11 +77,6 @@ class Result(Callback):
 
     def on_train_start(self, trainer, module):
         self.first_step = trainer.global_step
-        (self.folder / "started").touch()
-
-    def on_train_batch_end(self, trainer, *args):
-        if trainer.global_step == self.first_step + 5:
-            (self.folder / "under way").touch()
 
     def on_fit_end(self, trainer, module):
         if trainer.is_global_zero:
@@ -91,7 +89,9 @@ class Result(Callback):
             (self.folder / "result.json").write_text(json.dumps(result))
 
 
-def train(folder, trouble=None, save_every=None, workers=0, samples=40, ballast=0, ckpt_path="auto", **flags):
+def train(
+    folder, trouble=None, save_every=None, workers=0, samples=40, ballast=0, columns=None, ckpt_path="auto", **flags
+):
     seed_everything(0)
     callbacks = [Result(folder), ModelCheckpoint(every_n_train_steps=save_every)]
     callbacks += [Trouble(folder, **trouble)] if trouble else []
@@ -99,7 +99,7 @@ def train(folder, trouble=None, save_every=None, workers=0, samples=40, ballast=
     quiet = {"enable_progress_bar": False, "enable_model_summary": False}
     trainer = Trainer(callbacks=callbacks, logger=CSVLogger(folder), default_root_dir=folder, **quiet, **flags)
     data = DataLoader(Noisy(samples), batch_size=2, shuffle=True, num_workers=workers)
-    trainer.fit(Model(ballast), data, DataLoader(Noisy(12), batch_size=2), ckpt_path=ckpt_path)
+    trainer.fit(Model(ballast, columns), data, DataLoader(Noisy(12), batch_size=2), ckpt_path=ckpt_path)
 
 
 def in_own_session(folder, settings, environment):

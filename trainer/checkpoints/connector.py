@@ -1,23 +1,27 @@
 """Adds the "restrike" key to Lightning's checkpoint, and hands it to the fit loop on resume."""
 
+import contextlib
 import os
 import uuid
+import warnings
 from typing import Any
 
 from restrike.checkpoints import discovery
 from restrike.checkpoints.background import wait_for_files
+from restrike.checkpoints.logger_folders import DefaultFolders
 from restrike.checkpoints.reload import Reload
 from restrike.checkpoints.safety import unsafe_objects
 from restrike.compat.callbacks import FINDERS, all_callbacks, callbacks_of
 from restrike.compat.compiler import reached_recompile_limit
 from restrike.compat.lightning import CheckpointDict, CheckpointPath, TrainerFn, WarningCache, pl, rank_zero_info
+from restrike.compat.trackers import starts_run_at_launch
 from restrike.compat.trainer import BaseCheckpointConnector
 from restrike.data.errors import ResumeError, ResumeWarning
 from restrike.data.sources.cursor import ResumeData
 from restrike.state.component import Restore
 from restrike.state.data import check_resume_data
 from restrike.state.fit_state import LoadedCheckpoint
-from restrike.state.log_files import continue_versions, keep_existing_logs
+from restrike.state.log_files import continue_versions, prepare_logs
 from restrike.state.manager import StateManager
 from restrike.state.migrations import migrate
 from restrike.state.schema import FORMAT, KEY, RankState, RunState
@@ -34,19 +38,29 @@ class CheckpointConnector(BaseCheckpointConnector):
         self._tuning = False
         self._searched = False  # whether this run was started with ckpt_path="auto"
         self._explicit_folders: list[str] = []
+        self._default_folders = DefaultFolders(trainer)
         self._run = uuid.uuid4().hex  # a resumed run takes over the saved one's
         self._search_error: Exception | None = None
         self._finders: list[pl.Callback] = []  # left out of a resumed run's `on_fit_start`
         self._warnings = WarningCache()
+
+    def before_launch(self, ckpt_path: CheckpointPath) -> None:
+        """Give the loggers their earlier runs now, if launching the ranks would start new ones."""
+        if starts_run_at_launch(self.trainer) and ckpt_path == AUTO:
+            with contextlib.suppress(ResumeError, OSError), warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # rank 0 searches again, and reports
+                found = discovery.find_checkpoint(self.trainer, discovery.explicit_folders(self.trainer))
+                continue_versions(self.trainer, found.logs if found else [])
 
     def prepare(self, ckpt_path: CheckpointPath) -> CheckpointPath:
         """Resolve "auto" on rank 0, and keep the existing logs. Call it before loggers and callbacks are set up."""
         trainer, fitting = self.trainer, self.trainer.state.fn == TrainerFn.FITTING
         self._searched = isinstance(ckpt_path, str) and ckpt_path == AUTO
         self._search_error = None
-        self._explicit_folders = discovery.explicit_folders(trainer)
         if hasattr(trainer.strategy, "set_world_ranks"):
             trainer.strategy.set_world_ranks()  # a spawned process does not know its rank yet
+        self._default_folders.note(choose_again=self._searched and trainer.is_global_zero)
+        self._explicit_folders = discovery.explicit_folders(trainer)
         if self._searched and trainer.is_global_zero:
             try:
                 ckpt_path = self._search(fitting)
@@ -54,8 +68,8 @@ class CheckpointConnector(BaseCheckpointConnector):
                 if trainer.world_size == 1:
                     raise
                 self._search_error = error  # raised on every rank once they are connected, or they would wait
-        if ckpt_path and fitting:
-            keep_existing_logs(self._state.fit)
+        if self._search_error is None:
+            prepare_logs(self._state.fit, fitting=fitting, resuming=bool(ckpt_path), searched=self._searched)
         return ckpt_path
 
     def _search(self, fitting: bool) -> str | None:

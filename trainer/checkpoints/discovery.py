@@ -1,5 +1,6 @@
 """Which checkpoint `ckpt_path="auto"` takes."""
 
+import contextlib
 import os
 from dataclasses import dataclass
 
@@ -52,7 +53,12 @@ def find_checkpoint(trainer: pl.Trainer, explicit: list[str]) -> Candidate | Non
         listed = store.list_checkpoints(folder, endings=endings, depth=depth)
         return {path: written for path, written in listed.items() if not os.path.basename(path).startswith(".")}
 
-    folders = explicit or logger_folders(trainer, checkpoints_in)
+    def logs_of(path: str) -> list[LoggerVersion]:
+        with contextlib.suppress(DamagedCheckpointError):
+            return candidate.logs if (candidate := _candidate(store, path, 0)) else []
+        return []
+
+    folders = explicit or logger_folders(trainer, checkpoints_in, logs_of)
     candidates, damaged = [], []
     for folder in folders:
         store.remove_unfinished(folder, depth=depth)

@@ -2,22 +2,27 @@
 
 import csv
 import io
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
-import fsspec
+from fsspec import AbstractFileSystem
 
 from restrike.compat import lightning
 from restrike.compat.lightning import pl
 
 CSVLogger = pl.loggers.CSVLogger
 TensorBoardLogger = pl.loggers.TensorBoardLogger
+CSVWriter = lightning.CSVWriter
 FileLogger = CSVLogger | TensorBoardLogger
 
 
 def may_have_earlier_versions(logger: pl.loggers.Logger, existing: list[int]) -> tuple[bool, bool]:
     """Whether the logger numbered its version by itself, as far as can be told, and whether it has done so yet."""
-    version = logger._version if isinstance(logger, FileLogger) else logger.version
+    if isinstance(logger, FileLogger) and not has_version(logger):
+        return True, False
+    version = logger.version
     following = 1 + max((number for number in existing if number != version), default=-1)
-    return version in (None, following, lightning.SLURMEnvironment.job_id()), version is not None
+    return version is not None and version in (following, lightning.SLURMEnvironment.job_id()), True
 
 
 def continue_version(logger: FileLogger, version: int | str) -> None:
@@ -26,10 +31,13 @@ def continue_version(logger: FileLogger, version: int | str) -> None:
         logger._version = version
 
 
+def has_version(logger: FileLogger) -> bool:
+    return logger._version is not None
+
+
 class _AppendingWriter(lightning.CSVWriter):
     def _check_log_dir_exists(self) -> None:
         """Lightning's deletes `metrics.csv` here."""
-        read_columns(self)
 
 
 def keep_history(logger: FileLogger) -> None:
@@ -41,10 +49,20 @@ def keep_history(logger: FileLogger) -> None:
 
 
 def read_columns(writer: lightning.CSVWriter) -> None:
-    filesystem, path = fsspec.core.url_to_fs(writer.metrics_file_path)
-    if filesystem.isfile(path):
-        with filesystem.open(path, "rb") as file:
+    """Have the rows that wait to be saved follow the file's header."""
+    if writer.metrics and type(writer).save is CSVWriter.save:
+        with suppress(FileNotFoundError), writer._fs.open(writer.metrics_file_path, "rb") as file:
             writer.metrics_keys = next(csv.reader(io.TextIOWrapper(file, newline="")), [])
+
+
+@contextmanager
+def wrapping_filesystem(writer: lightning.CSVWriter, wrap: Callable[[AbstractFileSystem], object]) -> Iterator[None]:
+    filesystem = writer._fs
+    writer._fs = wrap(filesystem)
+    try:
+        yield
+    finally:
+        writer._fs = filesystem
 
 
 def uploads_checkpoints(logger: pl.loggers.Logger) -> bool:

@@ -1,4 +1,4 @@
-"""Keeps the CSV and TensorBoard logs in step with a resumed run: all up to the checkpoint, and nothing twice."""
+"""Keeps the logs in step with a resumed run: all up to the checkpoint, and nothing twice."""
 
 import os
 import uuid
@@ -10,9 +10,12 @@ import fsspec
 from restrike.compat import loggers
 from restrike.compat.lightning import pl
 from restrike.compat.loggers import CSVLogger, FileLogger
-from restrike.durable import write_durably
+from restrike.compat.trackers import Tracker, tracker_of
+from restrike.data.errors import warn_resume
+from restrike.durable import UNFINISHED, list_folder, write_durably
 from restrike.state.component import Component
 from restrike.state.fit_state import FitState
+from restrike.state.log_writes import guard_writes
 from restrike.state.schema import LoggerVersion
 
 _CSV = "metrics.csv"
@@ -55,18 +58,19 @@ class LogFiles(Component[list[LogPosition]]):
                 # A folder that was moved holds its own history. A new version gets a copy of the old one's.
                 source = mine if folder == position["folder"] else _read(f"{position['folder']}/{name}") or mine
                 _replace(folder, name, mine, _head(source, name, sizes.get(name, 0)))
-            if isinstance(logger, CSVLogger):
-                loggers.read_columns(logger.experiment)
-
-    @staticmethod
-    def versions(state: list[LogPosition]) -> list[LoggerVersion]:
-        return [LoggerVersion(kind=position["kind"], version=position["version"]) for position in state]
+                if folder == position["folder"] and _size(source, name) < sizes.get(name, 0):
+                    warn_resume(
+                        f"{folder}/{name} has lost part of what was logged up to the checkpoint. Lightning deletes a "
+                        "CSVLogger's file if the logger is used before `fit`: use it in `on_fit_start` instead."
+                    )
 
     def _csv_lines(self, folder: str) -> dict[str, int]:
         filesystem, path = fsspec.core.url_to_fs(f"{folder}/{_CSV}")
-        if not filesystem.isfile(path):
+        try:
+            file = filesystem.open(path, "rb")
+        except FileNotFoundError:  # `isfile` would take a server's error for this
             return {}
-        with filesystem.open(path, "rb") as file:
+        with file:
             header = file.readline()
             known_header, offset, lines = self._counted.get(path, (header, 0, 0))
             if header != known_header:  # a new column makes the logger rewrite the file
@@ -77,19 +81,64 @@ class LogFiles(Component[list[LogPosition]]):
         return {_CSV: self._counted[path][2]}
 
 
+def saved_versions(trainer: pl.Trainer, state: list[LogPosition]) -> list[LoggerVersion]:
+    versions = [LoggerVersion(kind=position["kind"], version=position["version"]) for position in state]
+    return versions + [
+        LoggerVersion(kind=one.kind, version=one.id, label=one.label) for one in _trackers(trainer) if one.id
+    ]
+
+
 def continue_versions(trainer: pl.Trainer, saved: list[LoggerVersion]) -> None:
-    """Go on in the saved run's `version_N`, instead of starting the next one."""
+    """Go on in the saved run's `version_N`, or its run at W&B or MLflow, instead of starting the next one."""
     for logger, position in _pairs(trainer, saved):
         filesystem, root = fsspec.core.url_to_fs(logger.root_dir)
         if filesystem.isdir(f"{root}/version_{position['version']}"):
             loggers.continue_version(logger, position["version"])
+    runs = [log for log in saved if "label" in log]
+    for tracker in _trackers(trainer):
+        alike = [log for log in runs if log["kind"] == tracker.kind]
+        if not alike:
+            continue
+        runs.remove(run := next((log for log in alike if log["label"] == tracker.label), alike[0]))
+        if tracker.is_chosen or tracker.id == run["version"]:
+            continue
+        if run["label"] != tracker.label:
+            reason = f"That run was {run['label']}, and this one is {tracker.label}. To go on in it, keep the names"
+        elif not tracker.continue_run(str(run["version"])):
+            reason = tracker.obstacle
+        else:
+            continue
+        warn_resume(f"Training resumes, but not in the checkpoint's {tracker.kind} run {run['version']}. {reason}.")
 
 
-def keep_existing_logs(fit: FitState) -> None:
+def prepare_logs(fit: FitState, *, fitting: bool, resuming: bool, searched: bool) -> None:
     """Call it before the loggers open their files, which would delete `metrics.csv` and add an event file."""
-    for logger in _file_loggers(fit.facade.trainer):
-        loggers.keep_history(logger)
-        fit.earlier_event_files[_folder(logger)] = list(_event_sizes(_folder(logger)))
+    trainer = fit.facade.trainer
+    for tracker in _trackers(trainer) if fitting else []:
+        tracker.start()
+        if resuming or (searched and tracker.is_chosen):
+            tracker.skip_repeats()
+    for logger in _file_loggers(trainer):
+        guard_writes(logger)
+        if resuming and fitting:
+            loggers.keep_history(logger)
+            _tidy(folder := _folder(logger))
+            fit.earlier_event_files[folder] = list(_event_sizes(folder))
+        elif resuming and isinstance(logger, CSVLogger) and loggers.has_version(logger):
+            loggers.keep_history(logger)
+
+
+def _tidy(folder: str) -> None:
+    """Clear away what a kill left half written."""
+    for path in list_folder(folder):
+        if path.endswith(UNFINISHED) and os.path.basename(path).startswith((f".{_CSV}", ".hparams.yaml")):
+            _remove(path)
+    rows = _read(f"{folder}/{_CSV}")
+    _replace(folder, _CSV, rows, rows[: rows.rfind(b"\n") + 1])
+
+
+def _trackers(trainer: pl.Trainer) -> list[Tracker]:
+    return list(filter(None, map(tracker_of, trainer.loggers if trainer.is_global_zero else [])))
 
 
 def _file_loggers(trainer: pl.Trainer) -> list[FileLogger]:
@@ -112,14 +161,26 @@ def _folder(logger: FileLogger) -> str:
 
 
 def _event_sizes(folder: str) -> dict[str, int]:
-    filesystem, root = fsspec.core.url_to_fs(folder)
-    files = filesystem.find(root, detail=True) if filesystem.isdir(root) else {}  # `add_scalars` makes sub-folders
-    return {path[len(root) + 1 :]: about["size"] for path, about in files.items() if _EVENTS in os.path.basename(path)}
+    sizes: dict[str, int] = {}
+    for path, is_folder in list_folder(folder).items():
+        name = os.path.basename(path)
+        if is_folder:  # `add_scalars` makes them
+            sizes |= {f"{name}/{inner}": size for inner, size in _event_sizes(path).items()}
+        elif _EVENTS in name:
+            sizes[name] = fsspec.core.url_to_fs(path)[0].size(path)
+    return sizes
 
 
 def _read(url: str) -> bytes:
     filesystem, path = fsspec.core.url_to_fs(url)
-    return filesystem.cat_file(path) if filesystem.isfile(path) else b""
+    try:
+        return filesystem.cat_file(path)
+    except FileNotFoundError:
+        return b""
+
+
+def _size(content: bytes, name: str) -> int:
+    return content.count(b"\n") if name == _CSV else len(content)
 
 
 def _head(content: bytes, name: str, size: int) -> bytes:
@@ -138,5 +199,9 @@ def _replace(folder: str, name: str, old: bytes, new: bytes) -> None:
     if new:
         write_durably(f"{folder}/{name}", lambda file: file.write(new))
     else:
-        filesystem, path = fsspec.core.url_to_fs(f"{folder}/{name}")
-        filesystem.rm_file(path)
+        _remove(f"{folder}/{name}")
+
+
+def _remove(url: str) -> None:
+    filesystem, path = fsspec.core.url_to_fs(url)
+    filesystem.rm_file(path)

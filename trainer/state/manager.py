@@ -9,7 +9,7 @@ from restrike.data.errors import warn_resume
 from restrike.state import encoding
 from restrike.state.component import Capture, Component, Restore, Row, Scope, State
 from restrike.state.fit_state import FitState, Stage
-from restrike.state.log_files import LogFiles
+from restrike.state.log_files import LogFiles, saved_versions
 from restrike.state.progress import Progress, StopReasons
 from restrike.state.registry import COMPONENTS
 from restrike.state.schema import FORMAT, ComponentStates, RankState, RunState
@@ -88,7 +88,7 @@ class StateManager:
         own = RankState(components=self._own(components), truncation=self.truncation and self._own(self.truncation))
         in_end_hooks = fit.validation.event is not None
         progress = [fit.facade.total_batch_idx, trainer.current_epoch, list(Stage).index(fit.stage), int(in_end_hooks)]
-        logs = LogFiles.versions(self.state_of(LogFiles, components))
+        logs = saved_versions(trainer, self.state_of(LogFiles, components))
         return RunState(
             format=FORMAT, run=run, progress=progress, logs=logs, ranks=ranks.gather(trainer, encoding.encode(own))
         )

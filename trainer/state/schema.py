@@ -30,7 +30,11 @@ class RankState(TypedDict):
     truncation: ComponentStates | None  # where a longer run goes on, if a limit ended the saved epoch early
 
 
-class LoggerVersion(TypedDict):
+class _Labelled(TypedDict, total=False):
+    label: dict[str, str]  # of a run at W&B or MLflow: the project and the names that the user gave it
+
+
+class LoggerVersion(_Labelled):
     kind: str
     version: int | str
 
