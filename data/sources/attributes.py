@@ -1,27 +1,28 @@
-"""What a loader keeps from pass to pass in plain attributes: generators, counters, lists shuffled in place."""
+"""What a loader keeps from pass to pass in attributes: generators, counters, lists shuffled in place."""
 
 import copy
-import weakref
-from collections import Counter, OrderedDict, defaultdict, deque
+import functools
+import gc
+import inspect
+from itertools import islice
 from typing import Any
 
-import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, Sampler
 
-from restrike.data.sources import random_state
+from restrike.data.errors import warn_resume
+from restrike.data.sources import kept_generators, methods
+from restrike.data.sources.changes import MIB, Change, NotSaved, OtherStart, Watch, same, size_of, watch
+from restrike.data.sources.kinds import attributes_of, class_attributes, is_blank, set_attribute
 from restrike.data.sources.own_state import copy_of_state, has_restorable_state
-from restrike.data.sources.parts import Part, is_map_style, parts_of
+from restrike.data.sources.parts import Found, Part, Reach, Search, is_map_style
 from restrike.data.sources.torch_compat import is_torchdata
 
-MAX_BYTES = 256 * 2**20  # per attribute; anything larger is taken to be data, not position
-_SCALARS = frozenset({int, float, str, bool, type(None)})
-_CONTAINERS = (list, tuple, deque, dict, OrderedDict, Counter, defaultdict)
+MAX_BYTES = 256 * MIB  # per attribute; anything larger is taken to be data, not position
+MAX_SAMPLER_BYTES = 4096 * MIB
+_CHANGES = "changes"  # no path begins like this. Up to 0.1.2, whole values were saved beside the generators
 
-AttributeState = dict[str, object]  # by the path from the loader to the attribute
-
-# Each object's attributes when it was first seen, by id. A sampler may outlive many loaders.
-_first_values: dict[int, dict[str, object]] = {}
+AttributeState = dict[str, Any]  # by the path from the loader to the attribute
 
 
 class Attributes:
@@ -29,122 +30,176 @@ class Attributes:
 
     def __init__(self, loader: object, *, order_only: bool = False) -> None:
         self._loader = loader
-        self._order_only = order_only  # leaves out the generators inside a map-style data set
+        self._order_only = order_only  # leaves out what loads and collates the samples
         self.capture()
 
     def capture(self) -> AttributeState:
-        state: AttributeState = {}
-        for part in self._parts():
+        search = self._search()
+        state, changes = kept_generators.capture(search, self._key), {}
+        for part in self._parts(search):
             if _keeps_own_state(part) and (own := copy_of_state(part.owner)) is not None:
                 state[f"{part.path}()"] = own
-            for name, value in random_state.kept_by(part.owner).items():
-                state[f"{part.path}.{name}"] = random_state.get_state(value)
-            for name, first in self._watched(part).items():
-                value = vars(part.owner).get(name, first)
-                if not _same(value, first) and _size(value) <= MAX_BYTES:
-                    state[f"{part.path}.{name}"] = _copy(value)
-        return state
+            for name, one in self._watches(part).items():
+                try:
+                    change = one.change(attributes_of(part.owner).get(name, one.original))
+                except NotSaved:
+                    _warn_of_size(part, name)
+                    continue
+                if change and not _marks_a_cache(part, name):
+                    changes[f"{part.path}.{name}"] = change
+        return {**state, _CHANGES: changes}
 
     def restore(self, state: AttributeState) -> None:
-        for part in self._parts():
-            if _keeps_own_state(part) and f"{part.path}()" in state:
-                load_own_state(part.owner, state[f"{part.path}()"])
-            for name, value in random_state.kept_by(part.owner).items():
-                if (key := f"{part.path}.{name}") in state:
-                    random_state.set_state(value, state[key])
-            for name, first in self._watched(part).items():
-                wanted, value = state.get(f"{part.path}.{name}", first), vars(part.owner).get(name)
-                if not _same(value, wanted) and _size(value) <= MAX_BYTES:
-                    if isinstance(value, torch.Tensor) and isinstance(wanted, torch.Tensor) and value.is_shared():
-                        value.copy_(wanted)
-                        continue
-                    vars(part.owner)[name] = _copy(wanted)
+        self._restore_parts(state)
+        if kept_generators.restore(self._search, self._key, state):  # which may have set other attributes too
+            self._restore_parts(state)
 
-    def _parts(self) -> list[Part]:
-        parts = parts_of(self._loader)
-        return [part for part in parts if not part.opaque and not (self._order_only and part.holds_samples)]
+    def _restore_parts(self, state: AttributeState) -> None:
+        done: set[int] = set()
+        # Paths go by position, so a list of parts has to be in its saved order before those are restored.
+        while not all(self._restore_part(part, state, done) for part in self._parts(self._search())):
+            pass
 
-    def _watched(self, part: Part) -> dict[str, object]:
+    def _restore_part(self, part: Part, state: AttributeState, done: set[int]) -> bool:
+        """Returns whether the paths that lead through the part still hold."""
+        if id(part.owner) in done:
+            return True
+        done.add(id(part.owner))
+        watches, paths_hold = self._watches(part), True
+        if _keeps_own_state(part) and f"{part.path}()" in state:
+            load_own_state(part.owner, state[f"{part.path}()"])
+        for name, one in watches.items():
+            key, now = f"{part.path}.{name}", attributes_of(part.owner).get(name, one.original)
+            if _CHANGES in state:
+                change = state[_CHANGES].get(key)
+            elif key in state:
+                change = Change(value=state[key])
+            elif part.reach is Reach.NEAR and size_of(now, MAX_BYTES) <= MAX_BYTES:
+                change = None
+            else:
+                continue
+            if change is None and _marks_a_cache(part, name):
+                continue
+            holds_parts = isinstance(now, list) and size_of(now[:8], MAX_BYTES) > MAX_BYTES
+            before = list(map(id, now)) if holds_parts else None
+            try:
+                value = one.restored(now, change)
+            except OtherStart:
+                warn_resume(
+                    f"{type(part.owner).__name__}.{name} is not restored, so the data may come in another order: it "
+                    "was saved as a change to its first value, and now begins as another. Build it the same each time."
+                )
+                continue
+            if value is not now:
+                set_attribute(part.owner, name, value)
+            paths_hold &= before is None or (isinstance(value, list) and before == list(map(id, value)))
+        return paths_hold
+
+    def _search(self) -> Search:
+        return Search(Found(self._loader, ""))
+
+    def _key(self, generator: Found) -> str | None:
+        return None if self._leaves_out(generator) else generator.path
+
+    def _parts(self, search: Search) -> list[Part]:
+        return [part for part in search.parts if not part.opaque and not self._leaves_out(part)]
+
+    def _leaves_out(self, one: Part | Found) -> bool:
+        if not self._order_only:
+            return False
+        return one.holds_samples or (one.reach > Reach.NEAR and one.path.startswith((".collate_fn", ".worker_init_fn")))
+
+    def _watches(self, part: Part) -> dict[str, Watch]:
         if part.holds_samples:
             return {}
-        if id(part.owner) not in _first_values:
+        if "watches" not in (notes := part.notes):
+            owner = part.owner
             samples = getattr(self._loader, "dataset", None) if is_map_style(self._loader) else None
-            # None and flags usually mark lazy set-up, such as an open file, which a new process must do again.
-            _first_values[id(part.owner)] = {
-                name: _copy(value)
-                for name, value in vars(part.owner).items()
-                if not name.startswith("__")
-                and value is not samples
-                and not isinstance(value, bool | None)
-                and not (isinstance(part.owner, Dataset) and _is_table(value))  # a stream's samples
-                and _size(value) <= MAX_BYTES
+            is_sampler = isinstance(owner, Sampler) or "sampler" in part.path
+            only_counters = _is_a_librarys_helper(part)
+            watches = {
+                name: watch(
+                    value,
+                    MAX_SAMPLER_BYTES if is_sampler and not _is_table(value) else MAX_BYTES,
+                    is_data=isinstance(owner, Dataset) and _is_table(value),  # a stream's samples
+                )
+                for name, value in {**class_attributes(type(owner)), **attributes_of(owner)}.items()
+                # None and flags usually mark lazy set-up, such as an open file, which a new process must do again.
+                if not (str(name).startswith("__") or value is samples or value is None or type(value) is bool)
+                and (type(value) is int or not only_counters)
+                and not _leads_back(value, owner)
             }
-            weakref.finalize(part.owner, _first_values.pop, id(part.owner))
-        return _first_values[id(part.owner)]
+            notes["watches"] = {name: one for name, one in watches.items() if one}
+            notes["blank"] = [name for name, value in attributes_of(owner).items() if is_blank(value)]
+            notes["known"] = list(attributes_of(owner))
+        return notes["watches"]
 
 
 def _keeps_own_state(part: Part) -> bool:
-    inner = part.path and not isinstance(part.owner, DataLoader | torch.nn.Module) and not is_torchdata(part.owner)
-    return bool(inner) and has_restorable_state(part.owner)
+    if not part.path or isinstance(part.owner, DataLoader | torch.nn.Module) or is_torchdata(part.owner):
+        return False
+    # A data module's or an optimizer's state is Lightning's to save, and a library's may be of any kind.
+    if part.reach >= Reach.HELPERS and (part.holds_samples or methods.is_installed(type(part.owner))):
+        return False
+    return has_restorable_state(part.owner)
 
 
 def load_own_state(owner: Any, state: object) -> None:
-    if _same(copy_of_state(owner), state):
+    if same(copy_of_state(owner), state):
         return
     # `load_state_dict` often sets a flag that makes the next `iter` skip ahead. We skip by ourselves, so undo that.
-    flags = {name: value for name, value in vars(owner).items() if isinstance(value, bool | None)}
+    flags = {name: value for name, value in attributes_of(owner).items() if isinstance(value, bool | None)}
     owner.load_state_dict(copy.deepcopy(state))
-    if _same(owner.state_dict(), state):
-        loaded = {name: vars(owner)[name] for name in flags}
-        vars(owner).update(flags)
-        if not _same(owner.state_dict(), state):  # they were part of the state after all
-            vars(owner).update(loaded)
+    if same(owner.state_dict(), state):
+        loaded = {name: attributes_of(owner)[name] for name in flags}
+        _set_all(owner, flags)
+        if not same(owner.state_dict(), state):  # they were part of the state after all
+            _set_all(owner, loaded)
+
+
+def _set_all(owner: object, values: dict[str, Any]) -> None:
+    for name, value in values.items():
+        set_attribute(owner, name, value)
 
 
 def _is_table(value: object) -> bool:
-    return isinstance(value, np.ndarray | torch.Tensor) and value.ndim > 1
+    return type(value).__module__ in ("numpy", "torch") and getattr(value, "ndim", 0) > 1
 
 
-def _is_flat(value: Any) -> bool:
-    return type(value) in (list, tuple, set) and set(map(type, value)) <= _SCALARS
+def _is_a_librarys_helper(part: Part) -> bool:
+    """Such as a file system or a tokenizer, whose lists and dicts are caches."""
+    cls = type(part.owner)
+    is_plain = issubclass(cls, Dataset | Sampler) or cls.__module__ in ("types", "argparse")
+    return part.reach >= Reach.HELPERS and not is_plain and methods.is_installed(cls)
 
 
-def _size(value: Any, depth: int = 4) -> float:
-    """Roughly the bytes in plain data; infinite for anything else."""
-    if type(value) in _SCALARS or isinstance(value, np.number):
-        return 8
-    if type(value) is np.ndarray and not value.dtype.hasobject:
-        return value.nbytes
-    if type(value) is torch.Tensor and not value.requires_grad:
-        return value.numel() * value.element_size()
-    if _is_flat(value):
-        return 8 * len(value)
-    if depth == 0 or type(value) not in _CONTAINERS:
-        return float("inf")
-    if getattr(value, "default_factory", None) not in (None, list, set, dict, int, float):
-        return float("inf")
-    total = 0.0
-    for member in (list(value), *value.values()) if isinstance(value, dict) else value:
-        # Tables inside a container are samples or ready-made batches.
-        total += 64 + _size(member, depth - 1) if not _is_table(member) else float("inf")
-        if total > MAX_BYTES:
-            break
-    return total
-
-
-def _copy(value: object) -> object:
-    return copy.copy(value) if _is_flat(value) else copy.deepcopy(value)
-
-
-def _same(left: Any, right: Any) -> bool:
-    if type(left) is not type(right):
+def _leads_back(value: Any, owner: object) -> bool:
+    """A watch lasts as long as its owner, so one that refers to the owner would keep both for ever."""
+    if type(value) not in (list, tuple, dict):
         return False
-    if isinstance(left, np.ndarray):
-        return np.array_equal(left, right)
-    if isinstance(left, torch.Tensor):
-        return torch.equal(left.cpu(), right.cpu())
-    if isinstance(left, dict):
-        return list(left) == list(right) and all(map(_same, left.values(), right.values()))
-    if isinstance(left, list | tuple | deque) and not (_is_flat(left) and _is_flat(right)):
-        return len(left) == len(right) and all(map(_same, left, right))
-    return bool(left == right)
+    members = list(islice(value.values() if isinstance(value, dict) else value, 64))
+    near = gc.get_referents(*members)
+    near += gc.get_referents(*(one for one in near if type(one) is dict))
+    is_code = any(inspect.isroutine(one) or isinstance(one, functools.partial) for one in members)
+    return is_code or any(one is owner for one in (*members, *near))
+
+
+def _marks_a_cache(part: Part, name: str) -> bool:
+    """As in `self.shard, self.rows = number, load(number)`. Without the rows, the number must not be restored."""
+    cls = type(part.owner)
+    if part.reach < Reach.HELPERS or name in methods.counters_of(cls):
+        return False
+    own, notes = attributes_of(part.owner), part.notes
+    unwatched = (methods.assigned_with(cls, name) & own.keys()) - notes["watches"].keys()
+    filled = [own[other] for other in unwatched if other in notes["blank"] or other not in notes["known"]]
+    return not all(map(is_blank, filled))
+
+
+def _warn_of_size(part: Part, name: str) -> None:
+    if name not in (warned := part.notes.setdefault("warned", set())):
+        warned.add(name)
+        warn_resume(
+            f"{type(part.owner).__name__}.{name} changes during training and is not saved, as it is a table of samples "
+            f"or has over {MAX_BYTES // MIB} MiB ({MAX_SAMPLER_BYTES // MIB} in a sampler). If later batches depend on "
+            "that change, a resume is not exact. Shuffle a list of indices instead, or give the class a state_dict()."
+        )

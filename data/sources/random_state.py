@@ -1,6 +1,7 @@
 """The state of random generators: the three global ones as one (Python's, NumPy's, torch's CPU), and any object's."""
 
 import hashlib
+import pickle
 import random
 from collections.abc import Iterator
 from typing import Any, TypedDict, TypeGuard
@@ -10,6 +11,8 @@ import torch
 from numpy.random.mtrand import get_bit_generator
 
 Generator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
+_GLOBAL = (torch.default_generator, np.random.rand.__self__, random.getstate.__self__)  # type: ignore[attr-defined]
+_BIT_GENERATORS = {kind.__name__: kind for kind in np.random.BitGenerator.__subclasses__()}
 
 
 class RandomState(TypedDict):
@@ -95,8 +98,51 @@ class fork_rng:
         restore(self._before)
 
 
+def is_generator_type(cls: type) -> bool:
+    return issubclass(cls, Generator) and not issubclass(cls, random.SystemRandom)
+
+
 def is_generator(value: object) -> TypeGuard[Generator]:
-    return isinstance(value, Generator) and not isinstance(value, random.SystemRandom)
+    return is_generator_type(type(value))
+
+
+def is_global(generator: Generator) -> bool:
+    return any(generator is one for one in _GLOBAL)
+
+
+def describe(generator: Generator) -> tuple[str, str]:
+    """The arguments of `new_generator`."""
+    if isinstance(generator, torch.Generator):
+        return "torch", str(generator.device)
+    if isinstance(generator, random.Random):
+        return "python", ""
+    state: Any = get_state(generator)
+    return "Generator" if isinstance(generator, np.random.Generator) else "RandomState", state["bit_generator"]
+
+
+def new_generator(kind: str, detail: str) -> Generator:
+    if kind == "python":
+        return random.Random()
+    if kind == "torch":
+        try:
+            return torch.Generator(detail)
+        except RuntimeError:  # this machine lacks the device
+            return torch.Generator()
+    bits = _BIT_GENERATORS.get(detail, np.random.PCG64)()
+    return np.random.Generator(bits) if kind == "Generator" else np.random.RandomState(bits)
+
+
+def state_key(generator: Generator) -> bytes:
+    """Equal for generators in equal states."""
+    state = get_state(generator)
+    return state.numpy().tobytes() if isinstance(state, torch.Tensor) else pickle.dumps(_canonical(state))
+
+
+def _canonical(state: object) -> object:
+    # Text, since a pickle also records which strings are the same object.
+    if isinstance(state, dict):
+        return repr([_canonical(value) for value in state.values()])
+    return state.tobytes().hex() if isinstance(state, np.ndarray) else state
 
 
 def get_state(generator: Generator) -> object:
@@ -123,7 +169,3 @@ def reseed(generator: Generator, seed: int) -> None:
         generator.manual_seed(seed)
     else:
         generator.seed(seed % 2**32)
-
-
-def kept_by(owner: object) -> dict[str, Generator]:
-    return {name: value for name, value in vars(owner).items() if is_generator(value)}

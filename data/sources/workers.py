@@ -1,15 +1,13 @@
 """Opens a torch DataLoader so that what its workers draw is decided by state that we can save."""
 
-import functools
 from collections.abc import Iterator
 from typing import TypedDict
 
 import torch
-from torch.utils.data import get_worker_info
 
 from restrike.data.errors import warn_resume
 from restrike.data.sources import random_state, torch_compat
-from restrike.data.sources.dataset_generators import generator_groups
+from restrike.data.sources.dataset_generators import BatchSeeding, generator_groups, has_far_generators
 from restrike.data.sources.parts import is_map_style
 from restrike.data.sources.torch_compat import LIVE_ITERATOR, TorchLoader, index_slot, is_torchdata
 from restrike.data.sources.worker_signals import start_workers
@@ -29,6 +27,7 @@ class WorkersState(TypedDict):
     base_seed_from: torch.Tensor | None
     passes: int
     keeps_generators_equal: bool  # false in files from before 0.1.2
+    seeds_only_near: bool  # the run began before generators were searched for everywhere; missing in its first files
 
 
 class Workers:
@@ -40,6 +39,8 @@ class Workers:
         self._base_seed_from: torch.Tensor | None = None  # the generator state from which torch draws its base seed
         self._passes = 0
         self._indices = _Indices()
+        self._only_near = False
+        self._seeding: BatchSeeding | None = None
         self._copy: TorchLoader | None = None
         self._iterator: Iterator[object] | None = None
 
@@ -65,6 +66,10 @@ class Workers:
         if not loader.persistent_workers or self._copy is None:
             self.close()
             self._copy = torch_compat.with_batches(loader, self._indices, generator=self._base_generator())
+            if loader.num_workers and is_map_style(loader):
+                batched = loader.batch_sampler is not None
+                self._seeding = BatchSeeding(loader.collate_fn, batched=batched, only_near=self._only_near)
+                self._copy.collate_fn = self._seeding
             if is_torchdata(loader):  # we restore the position, so the loader must not
                 torch_compat.drop_loaded_state(self._copy)
         if indices is None:
@@ -76,15 +81,28 @@ class Workers:
         return self._iterator
 
     def state_dict(self) -> WorkersState:
-        return {"base_seed_from": self._base_seed_from, "passes": self._passes, "keeps_generators_equal": True}
+        return {
+            "base_seed_from": self._base_seed_from,
+            "passes": self._passes,
+            "keeps_generators_equal": True,
+            "seeds_only_near": self._only_near,
+        }
 
     def load_state_dict(self, state: WorkersState) -> None:
         self._base_seed_from, self._passes = state["base_seed_from"], state["passes"]
-        if state["keeps_generators_equal"] or not (self._loader.num_workers and is_map_style(self._loader)):
+        if not (self._loader.num_workers and is_map_style(self._loader)):
             return
-        if any(len(group) > 1 for group in generator_groups(self._loader.dataset).values()):
+        dataset, self._only_near = self._loader.dataset, state.get("seeds_only_near", True)
+        if self._only_near and has_far_generators(dataset, self._loader.collate_fn):
             warn_resume(
-                f"{type(self._loader.dataset).__name__} keeps generators in equal states, and the Restrike that saved "
+                f"{type(dataset).__name__} or its collate function keeps generators that the Restrike which began this "
+                "run did not seed in workers. The run goes on in that way, so a resume inside an epoch, or with "
+                "persistent workers, is not bit for bit. A new run is."
+            )
+        groups = {} if state["keeps_generators_equal"] else generator_groups(dataset, only_near=True)
+        if any(len(group) > 1 for group in groups.values()):
+            warn_resume(
+                f"{type(dataset).__name__} keeps generators in equal states, and the Restrike that saved "
                 "this checkpoint wrongly seeded them apart in workers. From here on they stay equal, so the run goes "
                 "on, but not bit for bit. If they pair images with masks, the saved run trained on mismatched pairs."
             )
@@ -104,11 +122,12 @@ class Workers:
         pass_seed = random_state.mix(random_state.draw_seed(self._base_generator()), self._passes, self._rank)
         # Once a stream has ended in one worker, timing decides which worker gets which task. So there, only each
         # worker's first task is seeded; and a new worker is seeded by torch already.
-        every_batch = is_map_style(self._loader)
         first_tasks = self._loader.num_workers if self._loader.persistent_workers and self._passes > 1 else 0
         for number, index in indices:
-            seeded = every_batch or number < first_tasks
-            yield _SeededIndex(index, random_state.mix(pass_seed, number)) if seeded else index
+            if self._seeding is not None:
+                yield self._seeding.task(index, random_state.mix(pass_seed, number))
+            else:
+                yield _SeededIndex(index, random_state.mix(pass_seed, number)) if number < first_tasks else index
 
 
 def draws_only_at_first(sampler: object) -> bool:
@@ -127,10 +146,9 @@ class _Indices:
 
 
 class _SeededIndex:
-    """Unpickles as the bare index, and seeds the process that unpickles it.
+    """Unpickles as the bare index, and seeds the global generators of the worker that unpickles it.
 
-    A worker unpickles each index just before it loads that batch. So every batch gets randomness of its own, and
-    `get_worker_info().dataset` is still the user's object rather than a wrapper.
+    A stream's own generators are left alone, as they may decide how the workers split it.
     """
 
     def __init__(self, index: object, seed: int) -> None:
@@ -142,16 +160,4 @@ class _SeededIndex:
 
 def _seed_worker(index: object, seed: int) -> object:
     random_state.seed_all(seed)
-    for number, generators in _generators_in_this_worker().items():
-        for generator in generators:
-            random_state.reseed(generator, random_state.mix(seed, number))
     return index
-
-
-@functools.cache
-def _generators_in_this_worker() -> dict[int, list[random_state.Generator]]:
-    worker = get_worker_info()
-    assert worker is not None
-    if isinstance(worker.dataset, torch.utils.data.IterableDataset):
-        return {}  # its generators may decide how the workers split the stream
-    return generator_groups(worker.dataset)

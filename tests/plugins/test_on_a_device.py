@@ -133,7 +133,6 @@ def test_what_a_start_hook_moved_to_the_device_stays_there(tmp_path):
     resumes(Recorder, tmp_path, callbacks=lambda: [Average()], hooks=["on_train_batch_end"], max_epochs=1)
 
 
-@pytest.mark.xfail(reason="not fixed yet")
 def test_epoch_outputs_return_to_their_own_devices(tmp_path):
     class Collecting(Recorder):
         def on_train_epoch_start(self):

@@ -21,7 +21,7 @@ def encode(value: Any) -> Any:
     if kind in _SCALARS:
         return value
     if isinstance(value, torch.Tensor):
-        return value.detach().to("cpu", copy=True)
+        return _plain(value.detach().to("cpu", copy=True))
     if kind in (dict, OrderedDict):
         if all(type(key) in _SCALARS and key != _TAG for key in value):
             return kind((key, encode(member)) for key, member in value.items())
@@ -74,12 +74,24 @@ def decode(value: Any) -> Any:
             return array.copy() if tag == "array" else array[()]
 
 
-def is_encodable(value: object) -> bool:
-    """Whether `value` is only numbers, strings, tensors and arrays, in lists, tuples and dicts."""
-    if type(value) is list or type(value) is tuple or type(value) is dict:
+def is_encodable(value: Any) -> bool:
+    """Whether `value` is only numbers, strings, tensors and arrays, in the containers that `encode` knows."""
+    is_known = type(value) in (list, tuple, dict, OrderedDict, defaultdict, Counter, deque, set, torch.Size)
+    if is_known and getattr(value, "default_factory", None) in _FACTORIES.values():
         return all(map(is_encodable, value.items() if isinstance(value, dict) else value))
     is_array = isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "OV"
     return is_array or type(value) in _SCALARS or isinstance(value, torch.Tensor)
+
+
+def _plain(tensor: torch.Tensor) -> torch.Tensor:
+    """A subclass, such as MONAI's MetaTensor, would be saved with its class and attributes."""
+    if type(tensor) is torch.Tensor or hasattr(tensor, "device_mesh"):  # a DTensor is one rank's part of a whole
+        return tensor
+    if type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+        return tensor.as_subclass(torch.Tensor)
+    plain = torch.empty(tensor.shape, dtype=tensor.dtype)  # it wraps other tensors, and has no memory of its own
+    plain.copy_(tensor)
+    return plain
 
 
 def _byte_tensor(data: bytes) -> torch.Tensor:

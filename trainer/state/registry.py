@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack
 
 from restrike.state import callbacks, data, module, optimizers, progress
+from restrike.state.buffers import Buffers
 from restrike.state.component import Capture, Restore, Row, Scope
 from restrike.state.epoch_outputs import EpochOutputs
 from restrike.state.log_files import LogFiles
@@ -26,6 +27,7 @@ COMPONENTS = [
     Row("validation_clock", progress.ValidationClock, PER_RANK, Restore.AROUND_HOOKS),
     Row("optimizer_modes", optimizers.OptimizerModes, PER_RANK, Restore.BEFORE_HOOKS, Capture.SAVE),
     Row("modes", module.Modes, PER_RANK, Restore.AROUND_HOOKS, Capture.SNAPSHOT | Capture.BEFORE_VALIDATION),
+    Row("buffers", Buffers, PER_RANK, Restore.AROUND_HOOKS),
     Row("metrics", TorchMetrics, SHARDED, Restore.AROUND_HOOKS, per_epoch=True),
     Row("epoch_outputs", EpochOutputs, SHARDED, Restore.AROUND_HOOKS, per_epoch=True),
     Row("logged_values", LoggedValues, SHARDED, Restore.AROUND_HOOKS, per_epoch=True),

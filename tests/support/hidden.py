@@ -1,0 +1,55 @@
+"""A module that does little but record its batches, for tests that plant state in users' objects."""
+
+import torch
+
+from restrike import LightningModule
+from support.runs import run
+
+EACH_BATCH = {"hooks": ["on_train_batch_end", "on_train_epoch_end"], "logger": False}
+
+
+def draw(generator):
+    return torch.rand((), generator=generator).item() if isinstance(generator, torch.Generator) else generator.random()
+
+
+def as_lists(value):
+    if hasattr(value, "items"):
+        return {key: as_lists(member) for key, member in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_lists(member) for member in value]
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+class Traces(LightningModule):
+    def __init__(self, train):
+        super().__init__()
+        self.weight, self.make_train, self.trace = torch.nn.Parameter(torch.ones(())), train, []
+
+    def train_dataloader(self):
+        return self.make_train()
+
+    def seen(self, batch):
+        return batch
+
+    def training_step(self, batch, batch_idx):
+        self.trace.append(as_lists(self.seen(batch)))
+        return self.weight.square()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+def assert_resumes(make_module, folder, saves, **options):
+    """From the saves with these numbers, and from the next save of the first resumed run. Returns the unbroken run."""
+    options = {**EACH_BATCH, **options}
+    unbroken = run(make_module, folder / "unbroken", **options)
+    assert unbroken.warnings == []
+    waiting = [unbroken.saves[number] for number in saves]
+    for number, (path, done) in enumerate(waiting):
+        assert "restrike" in torch.load(path, weights_only=True)
+        resumed = run(make_module, folder / str(number), resume=path, most=int(number == 0), **options)
+        assert resumed.trace and resumed.trace == unbroken.trace[done:], f"from {path}"
+        assert resumed.warnings == []
+        if number == 0:
+            waiting.append((resumed.saves[0][0], done + resumed.saves[0][1]))
+    return unbroken
