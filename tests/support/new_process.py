@@ -7,7 +7,7 @@ import cloudpickle
 
 from support import sweeps
 from support.ranks import on_ranks
-from support.runs import run
+from support.runs import NOTED, assert_self_check_matched, run
 
 
 def in_new_process(work):
@@ -25,18 +25,19 @@ def assert_resumes_in_new_process(make_module, folder, *, saves=None, warns=None
     """
 
     def outcome(name, resume=None):
-        done = run(make_module, folder / name, resume=resume, most=0 if resume else 1000, **options)
-        return done.trace, done.ending, done.saves, done.warnings
+        done = run(make_module, folder / name, resume=resume or NOTED, most=0 if resume else 1000, **options)
+        return done.trace, done.ending, done.saves, done.warnings, done.self_check
 
-    trace, ending, saved, said = in_new_process(partial(outcome, "unbroken"))
+    trace, ending, saved, said, _ = in_new_process(partial(outcome, "unbroken"))
     assert saved and not said, said
     if saves is None:
         saves = sweeps.spread(range(len(saved)), 6 if sweeps.exhaustive() else 3)
     for number in saves:
         path, done = saved[number]
-        resumed_trace, resumed_ending, _, warned = in_new_process(partial(outcome, f"resumed{number}", path))
+        resumed_trace, resumed_ending, _, warned, lines = in_new_process(partial(outcome, f"resumed{number}", path))
         assert resumed_trace == trace[done:], f"from save {number}"
         assert resumed_ending == ending, f"from save {number}"
+        assert_self_check_matched(path, lines)
         said += warned
     assert any(warns in message for message in said) if warns else not said, said
     return trace

@@ -4,8 +4,10 @@ import functools
 import os
 import random
 import warnings
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -17,6 +19,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from restrike import Callback, LightningModule, ResumeWarning, Trainer, seed_everything
+from restrike.checkpoints import step_notes
+from restrike.loops import self_check, verdict
 from support import loaders, sweeps
 
 # Each new Trainer would read every installed package's metadata, and the tests make thousands.
@@ -25,6 +29,7 @@ if hasattr(registry, "entry_points"):
 
 QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
 BARE = {**QUIET, "logger": False, "enable_checkpointing": False}
+NOTED = "noted"  # see `run`
 
 
 def scramble():
@@ -135,6 +140,7 @@ class Run:
     module: Recorder
     saves: list
     warnings: list = field(default_factory=list)
+    self_check: list = field(default_factory=list)  # the lines that it printed
 
     @property
     def trace(self):
@@ -148,21 +154,51 @@ class Run:
         return trainer.global_step, trainer.current_epoch, metrics, weights
 
 
+@contextmanager
+def keeping_notes(folder):
+    """The self-check keeps its notes on every save, and they end up in `folder`, beside the saves."""
+
+    def move(file):
+        if os.path.exists(file.path):
+            os.replace(file.path, Path(folder) / step_notes.NAME)
+
+    with mock.patch.object(step_notes, "KEPT", 1000), mock.patch.object(step_notes.NotesFile, "remove", move):
+        yield
+
+
+def assert_self_check_matched(path, lines):
+    """A run that resumed from `path` must have said that it matched, if any step after that save was noted."""
+    mark = torch.load(path, weights_only=True)["restrike"]["ranks"][0]["components"]["self_check"]
+    notes = step_notes.NotesFile(str(Path(path).parent))
+    notes.read()
+    assert ["matched" in line for line in lines] == [True] * bool(mark and mark["id"] in notes.saves), (path, lines)
+
+
 def run(
     make_module, folder, *, resume=None, callbacks=list, plugins=list, hooks=BOUNDARIES, saver=Saver, most=1000, **flags
 ):
-    """A fresh run is seeded. A resumed one starts from a scrambled random state, and so from other weights."""
-    if resume is None:
+    """A fresh run is seeded. A resumed one starts from a scrambled random state, and so from other weights.
+
+    With `resume=NOTED` it is a fresh run under "auto", by whose notes a resume from any of its saves checks itself.
+    """
+    if resume in (None, NOTED):
         seed_everything(7)
     else:
         scramble()
     module, saving = make_module(), saver(folder, hooks, most)
     flags = {**QUIET, "max_epochs": 2, "log_every_n_steps": 1, "logger": TraceLogger(module.trace), **flags}
     trainer = Trainer(callbacks=[*callbacks(), saving], plugins=plugins(), default_root_dir=folder, **flags)
-    with warnings.catch_warnings(record=True) as caught:
+    lines = []
+    with (
+        warnings.catch_warnings(record=True) as caught,
+        keeping_notes(folder) if resume == NOTED else nullcontext(),
+        mock.patch.object(verdict, "rank_zero_info", lines.append),
+        mock.patch.object(self_check, "rank_zero_info", lines.append),
+    ):
         warnings.simplefilter("always", ResumeWarning)
-        trainer.fit(module, ckpt_path=resume)
-    return Run(trainer, module, saving.saves, [str(w.message) for w in caught if w.category is ResumeWarning])
+        trainer.fit(module, ckpt_path="auto" if resume == NOTED else resume)
+    said = [str(w.message) for w in caught if w.category is ResumeWarning]
+    return Run(trainer, module, saving.saves, said, lines)
 
 
 def assert_resumes_from_everywhere(make_module, folder, *, warns=None, **options):
@@ -170,7 +206,7 @@ def assert_resumes_from_everywhere(make_module, folder, *, warns=None, **options
 
     It takes every save under --all, else a sample.
     """
-    unbroken = run(make_module, folder / "unbroken", **options)
+    unbroken = run(make_module, folder / "unbroken", resume=NOTED, **options)
     assert unbroken.saves and not unbroken.warnings
     numbers, said = range(len(unbroken.saves)), []
     chosen = sweeps.sample(numbers)
@@ -187,6 +223,7 @@ def assert_resumes_from_everywhere(make_module, folder, *, warns=None, **options
         assert resumed.module.trace == unbroken.module.trace[done:], f"from save {number}"
         assert resumed.ending == unbroken.ending, f"from save {number}"
         assert len(resumed.saves) == len(unbroken.saves) - number - 1, f"from save {number}"
+        assert_self_check_matched(path, resumed.self_check)
         said += resumed.warnings
         for again, (second_path, more) in enumerate(resumed.saves[:most]):
             twice = run(make_module, folder / f"twice{number}-{again}", resume=second_path, most=0, **options)

@@ -94,7 +94,7 @@ def test_an_older_file_goes_only_after_the_new_one_is_durable(tmp_path, monkeypa
     calls = []
     for name in ("fsync", "replace", "remove"):
         monkeypatch.setattr(os, name, partial(noted, name, getattr(os, name)))
-    fit(ModelCheckpoint(tmp_path, every_n_train_steps=1), max_steps=2)
+    fit(ModelCheckpoint(tmp_path, every_n_train_steps=1), None, max_steps=2)
     assert calls == ["fsync", "replace", "fsync"] * 2 + ["remove"]
 
 

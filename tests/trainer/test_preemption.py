@@ -86,7 +86,7 @@ FORKED_RANKS = {"devices": 2, "strategy": "ddp_fork"}
 )
 def test_a_signal_saves_and_the_same_command_finishes_the_run(trouble, settings, status, step, tmp_path):
     assert forked(tmp_path, trouble=trouble, **settings) == status, (tmp_path / "stderr").read_text()
-    (saved,) = tmp_path.glob("lightning_logs/version_0/checkpoints/*")
+    (saved,) = tmp_path.glob("lightning_logs/version_0/checkpoints/[!.]*")
     assert saved.name == "last-interrupted.ckpt"
     assert forked(tmp_path, trouble=trouble, **settings) == 0
     assert_same_as_unbroken(tmp_path, step, **settings)

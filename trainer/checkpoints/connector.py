@@ -56,6 +56,8 @@ class CheckpointConnector(BaseCheckpointConnector):
         """Resolve "auto" on rank 0, and keep the existing logs. Call it before loggers and callbacks are set up."""
         trainer, fitting = self.trainer, self.trainer.state.fn == TrainerFn.FITTING
         self._searched = isinstance(ckpt_path, str) and ckpt_path == AUTO
+        if fitting:
+            self._state.fit.is_auto = self._searched
         self._search_error = None
         if hasattr(trainer.strategy, "set_world_ranks"):
             trainer.strategy.set_world_ranks()  # a spawned process does not know its rank yet

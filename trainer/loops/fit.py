@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 
@@ -10,6 +11,7 @@ from restrike.compat.callbacks import ModelCheckpoint
 from restrike.compat.fit_loop import FitFacade
 from restrike.compat.lightning import PossibleUserWarning, WarningCache, is_overridden, rank_zero_info, rank_zero_warn
 from restrike.compat.loaders import mode_of
+from restrike.compat.signals import Preempted
 from restrike.data.sources.fetcher import BatchFetcher
 from restrike.loops.bars import position_bar
 from restrike.loops.data_wait import DataWait
@@ -18,6 +20,7 @@ from restrike.loops.hooks import Event, HookWatcher, profile
 from restrike.loops.loaders import set_up_loaders
 from restrike.loops.optimization import taken_over_by
 from restrike.loops.resume import Resume, saved_loaders
+from restrike.loops.self_check import SelfCheck
 from restrike.loops.training_hooks import TrainingHooks, epoch_start, train_start
 from restrike.loops.validation_schedule import set_validation_interval, validation_is_due
 from restrike.state.data import TrainData
@@ -36,12 +39,15 @@ class FitLoop:
         self.components = StateManager(self.state)
         self._saves_in_background = saves_in_background
         self._background: BackgroundCheckpointIO | None = None
+        self._check = SelfCheck(self.components, takes_notes=False)
+        self._is_running = False
         self._is_first_epoch = True  # of this `fit`, in this process
         self._batch_end_arguments: tuple[object, ...] = (None, None, 0)
         self._warnings = WarningCache()
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_background": None, "_batch_end_arguments": (None, None, 0)}  # as in `FitState`
+        under_way = {"_background": None, "_check": None, "_is_running": False, "_batch_end_arguments": (None, None, 0)}
+        return {**vars(self), **under_way}  # as in `FitState`
 
     @property
     def fetcher(self) -> BatchFetcher:
@@ -49,8 +55,17 @@ class FitLoop:
         return self.state.loaders.fetcher
 
     def run(self) -> None:
-        with self.components.new_run():
-            self._run()
+        outer, is_nested, self._is_running = self._check, self._is_running, True  # the Tuner starts runs from hooks
+        try:
+            with self.components.new_run():
+                self._check = SelfCheck(self.components, takes_notes=self.state.is_auto and not is_nested)
+                self._run()
+                self._check.finish()
+        except Preempted:
+            self._check.report()
+            raise
+        finally:
+            self._check, self._is_running = outer, is_nested
 
     def start_pass(self) -> None:
         """The Tuner calls this between its trials. There is nothing to do, since `run` resets the loop's state."""
@@ -104,6 +119,7 @@ class FitLoop:
         torch.set_grad_enabled(True)
         if resume:
             resume.restore_rest()
+            self._check.resume([])
         else:
             self.validation.set_up_for_bar(self.facade)
             self.components[StartHookRNG].record("on_train_start")
@@ -135,6 +151,8 @@ class FitLoop:
             self.facade.set_sampler_epochs()
             self.facade.epoch_ready()
             self.components[StartHookRNG].record("on_train_epoch_start")
+            if self.components.truncation:
+                self._check.stop()  # a resume would have gone on where the last epoch was cut
             self.components.truncation = None
             state.stage = Stage.EPOCH_START
         if state.stage is Stage.EPOCH_START:
@@ -190,6 +208,9 @@ class FitLoop:
             return self._end_batches(hooks)
         self.state.step_before_batch, self.components.truncation = trainer.global_step, None
         facade.mark_last_batch(fetcher.done)
+        check = self._check if self._check.is_due else None
+        if check and not takes_iterator:
+            check.see(item[0])
         batch, batch_idx = item[:2] if takes_iterator else (hooks.transfer(item[0], 0), facade.batch_idx + 1)
         facade.batch_ready()
         facade.logs.start_training_batch(batch)
@@ -203,12 +224,17 @@ class FitLoop:
             facade.mark_last_batch(True)
         else:
             facade.batch_started()
-            outputs = hooks.optimize(hooks.signature.arguments(fetcher, (batch, batch_idx)), batch_idx)
+            optimize = partial(check.with_backward_losses, hooks.optimize) if check else hooks.optimize
+            outputs = optimize(hooks.signature.arguments(fetcher, (batch, batch_idx)), batch_idx)
         facade.keeps_gradients = False
         facade.batch_processed()
         hooks.schedulers.after_batch(plateau=False)
         if facade.is_exhausted:
             hooks.schedulers.after_epoch(plateau=False)
+        if check:
+            if takes_iterator:
+                check.see(fetcher.latest[0])
+            check.step_done(outputs)
         if skip_rest_of_epoch:
             return self._end_batches(hooks)
         if takes_iterator:
@@ -271,7 +297,12 @@ class FitLoop:
                 logger.save()
         if self._background:
             self._background.after_batch()
-        facade.signals.stop_if_agreed()
+        try:
+            facade.signals.stop_if_agreed()
+        except Preempted:
+            if not (facade.is_exhausted or hooks.signature.takes_iterator):
+                self._check.note_next_batch(self.fetcher)
+            raise
 
     def _set_loss_weight(self, weight: float) -> None:
         self.components[TorchMetrics].begin_step(is_filler=not weight)

@@ -90,6 +90,7 @@ class FitState:
     validation_end: ValidationEnd | None = None  # after a resume from the last hooks of a validation
     step_before_batch: int | None = None  # `global_step`, while a batch is fetched but not yet trained on
     checkpoint: LoadedCheckpoint | None = None  # from its loading until training goes on
+    is_auto: bool = False  # whether `fit` was given ckpt_path="auto"
     has_saved_gradients: bool = False  # whether that checkpoint holds any
     earlier_event_files: dict[str, list[str]] = field(default_factory=dict)  # TensorBoard's, by folder
 

@@ -77,9 +77,9 @@ class StateManager:
             if progress["stage"] == Stage.BATCH_END:  # its hooks have run, and only the counters are behind
                 progress["stage"], progress["batch_is_open"] = Stage.BATCH.value, True
 
-    def snapshot_end(self) -> None:
+    def snapshot_end(self, *, after_training: bool = True) -> None:
         self._pinned = self._capture(Capture.SNAPSHOT)
-        self.state_of(Progress, self._pinned)["after_training"] = True
+        self.state_of(Progress, self._pinned)["after_training"] = after_training
 
     def state_dict(self, run: str) -> RunState:
         """All ranks' state. Every rank must call this."""

@@ -12,6 +12,7 @@ from restrike.state.log_files import LogFiles
 from restrike.state.metrics import LoggedValues, TorchMetrics
 from restrike.state.plugin import PluginState
 from restrike.state.randomness import RNG, StartHookRNG
+from restrike.state.save_mark import SaveMark
 from restrike.state.schema import ComponentStates
 
 PER_RANK, REPLICATED, SHARDED = Scope
@@ -39,6 +40,7 @@ COMPONENTS = [
     Row("early_stopping", callbacks.EarlyStoppingStates, PER_RANK, Restore.AFTER_HOOKS, Capture.TRUNCATION),
     Row("model_checkpoints", callbacks.ModelCheckpoints, PER_RANK, Restore.AFTER_HOOKS, Capture.SAVE),
     Row("plugin", PluginState, PER_RANK, Restore.AFTER_HOOKS, Capture.SAVE),
+    Row("self_check", SaveMark, REPLICATED, Restore.AFTER_HOOKS, Capture.SAVE),
     Row("log_files", LogFiles, REPLICATED, Restore.AFTER_HOOKS),
 ]
 
