@@ -19,6 +19,7 @@ LAYERS = [
     ["__main__"],
     ["cli"],
     ["testing", "demo"],
+    ["installation"],
     ["trainer", "jax_module"],
     ["hardware"],
     ["loops"],
@@ -26,7 +27,7 @@ LAYERS = [
     ["state"],
     ["plugins"],
     ["data", "accelerators"],
-    ["comparison", "durable", "interceptor"],
+    ["comparison", "durable", "imports", "interceptor"],
     ["compat"],
 ]
 COMPAT = ("restrike.compat.", "restrike.data.sources.torch_compat", "restrike.data.dali.compat")

@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from pytorch_lightning import Callback, LightningDataModule, LightningModule, seed_everything
 
     from restrike.data.sources import ResumeError, ResumeWarning
+    from restrike.installation import install, uninstall
     from restrike.jax_module import JaxModule as JaxModule
     from restrike.trainer import Trainer
 
@@ -18,7 +19,9 @@ __all__ = [
     "ResumeError",
     "ResumeWarning",
     "Trainer",
+    "install",
     "seed_everything",
+    "uninstall",
 ]
 
 # JaxModule is not in `__all__`, so that `from restrike import *` needs no JAX.
@@ -27,6 +30,8 @@ _OWN_NAMES = {
     "JaxModule": "jax_module",
     "ResumeError": "data.sources",
     "ResumeWarning": "data.sources",
+    "install": "installation",
+    "uninstall": "installation",
 }
 
 

@@ -25,6 +25,7 @@ from restrike.loops.evaluation import EvaluationLoop
 from restrike.loops.fit import FitLoop
 from restrike.loops.optimization import taken_over_by
 from restrike.loops.prediction import PredictionLoop
+from restrike.state.setup import Setup
 
 
 class Trainer(BaseTrainer):
@@ -40,6 +41,7 @@ class Trainer(BaseTrainer):
         resume_data: With False, a resume keeps the model, the optimizer and the step, and starts the data afresh.
             "replay" fast-forwards every loader; "quick" uses a loader's own state also where that is not exact.
         async_checkpoints: With True, a save during training copies the state, and a thread writes the file.
+        weights_only: For each `fit`, `validate`, `test` and `predict` that is not given its own.
         **kwargs: Lightning's arguments. A training-type plugin may be given in `plugins=` as well as `strategy=`.
     """
 
@@ -51,6 +53,7 @@ class Trainer(BaseTrainer):
         resume_from_checkpoint: str | os.PathLike[str] | None = None,
         resume_data: ResumeData = True,
         async_checkpoints: bool = False,
+        weights_only: bool | None = None,
         **kwargs: Any,
     ) -> None:
         for argument in kwargs.values():
@@ -68,7 +71,7 @@ class Trainer(BaseTrainer):
         self._loops = (self._training, self._training.validation, *others)
         self._checkpoints = CheckpointConnector(self, self._training.components, resume_data=resume_data)
         self._checkpoints.install()
-        self._files = FileStore()
+        self._files, self._weights_only = FileStore(), weights_only
         install_checkpoint_io(self, self._files)
         self.resume_from_checkpoint = resume_from_checkpoint
         if async_checkpoints:
@@ -111,9 +114,9 @@ class Trainer(BaseTrainer):
             ckpt_path: A file, or "auto": this run's most advanced intact checkpoint, or a fresh start if it has none.
             weights_only: Only with False may loading the checkpoint run code from it.
         """
-        if ckpt_path is None:
-            ckpt_path = self.resume_from_checkpoint
-        self.resume_from_checkpoint = None
+        if not self._is_called_by_tuner:
+            ckpt_path = self.resume_from_checkpoint if ckpt_path is None else ckpt_path
+            self.resume_from_checkpoint = None
         self._training.reset()
         self._checkpoints.before_launch(ckpt_path)
         fit_from = partial(
@@ -147,9 +150,10 @@ class Trainer(BaseTrainer):
         for thing in (*args, *kwargs.values()):
             check_namespace(uncompiled(thing))
             use_module_plugin(self, thing, self._hardware_flags, self._files)
-        self._files.weights_only = kwargs.get("weights_only")
-        if "weights_only" not in inspect.signature(stock).parameters:  # before Lightning 2.6
-            kwargs.pop("weights_only", None)
+        given = kwargs.pop("weights_only", None)
+        self._files.weights_only = self._weights_only if given is None else given
+        if "weights_only" in list(inspect.signature(stock).parameters)[len(args) :]:  # from Lightning 2.6
+            kwargs["weights_only"] = self._files.weights_only
         with relaying_signals(self):
             return stock(*args, **kwargs)
 
@@ -159,7 +163,7 @@ class Trainer(BaseTrainer):
             self.fit_loop.ignore_validation_data(model)  # or Lightning would warn that the step is missing
         try:
             path = self._checkpoints.prepare(path)
-            with without_folder_warning(path):
+            with without_folder_warning(path), self._training.components[Setup].around_run():
                 yield path
         finally:
             # After an error Lightning tears down only the active loop, and in a spawned rank none at all.

@@ -25,6 +25,7 @@ from restrike.state.log_files import continue_versions, prepare_logs
 from restrike.state.manager import StateManager
 from restrike.state.migrations import migrate
 from restrike.state.schema import FORMAT, KEY, RankState, RunState
+from restrike.state.setup import Setup
 
 AUTO = "auto"
 SIGNAL_FILE = "last-interrupted.ckpt"  # `ckpt_path="last"` takes the newest file whose name starts with "last"
@@ -35,7 +36,7 @@ class CheckpointConnector(BaseCheckpointConnector):
         super().__init__(trainer)
         self._state = state
         self._resume_data = check_resume_data(resume_data)
-        self._tuning = False
+        self._tuning = self._was_tuned = False
         self._searched = False  # whether this run was started with ckpt_path="auto"
         self._explicit_folders: list[str] = []
         self._default_folders = DefaultFolders(trainer)
@@ -98,6 +99,7 @@ class CheckpointConnector(BaseCheckpointConnector):
 
     def dump_checkpoint(self, weights_only: bool | None = False) -> CheckpointDict:
         checkpoint = super().dump_checkpoint(bool(weights_only))
+        self._state[Setup].correct_hyperparameters(checkpoint)
         if not weights_only:
             checkpoint[KEY] = self._run_state()
         if self.trainer.is_global_zero and (unsafe := unsafe_objects(checkpoint)):
@@ -118,7 +120,7 @@ class CheckpointConnector(BaseCheckpointConnector):
     def restore(self, *args: Any, **kwargs: Any) -> None:
         """Only the Tuner calls this, to undo its trials. That is not a resume."""
         wait_for_files(self.trainer, on_every_rank=True)
-        self._tuning = True
+        self._tuning = self._was_tuned = True
         try:
             super().restore(*args, **kwargs)
         finally:
@@ -138,6 +140,12 @@ class CheckpointConnector(BaseCheckpointConnector):
         if checkpoint and checkpoint.components:
             self._state.edit_checkpoint()
             checkpoint.reload = Reload(self.trainer, self.loaded)
+        if not self._tuning:
+            self._state[Setup].before_loading(self.loaded, was_tuned=self._was_tuned)
+
+    def restore_model(self) -> None:
+        with self._state[Setup].loading():
+            super().restore_model()
 
     def restore_callbacks(self) -> None:
         super().restore_callbacks()
@@ -149,7 +157,9 @@ class CheckpointConnector(BaseCheckpointConnector):
 
     def restore_training_state(self) -> None:
         self.trainer.callbacks[:0], self._finders = self._finders, []  # type: ignore[attr-defined]
-        super().restore_training_state()
+        self._state[Setup].before_loading_optimizers(self.loaded)
+        with self._state[Setup].loading():
+            super().restore_training_state()
 
     def _run_state(self) -> RunState:
         trainer, signals = self.trainer, self._state.fit.facade.signals

@@ -19,6 +19,7 @@ from fsspec.implementations.local import LocalFileSystem
 from torch.serialization import MAP_LOCATION
 
 from restrike.checkpoints.archive import read_archive, verify_archive
+from restrike.checkpoints.safety import load_safely
 from restrike.checkpoints.store import Checkpoint, CheckpointStore, Contents, DamagedCheckpointError
 from restrike.compat.lightning import pl
 from restrike.durable import UNFINISHED, list_folder, write_durably
@@ -47,7 +48,9 @@ class FileStore(pl.plugins.TorchCheckpointIO, CheckpointStore):
             is_archive = self._verify(path, file)
             file.seek(0)
             try:
-                return torch.load(file, map_location=map_location, weights_only=not trusted)
+                if trusted:
+                    return torch.load(file, map_location=map_location, weights_only=False)
+                return load_safely(file, map_location)
             except pickle.UnpicklingError as error:
                 if trusted or not is_archive:
                     raise DamagedCheckpointError(path, error if is_archive else _NO_ARCHIVE) from error

@@ -1,24 +1,40 @@
-"""Names, at save time, the objects that would keep a checkpoint from loading with `weights_only=True`."""
+"""Loads a checkpoint without running code from it, and names at save time the objects that would prevent that."""
 
 import io
 import pickle
 from collections import OrderedDict
 from collections.abc import Iterator
+from typing import IO
 
 import torch
+from torch.serialization import MAP_LOCATION
+
+from restrike.checkpoints.configuration import HYPERPARAMETERS, load_with_configuration
+from restrike.checkpoints.store import Checkpoint
 
 _ALWAYS_SAFE = (bool, int, float, str, type(None), torch.Tensor)
 
 
-def unsafe_objects(checkpoint: object) -> list[str]:
-    """The place and type of one object of each type that torch would refuse."""
-    firsts: dict[type, tuple[str, object]] = {}
-    for place, value in _unusual_values(checkpoint, ""):
-        firsts.setdefault(type(value), (place, value))
+def load_safely(file: IO[bytes], map_location: MAP_LOCATION = "cpu") -> Checkpoint:
+    """As `torch.load(weights_only=True)`, but it also accepts plain configuration, such as a Namespace or a Path."""
+    try:
+        return torch.load(file, map_location=map_location, weights_only=True)
+    except pickle.UnpicklingError as refusal:
+        return load_with_configuration(file, map_location, refusal)
+
+
+def unsafe_objects(checkpoint: Checkpoint) -> list[str]:
+    """The place and type of one object of each type that would be refused.
+
+    Outside the hyperparameters that is all that torch refuses, so that other tools can load the file.
+    """
+    firsts: dict[tuple[type, bool], tuple[str, object]] = {}
+    for place, value in _unusual_values(dict(checkpoint), ""):
+        firsts.setdefault((type(value), place.split(".")[1] in HYPERPARAMETERS), (place, value))
     return [
         f"{place.lstrip('.')} (a {kind.__module__}.{kind.__qualname__})"
-        for kind, (place, value) in firsts.items()
-        if not _loads(value)
+        for (kind, is_configuration), (place, value) in firsts.items()
+        if not _loads(value, is_configuration=is_configuration)
     ]
 
 
@@ -35,15 +51,18 @@ def _unusual_values(value: object, place: str) -> Iterator[tuple[str, object]]:
             yield from _unusual_values(member, f"{place}.{name}")
 
 
-def _loads(value: object) -> bool:
+def _loads(value: object, *, is_configuration: bool) -> bool:
     file = io.BytesIO()
     try:
-        torch.save(value, file)
+        torch.save({HYPERPARAMETERS[0]: value}, file)
     except (pickle.PicklingError, AttributeError, TypeError):
         return True  # the real save will raise this error
     file.seek(0)
     try:
-        torch.load(file, map_location="cpu", weights_only=True)
+        if is_configuration:
+            load_safely(file)
+        else:
+            torch.load(file, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
         return False
     return True

@@ -66,6 +66,22 @@ class ConfigRecord(pl.Callback):
                 return
 
 
+class RequireWeights(pl.Callback):
+    """For a "last" that it does not find, Lightning only warns, and then scores the untrained model."""
+
+    def __init__(self, ckpt_path: str) -> None:
+        self._ckpt_path = ckpt_path
+
+    def on_validation_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if trainer.ckpt_path is None:
+            raise InputError(
+                f"--ckpt_path {self._ckpt_path} found no checkpoint. Only ModelCheckpoint(save_last=True) writes one "
+                "of that name. Pass --ckpt_path auto, or the path of a file."
+            )
+
+    on_test_start = on_predict_start = on_validation_start
+
+
 class ConfiguredRun(LightningCLI):
     """With `run=False`, LightningCLI never opens the checkpoint, whose hyperparameters would override the flags."""
 
@@ -114,6 +130,8 @@ class ConfiguredRun(LightningCLI):
             return start()
         if config.ckpt_path is None:
             rank_zero_warn("No --ckpt_path was given, so the model runs with the weights that it was built with.")
+        else:
+            self.trainer.callbacks.insert(0, RequireWeights(config.ckpt_path))  # type: ignore[attr-defined]
         if self._stage == "predict":
             return self._predict(config.output, start)
         start(verbose=config.verbose)

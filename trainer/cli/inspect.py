@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -39,7 +40,7 @@ def _summarize(path: str) -> JsonObject:
     ranks = _at(migrated(checkpoint, path), KEY, "ranks") if kind == "restrike" else None
     by_rank = [list(describe(_at(rank, "components") or {})) for rank in ranks or []]
     first = dict(by_rank[0] if by_rank else [])
-    others = {name: value for name, value in first.items() if name not in ("stage", "plugin", "sources")}
+    others = {name: value for name, value in first.items() if name not in ("stage", "plugin", "sources", "setup")}
     foreign = [name for name in contents.classes if name.rpartition(".")[0] not in SAFE_MODULES]
     return {
         "path": path,
@@ -53,6 +54,7 @@ def _summarize(path: str) -> JsonObject:
         "stage": first.get("stage"),
         "layout": {"ranks": len(ranks), "plugin": first.get("plugin")} if ranks else None,
         "sources": [{"rank": rank, **source} for rank, pairs in enumerate(by_rank) for source in _sources(pairs)],
+        "setup": first.get("setup"),
         "bytes": contents.size,
         "parts": {str(name): _size(part) for name, part in checkpoint.items()},
         "objects": [name for name in foreign if name not in _HARMLESS],
@@ -105,6 +107,9 @@ def _rows(summary: JsonObject) -> Iterator[tuple[str, str]]:
     if layout := summary["layout"]:
         yield "layout", f"{layout['ranks']} rank(s), {layout['plugin']}"
     yield from _some("data", [_position(source) for source in summary["sources"] if source["rank"] == 0])
+    if setup := summary["setup"]:
+        yield from _some("set-up", _main_settings(setup["settings"]))
+        yield from _some("changed", setup["changes"])
     yield from summary.get("components", {}).items()
     yield "size", _byte_size(summary["bytes"])
     parts = sorted(summary["parts"].items(), key=lambda part: -part[1]["bytes"])
@@ -126,6 +131,12 @@ def _kind_text(summary: JsonObject) -> str:
         "weights only": f"weights only, from {lightning}: training cannot resume from it",
         "other": "saved by torch, but not by a Trainer",
     }[summary["kind"]]
+
+
+def _main_settings(settings: dict[str, str]) -> list[str]:
+    """The classes and the rates first, then the hyperparameters."""
+    patterns = (r"module|datamodule|(optimizer|scheduler)\d+(\.lr)?", r"(datamodule\.)?hparams\..*")
+    return [f"{name} = {text}" for one in patterns for name, text in settings.items() if re.fullmatch(one, name)]
 
 
 def _position(source: JsonObject) -> str:

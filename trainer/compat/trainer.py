@@ -44,6 +44,11 @@ class BaseTrainer(pl.Trainer):
     def is_resuming(self) -> bool:
         raise NotImplementedError
 
+    @property
+    def _is_called_by_tuner(self) -> bool:
+        """The Tuner runs a search by calling `fit` with a finder that ends it."""
+        return any(getattr(callback, "_early_exit", False) for callback in self.callbacks)  # type: ignore[attr-defined]
+
     def _around_run(self, model: pl.LightningModule, path: CheckpointPath) -> AbstractContextManager[CheckpointPath]:
         """Encloses `fit`, `validate`, `test` and `predict` in each rank, and gives the checkpoint to load."""
         raise NotImplementedError

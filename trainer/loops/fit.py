@@ -29,6 +29,7 @@ from restrike.state.manager import StateManager
 from restrike.state.metrics import TorchMetrics
 from restrike.state.progress import StopReasons
 from restrike.state.randomness import StartHookRNG
+from restrike.state.setup import Setup
 
 
 class FitLoop:
@@ -110,6 +111,7 @@ class FitLoop:
         if resume:
             resume.restore_progress()
         self.set_up_data()
+        self.components[Setup].before_training()
         if trainer.limit_train_batches == 0 or (not (resume and resume.has_work()) and self._is_done()):
             if resume:
                 resume.restore_without_training()
@@ -119,6 +121,7 @@ class FitLoop:
         torch.set_grad_enabled(True)
         if resume:
             resume.restore_rest()
+            self.components[Setup].after_restoring()
             self._check.resume([])
         else:
             self.validation.set_up_for_bar(self.facade)

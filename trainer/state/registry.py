@@ -14,11 +14,13 @@ from restrike.state.plugin import PluginState
 from restrike.state.randomness import RNG, StartHookRNG
 from restrike.state.save_mark import SaveMark
 from restrike.state.schema import ComponentStates
+from restrike.state.setup import Setup
 
 PER_RANK, REPLICATED, SHARDED = Scope
 
 COMPONENTS = [
     Row("batch_sizes", callbacks.FoundBatchSizes, REPLICATED, Restore.WITH_CALLBACKS, Capture.SAVE),
+    Row("setup", Setup, REPLICATED, Restore.WITH_CALLBACKS, Capture.SAVE),
     Row("stop_reasons", progress.StopReasons, PER_RANK, Restore.BEFORE_DATA, Capture.SAVE | Capture.TRUNCATION),
     # The end-of-epoch hooks of a truncated epoch move these two, and in a longer run they would not have.
     Row("schedule", optimizers.Schedule, PER_RANK, Restore.INTO_CHECKPOINT, Capture.TRUNCATION),
