@@ -31,7 +31,7 @@ def training_source(loader: Any, name: str, shard: Shard, saved_kind: str | None
     """The most exact way to resume `loader`. `saved_kind` is the source's kind in the run being resumed."""
     if is_registered(loader):
         return source_type(loader)(loader, name, shard)
-    if saved_kind != StreamSource.kind and has_grain_state(loader):  # before 0.2, Grain was fast-forwarded
+    if saved_kind != StreamSource.kind and has_grain_state(loader):  # before 0.1.3, Grain was fast-forwarded
         return GrainSource(loader, name, shard)
     uses_own_state = has_callable_state(loader)
     if is_torchdata(loader) and is_map_style(loader) and not has_callable_state(loader.dataset):

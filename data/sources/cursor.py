@@ -35,7 +35,7 @@ class _PositionEntry(TypedDict):
 
 
 class SourceEntry(_PositionEntry, total=False):
-    """Files from before 0.2 lack these keys."""
+    """Files from before 0.1.3 lack these keys."""
 
     origin: Origin | None  # None once the pass is over
     held_back: bool  # the source had given a batch that is to be trained on again

@@ -27,7 +27,7 @@ class _FetcherPosition(TypedDict):
 
 
 class FetcherState(_FetcherPosition, total=False):
-    """Files from before 0.2 lack these keys."""
+    """Files from before 0.1.3 lack these keys."""
 
     epoch_lengths: list[int]
     batch_sizes: list[int | None]  # under which the epochs had those lengths

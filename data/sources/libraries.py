@@ -1,12 +1,13 @@
-"""What the states of Hugging Face `datasets`, litdata and Mosaic streaming leave out, and what makes up for that."""
+"""What the states of Hugging Face `datasets`, litdata and Mosaic streaming leave out, and what makes up for it."""
 
 from typing import Any
 
 from torch.utils.data import DataLoader, Dataset
 
+from restrike.data.sources import methods
 from restrike.data.sources.dataset_generators import generator_groups
 from restrike.data.sources.own_state import STREAM_LIBRARIES, class_names, is_library_stream
-from restrike.data.sources.parts import parts_of
+from restrike.data.sources.parts import Found, Search, parts_of
 from restrike.data.sources.torch_compat import iterates_as_torch_does
 
 
@@ -33,7 +34,13 @@ def state_loss(loader: Any) -> str | None:
         return "how its streams were mixed"
     if generator_groups(loader.dataset):
         return "its shuffle buffer, or what its generators have drawn"
-    return "what its workers have drawn at random" if loader.num_workers else None
+    if loader.num_workers and (loader.persistent_workers or _users_code_remembers(loader)):
+        return "what its workers remember"
+    return None
+
+
+def has_detshuffle(root: object) -> bool:
+    return any("webdataset.filters.detshuffle" in class_names(part.owner) for part in Search(Found(root, "")).parts)
 
 
 def forget_loaded_state(root: object) -> None:
@@ -62,6 +69,12 @@ def set_shared_epochs(root: object, epochs: dict[str, int]) -> None:
 def _mosaic_datasets(root: object) -> dict[str, Any]:
     name = "streaming.base.dataset.StreamingDataset"
     return {path: stream for path, stream in library_streams(root).items() if name in class_names(stream)}
+
+
+def _users_code_remembers(loader: Any) -> bool:
+    """Whether a method of the user's, other than a constructor, sets an attribute."""
+    classes = {type(part.owner) for part in Search(Found([loader.dataset, loader.collate_fn], "")).parts}
+    return not all(methods.is_installed(function) for cls in classes for function in methods.assignments(cls))
 
 
 def _iterates_as_library_does(thing: object) -> bool:

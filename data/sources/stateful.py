@@ -21,6 +21,7 @@ from restrike.data.sources.own_state import copy_of_state, has_callable_state, h
 from restrike.data.sources.parts import is_map_style
 from restrike.data.sources.protocol import Layout, Shard, UnusableState, check_layout
 from restrike.data.sources.torch_compat import is_dataset_exhausted, is_torchdata, stop_iterator
+from restrike.data.sources.worker_draws import WorkerDraws
 from restrike.data.sources.worker_signals import start_workers
 
 _END = object()
@@ -44,7 +45,7 @@ class StatefulState(PassStart):
     exhausted: bool
     consumed: int
     layout: Layout
-    # Files from before 0.2 lack these.
+    # Files from before 0.1.3 lack these.
     missing: str | None  # why `loader` holds nothing
     loss: str | None  # what `loader` leaves out
     num_workers: int | None
@@ -78,6 +79,9 @@ class StatefulSource(IterableSource):
         self._pass = PassStart(epoch=0, limit=None, start_rng=None, order={}, follows_whole_pass=False)
         self._holder = self.loader if has_callable_state(loader) else self.loader.dataset
         self._is_torchdata_stream = is_torchdata(loader) and not is_map_style(loader)
+        is_watched = self._num_workers() and not is_map_style(loader) and not self.loader.persistent_workers
+        self._draws = WorkerDraws(self.loader, any_generator=self._has_library_state) if is_watched else None
+        self._expects_no_draws = False  # in a pass that was resumed from its own state
         self._iterator: Iterator[object] | None = None
         # Filling a short last batch runs a data set to its end, and its state may then be the next epoch's.
         self._exhausted = False
@@ -95,8 +99,8 @@ class StatefulSource(IterableSource):
         rng, order = random_state.capture(), self._order.capture()
         self._pass = PassStart(epoch=epoch, limit=limit, start_rng=rng, order=order, follows_whole_pass=was_whole)
         self._position, self._stream, self._snapshots = 0, None, {}
-        self._exhausted = self._saw_end = False
-        self._iterator = start_workers(self.loader)
+        self._exhausted = self._saw_end = self._expects_no_draws = False
+        self._iterator = self._open()
 
     def __next__(self) -> object:
         try:
@@ -105,6 +109,9 @@ class StatefulSource(IterableSource):
             self._saw_end = True
             self._exhausted |= self._position not in self._snapshots  # from a snapshot, a resume finds the end again
             raise
+        finally:
+            if self._draws:
+                self._check_draws(self._draws)
         self._position += 1
         self._exhausted = self._holder is not self.loader and is_dataset_exhausted(self._iterator)
         return batch
@@ -132,7 +139,7 @@ class StatefulSource(IterableSource):
             "consumed": consumed,
             "layout": self._layout(),
             "missing": missing,
-            "loss": libraries.state_loss(self.loader) if self._has_library_state and not finished else None,
+            "loss": None if finished else self._loss(),
             "num_workers": self._num_workers(),
             "attributes": attributes,
             "memory": self._memory.capture() if missing and is_between_passes else None,
@@ -141,10 +148,8 @@ class StatefulSource(IterableSource):
     def state_loss(self, state: StatefulState) -> str | None:
         saved, present = state["layout"], self._layout()
         if self._has_library_state and "num_workers" in state:  # a stream's order depends on it
-            saved, present = (
-                {**saved, "num_workers": state["num_workers"]},
-                {**present, "num_workers": self._num_workers()},
-            )
+            saved = {**saved, "num_workers": state["num_workers"]}
+            present = {**present, "num_workers": self._num_workers()}
         check_layout(self.name, saved, present, "Its own state cannot be split anew.")
         if "loss" not in state and self._has_library_state:
             return libraries.state_loss(self.loader)
@@ -181,7 +186,9 @@ class StatefulSource(IterableSource):
         if state.get("memory"):
             self.load_origin(state)
             return self._position
-        if self._num_workers() and not self._has_library_state and (not finished or self.loader.persistent_workers):
+        was_watched = self._draws is not None and "loss" in state
+        self._expects_no_draws = was_watched and not finished and not state["loss"]
+        if self._num_workers() and not was_watched and (not finished or self.loader.persistent_workers):
             warn_resume(
                 f"{self.name} resumes from its own state, which leaves out its workers' global generators. If its data "
                 "set draws from those, keep a generator in the data set's state instead."
@@ -210,7 +217,27 @@ class StatefulSource(IterableSource):
             self._snapshots[self._position] = self._isolated_snapshot()
         stop_iterator(self._iterator)
         self._iterator = None
+        if self._draws:
+            self._draws.unwatch()
         super().close()
+
+    def _open(self) -> Iterator[object]:
+        if self._draws:
+            self._draws.watch()
+        return start_workers(self.loader)
+
+    def _check_draws(self, draws: WorkerDraws) -> None:
+        draws.unwatch()  # only now, since a loader may start its workers at its first batch
+        if self._expects_no_draws and draws.drew:
+            self._expects_no_draws = False
+            warn_resume(
+                f"{self.name} resumed from its own state, and its workers now draw random numbers, as they had not "
+                'before the save. Those may differ from the saved run\'s. Trainer(resume_data="replay") is exact.'
+            )
+
+    def _loss(self) -> str | None:
+        loss = libraries.state_loss(self.loader) if self._has_library_state else None
+        return loss or ("what its workers have drawn at random" if self._draws and self._draws.drew else None)
 
     def _fetch(self) -> object:
         if self._exhausted:
@@ -233,17 +260,19 @@ class StatefulSource(IterableSource):
 
     def _reopen(self) -> None:
         with random_state.Stream(self._pass["start_rng"] or random_state.capture()):
-            self._iterator = start_workers(self.loader)
+            self._iterator = self._open()
             if self._refetch:
                 with self._stream or random_state.fork_rng():
                     if next(self._iterator, _END) is _END and self._position == 1:  # that was the pass before
-                        self._iterator = start_workers(self.loader)
+                        self._iterator = self._open()
                         next(self._iterator, None)
         self._restored = False
 
     def _end_resumed_pass(self) -> None:
         if self._restored:
             self._repeat_end_of_pass()
+        if self._draws:
+            self._draws.unwatch()
         if self._is_library_loaded:
             self._memory.forget_loaded_state()
             self._is_library_loaded = False

@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader
 from restrike.data.dali.compat import ITERATOR_BASE_CLASS
 from restrike.data.dali.ready_built import ReadyBuiltDALI
 from restrike.data.errors import warn_resume
+from restrike.data.sources import libraries
 from restrike.data.sources.attributes import Attributes
 from restrike.data.sources.digest import batch_digest
 from restrike.data.sources.fast_forward import warn_of_other_batches, with_progress
@@ -26,7 +27,7 @@ class StreamState(LoaderState):
     earlier_batches: int
     holds_iterator: bool
     replay: ReplayState
-    # Files from before 0.2 lack these two.
+    # Files from before 0.1.3 lack these two.
     memory: MemoryState | None  # from before the pass, or from after it if it is over
     first_batch: int | None  # its digest
 
@@ -86,8 +87,8 @@ class StreamSource(IterableSource):
         self._memory_at_start, self._first_batch = state.get("memory"), state.get("first_batch")
         if self._memory_at_start is not None:
             self._memory.restore(self._memory_at_start, state["attributes"], inside_pass=not finished)
-        elif "memory" not in state and self._workers and state["workers"] and self.loader.persistent_workers:
-            warn_of_persistent_workers(self.name)
+        elif "memory" not in state:
+            self._warn_of_old_file(self._passes + finished)
         if state["holds_iterator"]:
             warn_resume(
                 f"{self.name} keeps an iterator in an attribute: if that runs on across epochs, "
@@ -124,6 +125,16 @@ class StreamSource(IterableSource):
             if number == 0 and self._first_batch not in (None, batch_digest(batch)):
                 warn_of_other_batches(self.name)
             yield batch
+
+    def _warn_of_old_file(self, earlier_passes: int) -> None:
+        if self._workers and self.loader.num_workers:
+            if self.loader.persistent_workers:
+                warn_of_persistent_workers(self.name)
+        elif earlier_passes > 0 and libraries.has_detshuffle(self.loader):
+            warn_resume(
+                f"{self.name} has a detshuffle, whose count of epochs was not saved before Restrike 0.1.3. It goes "
+                "back to the first epoch's order, so this epoch may miss or repeat samples."
+            )
 
     def _iterator_of(self, loader: TorchLoader) -> object:
         return self._workers.iterator if self._workers and loader is self.loader else live_iterator(loader)

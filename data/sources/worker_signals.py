@@ -3,6 +3,7 @@
 import multiprocessing.context
 import os
 import signal
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from operator import getitem
@@ -12,6 +13,7 @@ from torch.utils.data import DataLoader
 
 from restrike.data.sources.parts import is_map_style, parts_of
 from restrike.data.sources.worker_copies import watch_this_worker
+from restrike.data.sources.worker_draws import note_worker_start
 
 
 class WorkerSignalGuard:
@@ -66,12 +68,15 @@ class _WorkerInit:
         self.user_init, self.signals, self.enabled, self.watch = user_init, signals, enabled, watch
 
     def __call__(self, worker_id: int) -> None:
+        if threading.current_thread() is not threading.main_thread():  # litdata's workers may be threads
+            return self.user_init(worker_id) if self.user_init else None
         for number in self.signals:
             signal.signal(number, self._on_signal)
         if hasattr(signal, "pthread_sigmask"):
             signal.pthread_sigmask(signal.SIG_UNBLOCK, self.signals)
         if self.user_init is not None:
             self.user_init(worker_id)
+        note_worker_start()
         if self.watch is not None:
             self.watch()
 

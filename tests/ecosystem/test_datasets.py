@@ -31,6 +31,14 @@ def alternating():
     return datasets.interleave_datasets([plain(size=10), plain(100, 10)])
 
 
+def filtered():
+    return plain(size=40).skip(3).filter(lambda row: row["id"] % 3).take(21)
+
+
+def exhausting():
+    return datasets.interleave_datasets([plain(size=4), plain(100, 10)], stopping_strategy="all_exhausted")
+
+
 def packed():
     """Rows of three, out of documents of one to three tokens."""
 
@@ -71,6 +79,14 @@ class PackingWithState(Packing):
         self.stream.load_state_dict(state)
 
 
+class Masking:
+    rng = None
+
+    def __call__(self, rows):
+        self.rng = self.rng or random.Random(1)
+        return [row["id"] + self.rng.random() for row in rows]
+
+
 def set_epoch(loader, epoch):
     loader.dataset.set_epoch(epoch)
 
@@ -98,13 +114,17 @@ OTHERS = {
     "interleaved": case(interleaved),
     "interleaved, workers": case(interleaved, **WORKERS),
     "alternating": case(alternating, None),
+    "all exhausted": case(exhausting, None),
+    "filtered": case(filtered, None),
     "packed": case(packed, None),
     "in a packing data set, workers": case(Packing, **WORKERS),
     "in a packing data set with a state": case(PackingWithState),
 }
 TORCHDATA = {
     "plain": case(plain, None, StatefulDataLoader, epochs=None),
-    "plain, workers": case(plain, loader=StatefulDataLoader, epochs=None, **WORKERS),
+    "plain, workers": case(plain, None, StatefulDataLoader, epochs=None, **WORKERS),
+    "random transform, workers": case(noisy, loader=StatefulDataLoader, **WORKERS),
+    "collator that makes a generator": case(plain, loader=StatefulDataLoader, collate_fn=Masking(), **WORKERS),
     "random transform, persistent workers": case(noisy, loader=StatefulDataLoader, **PERSISTENT),
     "shuffled": case(shuffled, loader=StatefulDataLoader),
     "shuffled, workers": case(shuffled, loader=StatefulDataLoader, **WORKERS),
@@ -117,7 +137,7 @@ TORCHDATA = {
 
 
 def test_common_streams(tmp_path):
-    assert_streams_resume(QUICK, None, tmp_path)
+    assert_streams_resume(QUICK, None, tmp_path, sweep=True)
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """Trains on many streams in three processes: unbroken, resumed, and resumed a second time."""
 
 import logging
+import multiprocessing
 import os
 import traceback
 import warnings
@@ -73,8 +74,22 @@ def fit(case, data, folder, *, resume=None, trainer=Trainer, saves=True, **flags
     return Fit(module.trace, saver.saves, [str(one.message) for one in caught if one.category is ResumeWarning])
 
 
-def assert_streams_resume(cases, data, folder, *, ranks=1):
-    """Resumes each case inside its first and second epoch and at the end of each, and then once more."""
+def assert_streams_resume(cases, data, folder, *, ranks=1, sweep=False):
+    """Resumes each case inside its first and second epoch and at the end of each, and then once more.
+
+    With `sweep`, it resumes from every save under --all.
+    """
+    if ranks > 1:
+        return _assert_resume(cases, data, folder, ranks, sweep)
+
+    def work():
+        _assert_resume(cases, data, folder, ranks, sweep)
+
+    work.__module__ = _module_of(cases)
+    on_ranks(1, work)  # imports the library once, and then only forks
+
+
+def _assert_resume(cases, data, folder, ranks, sweep):
     flags = ddp(ranks)
 
     def unbroken(name, case):
@@ -84,14 +99,14 @@ def assert_streams_resume(cases, data, folder, *, ranks=1):
             stock = fit(case, data, folder / name / "stock", trainer=pl.Trainer, saves=False)
             assert [step[:2] for step in ours.trace] == [step[:2] for step in stock.trace], "stock Lightning differs"
         assert "restrike" in torch.load(ours.saves[1][0], weights_only=True)
-        return ours, _stops(ours)
+        return ours, ours.saves[:-2] if sweep and sweeps.exhaustive() else _stops(ours)
 
     def resumed(name, case):
         whole, stops = first[name][torch_rank()]
         said, later = [], []
         for path, done in stops:
             rest = fit(case, data, folder / name / f"from {path.stem}", resume=path, **flags)
-            assert not case.exact or rest.trace == whole.trace[done:], (path.stem, rest, whole.trace[done:])
+            assert not case.exact or rest.trace == whole.trace[done:], (path.stem, rest.trace, whole.trace[done:])
             said += rest.warnings
             later.append([(again, done + more) for again, more in rest.saves])
         assert bool(said) == bool(case.says) and all(any(map(one.count, _texts(case))) for one in said), said
@@ -104,7 +119,7 @@ def assert_streams_resume(cases, data, folder, *, ranks=1):
         whole, _ = first[name][torch_rank()]
         for path, done in second[name][torch_rank()]:
             rest = fit(case, data, folder / name / "twice", resume=path, saves=False, **flags)
-            assert rest.trace == whole.trace[done:], (path.stem, rest, whole.trace[done:])
+            assert rest.trace == whole.trace[done:], (path.stem, rest.trace, whole.trace[done:])
 
     first, failures = _for_each(cases, unbroken, ranks)
     second, more = _for_each({name: cases[name] for name in first}, resumed, ranks)
@@ -122,10 +137,25 @@ def _texts(case):
 
 def _stops(run):
     """Saves after the first batch and late in the second epoch, after an epoch's last batch, and between epochs."""
-    if sweeps.exhaustive():
-        return run.saves[:-2]
     ends = [number for number in range(1, len(run.saves)) if run.saves[number][1] == run.saves[number - 1][1]]
     return [run.saves[number] for number in (0, ends[0] - 1, ends[1] - 2, ends[1])]
+
+
+def _module_of(cases):
+    """The test's module, whose classes have to travel by value."""
+    return next(iter(cases.values())).make.__module__
+
+
+def _in_fork(work):
+    receiver, sender = multiprocessing.Pipe(duplex=False)
+    process = multiprocessing.get_context("fork").Process(target=lambda: sender.send(work()))
+    process.start()
+    sender.close()
+    try:
+        return receiver.recv()
+    finally:
+        process.kill()
+        process.join()
 
 
 def _for_each(cases, work, ranks):
@@ -145,6 +175,6 @@ def _for_each(cases, work, ranks):
 
     if not cases:
         return {}, []
-    all_cases.__module__ = next(iter(cases.values())).make.__module__  # so that the test's classes travel by value
-    outcomes = on_ranks(ranks, all_cases)
+    all_cases.__module__ = _module_of(cases)
+    outcomes = on_ranks(ranks, all_cases) if ranks > 1 else [_in_fork(all_cases)]
     return {name: [results[name] for results, _ in outcomes] for name in outcomes[0][0]}, outcomes[0][1]

@@ -1,0 +1,58 @@
+"""Grain's data sets, loaders and iterators resume exactly, from their iterator's state."""
+
+import pytest
+
+from support.streams import FAST_FORWARD, Case, assert_streams_resume
+
+grain = pytest.importorskip("grain")
+pytestmark = pytest.mark.slow
+
+LIMITED = {"limit_train_batches": 4}
+
+
+def jitter(number, rng):
+    return number + rng.random()
+
+
+def shuffled():
+    return grain.MapDataset.range(18).seed(1).shuffle().random_map(jitter)
+
+
+def windowed(_):
+    numbers = shuffled().to_iter_dataset(grain.ReadOptions(2, 4)).filter(lambda number: int(number) % 7)
+    return grain.experimental.WindowShuffleIterDataset(numbers, window_size=5, seed=2).batch(4)
+
+
+def endless(_):
+    return shuffled().repeat().to_iter_dataset(grain.ReadOptions(2, 4)).batch(4)
+
+
+class Numbers:
+    """Its `repr` holds an address, so Grain refuses the state of a loader over another instance."""
+
+    def __len__(self):
+        return 18
+
+    def __getitem__(self, index):
+        return int(index)
+
+
+def loader(source):
+    sampler = grain.samplers.IndexSampler(18, shuffle=True, num_epochs=1, seed=1)
+    return grain.DataLoader(data_source=source, sampler=sampler, operations=[grain.transforms.Batch(4)])
+
+
+CASES = {
+    "MapDataset": Case(lambda _: shuffled().batch(4)),
+    "IterDataset": Case(windowed),
+    "IterDataset, replayed": Case(windowed, flags={"resume_data": "replay"}),
+    "endless": Case(endless, flags=LIMITED),
+    "iterator": Case(lambda data: iter(endless(data)), flags=LIMITED),
+    "iterator, replayed": Case(lambda data: iter(endless(data)), flags={**LIMITED, "resume_data": "replay"}),
+    "DataLoader": Case(lambda _: loader(list(range(18)))),
+    "DataLoader that refuses its state": Case(lambda _: loader(Numbers()), FAST_FORWARD),
+}
+
+
+def test_streams(tmp_path):
+    assert_streams_resume(CASES, None, tmp_path)

@@ -1,0 +1,81 @@
+"""litdata's streams resume exactly, in its own loader and in torch's."""
+
+import random
+
+import pytest
+from torch.utils.data import DataLoader
+
+from support.streams import FAST_FORWARD, Case, assert_streams_resume
+
+litdata = pytest.importorskip("litdata")
+pytestmark = pytest.mark.slow
+
+WORKERS, PERSISTENT = {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}
+LIMITED = {"limit_train_batches": 3}
+
+
+@pytest.fixture
+def data(tmp_path):
+    for name, numbers in (("a", range(18)), ("b", range(50, 58))):
+        cache = litdata.streaming.Cache(str(tmp_path / name), chunk_size=4)
+        for index, number in enumerate(numbers):
+            cache[index] = number
+        cache.done()
+        cache.merge()
+    return tmp_path
+
+
+def single(data, name="a"):
+    return litdata.StreamingDataset(str(data / name), shuffle=True)
+
+
+def combined(data):
+    return litdata.CombinedStreamingDataset([single(data), single(data, "b")], seed=1)
+
+
+def weighted(data):
+    return litdata.CombinedStreamingDataset([single(data), single(data, "b")], 1, [0.7, 0.3], iterate_over_all=False)
+
+
+def cycling(data):
+    parts = [single(data), single(data, "b")]
+    return litdata.ParallelStreamingDataset(parts, length=16, transform=lambda pair: 100 * pair[0] + pair[1])
+
+
+def jitter(numbers):
+    return [number + random.random() for number in numbers]
+
+
+def case(dataset, says=FAST_FORWARD, flags=None, loader=None, **options):
+    return Case(
+        lambda data: (loader or litdata.StreamingDataLoader)(dataset(data), batch_size=4, **options), says, flags or {}
+    )
+
+
+OWN_LOADER = {
+    "single": case(single, None),
+    "single, limited": case(single, None, LIMITED),
+    "single, replayed": case(single, None, {"resume_data": "replay"}),
+    "workers": case(single, None, **WORKERS),
+    "workers that draw": case(single, collate_fn=jitter, **WORKERS),
+    "threads": case(single, backend="thread", **WORKERS),
+    "persistent workers": case(single, **PERSISTENT),
+    "persistent workers, limited": case(single, flags=LIMITED, **PERSISTENT),
+    "combined": case(combined),
+    "combined, limited": case(combined, flags=LIMITED),
+    "combined, workers": case(combined, **WORKERS),
+    "weighted": case(weighted),
+    "cycling": case(cycling),
+}
+TORCH_LOADER = {
+    "single": case(single, loader=DataLoader),
+    "limited": case(single, flags=LIMITED, loader=DataLoader),
+    "workers": case(single, loader=DataLoader, **WORKERS),
+    "persistent workers": case(single, loader=DataLoader, **PERSISTENT),
+    "combined": case(combined, loader=DataLoader),
+}
+
+
+@pytest.mark.parametrize("cases", [OWN_LOADER, TORCH_LOADER], ids=["StreamingDataLoader", "DataLoader"])
+def test_streams(cases, data, tmp_path):
+    assert_streams_resume(cases, data, tmp_path / "runs")
