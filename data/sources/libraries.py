@@ -4,11 +4,13 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Dataset
 
-from restrike.data.sources import methods
 from restrike.data.sources.dataset_generators import generator_groups
 from restrike.data.sources.own_state import STREAM_LIBRARIES, class_names, is_library_stream
 from restrike.data.sources.parts import Found, Search, parts_of
+from restrike.data.sources.remembering import users_code_remembers
 from restrike.data.sources.torch_compat import iterates_as_torch_does
+
+_HUGGING_FACE = "datasets.iterable_dataset.IterableDataset"
 
 
 def library_streams(root: object) -> dict[str, Any]:
@@ -34,9 +36,16 @@ def state_loss(loader: Any) -> str | None:
         return "how its streams were mixed"
     if generator_groups(loader.dataset):
         return "its shuffle buffer, or what its generators have drawn"
-    if loader.num_workers and (loader.persistent_workers or _users_code_remembers(loader)):
+    if loader.num_workers and loader.persistent_workers:
         return "what its workers remember"
+    if (loader.num_workers or reads_again(loader)) and users_code_remembers([loader.dataset, loader.collate_fn]):
+        return "what its transforms keep from one sample to the next"
     return None
+
+
+def reads_again(root: object) -> bool:
+    """Hugging Face reaches a saved position by running its generators and maps again from an earlier one."""
+    return any(_HUGGING_FACE in class_names(stream) for stream in library_streams(root).values())
 
 
 def has_detshuffle(root: object) -> bool:
@@ -47,7 +56,7 @@ def forget_loaded_state(root: object) -> None:
     """Make the next pass begin at its first sample. The libraries would begin it where a loaded state says."""
     for stream in library_streams(root).values():
         names = class_names(stream)
-        if "datasets.iterable_dataset.IterableDataset" in names:
+        if _HUGGING_FACE in names:
             stream.load_state_dict({})
         elif "litdata.streaming.dataloader.StreamingDataLoader" in names:
             stream.restore = False
@@ -69,12 +78,6 @@ def set_shared_epochs(root: object, epochs: dict[str, int]) -> None:
 def _mosaic_datasets(root: object) -> dict[str, Any]:
     name = "streaming.base.dataset.StreamingDataset"
     return {path: stream for path, stream in library_streams(root).items() if name in class_names(stream)}
-
-
-def _users_code_remembers(loader: Any) -> bool:
-    """Whether a method of the user's, other than a constructor, sets an attribute."""
-    classes = {type(part.owner) for part in Search(Found([loader.dataset, loader.collate_fn], "")).parts}
-    return not all(methods.is_installed(function) for cls in classes for function in methods.assignments(cls))
 
 
 def _iterates_as_library_does(thing: object) -> bool:

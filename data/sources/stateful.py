@@ -21,7 +21,7 @@ from restrike.data.sources.own_state import copy_of_state, has_callable_state, h
 from restrike.data.sources.parts import is_map_style
 from restrike.data.sources.protocol import Layout, Shard, UnusableState, check_layout
 from restrike.data.sources.torch_compat import is_dataset_exhausted, is_torchdata, stop_iterator
-from restrike.data.sources.worker_draws import WorkerDraws
+from restrike.data.sources.worker_draws import WorkerDraws, comparable
 from restrike.data.sources.worker_signals import start_workers
 
 _END = object()
@@ -81,6 +81,8 @@ class StatefulSource(IterableSource):
         self._is_torchdata_stream = is_torchdata(loader) and not is_map_style(loader)
         is_watched = self._num_workers() and not is_map_style(loader) and not self.loader.persistent_workers
         self._draws = WorkerDraws(self.loader, any_generator=self._has_library_state) if is_watched else None
+        self._watches_draws = not self._num_workers() and libraries.reads_again(self._root)
+        self._first_drew = False  # the first batch of a pass draws from the global generators
         self._expects_no_draws = False  # in a pass that was resumed from its own state
         self._iterator: Iterator[object] | None = None
         # Filling a short last batch runs a data set to its end, and its state may then be the next epoch's.
@@ -99,7 +101,7 @@ class StatefulSource(IterableSource):
         rng, order = random_state.capture(), self._order.capture()
         self._pass = PassStart(epoch=epoch, limit=limit, start_rng=rng, order=order, follows_whole_pass=was_whole)
         self._position, self._stream, self._snapshots = 0, None, {}
-        self._exhausted = self._saw_end = self._expects_no_draws = False
+        self._exhausted = self._saw_end = self._expects_no_draws = self._first_drew = False
         self._iterator = self._open()
 
     def __next__(self) -> object:
@@ -237,7 +239,15 @@ class StatefulSource(IterableSource):
 
     def _loss(self) -> str | None:
         loss = libraries.state_loss(self.loader) if self._has_library_state else None
+        if not loss and self._watches_draws and self._has_drawn():
+            return "what its transforms have drawn at random"
         return loss or ("what its workers have drawn at random" if self._draws and self._draws.drew else None)
+
+    def _has_drawn(self) -> bool:
+        if self._stream is None or self._pass["start_rng"] is None:
+            return False
+        unused = random_state.Stream.branched(self._pass["start_rng"], self._pass["epoch"])
+        return self._first_drew or comparable(self._stream.state) != comparable(unused.state)
 
     def _fetch(self) -> object:
         if self._exhausted:
@@ -248,7 +258,9 @@ class StatefulSource(IterableSource):
         if self._stream is None:
             with random_state.fork_rng():
                 self._snapshot_if_needed()
+            before = random_state.capture() if self._watches_draws else None
             batch = next(self._iterator)
+            self._first_drew = before is not None and comparable(before) != comparable(random_state.capture())
             self._stream = random_state.Stream.branched(self._pass["start_rng"], self._pass["epoch"])
             return batch
         if self._is_torchdata_stream and self.loader.num_workers:  # none of the user's code runs here

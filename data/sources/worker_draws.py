@@ -16,7 +16,11 @@ _at_start: list[object] = []  # in a worker: the state of its global generators
 
 
 def note_worker_start() -> None:
-    _at_start[:] = [_global_state()]
+    _at_start[:] = [comparable(random_state.capture())]
+
+
+def comparable(state: random_state.RandomState) -> object:
+    return state["python"], pickle.dumps(state["numpy"]), state["torch"].numpy().tobytes()
 
 
 class WorkerDraws:
@@ -47,7 +51,7 @@ class _Collate:
 
     def __call__(self, samples: object) -> object:
         batch = self.collate(samples)
-        if not self._drew.value and (_at_start != [_global_state()] or self._keeps_a_generator()):
+        if not self._drew.value and (_at_start != [comparable(random_state.capture())] or self._keeps_a_generator()):
             self._drew.value = 1
         return batch
 
@@ -61,8 +65,3 @@ class _Collate:
         searches, self._searches = self._searches, False
         worker = get_worker_info()
         return searches and worker is not None and bool(generator_groups([worker.dataset, self.collate]))
-
-
-def _global_state() -> object:
-    state = random_state.capture()
-    return state["python"], pickle.dumps(state["numpy"]), state["torch"].numpy().tobytes()

@@ -53,6 +53,28 @@ def noisy():
     return plain().map(lambda row: {"id": row["id"] + random.random()})
 
 
+def generated():
+    def rows():
+        yield from ({"id": number} for number in random.sample(range(22), 22))
+
+    return datasets.IterableDataset.from_generator(rows)
+
+
+class Packer:
+    """Keeps the tokens that fill no row for its next call."""
+
+    def __init__(self):
+        self.rest = []
+
+    def __call__(self, documents):
+        self.rest.extend(token for number in documents["id"] for token in [number] * (1 + number % 3))
+        return {"id": [self.rest.pop(0) + 100 * self.rest.pop(0) for _ in range(len(self.rest) // 2)]}
+
+
+def packed_with_rest():
+    return plain(size=23).map(Packer(), batched=True, batch_size=5)
+
+
 class Packing(IterableDataset):
     def __init__(self):
         self.stream = shuffled()
@@ -106,7 +128,9 @@ OTHERS = {
     "plain, limited": case(plain, None, epochs=None, flags={"limit_train_batches": 4}),
     "plain, replayed": case(plain, None, flags={"resume_data": "replay"}),
     "plain, workers": case(plain, epochs=None, **WORKERS),
-    "random transform": case(noisy, None),
+    "random transform": case(noisy),
+    "generator that shuffles, limited": case(generated, flags={"limit_train_batches": 4}),
+    "packer with a rest, limited": case(packed_with_rest, flags={"limit_train_batches": 4}),
     "shuffled, no set_epoch": case(shuffled, epochs=None),
     "shuffled, limited": case(shuffled, flags={"limit_train_batches": 4}),
     "shuffled, workers": case(shuffled, **WORKERS),
