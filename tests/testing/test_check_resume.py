@@ -15,9 +15,11 @@ from pytorch_lightning.tuner import Tuner
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
-from restrike import Callback, LightningDataModule, LightningModule, Trainer, seed_everything
-from restrike.testing import CannotCheck, ResumeDiverged, check_resume
+from restrike import Callback, LightningDataModule, LightningModule, Trainer, seed_everything, testing
+from restrike.testing import CannotCheck, ResumeDiverged
 from support.runs import BARE, QUIET
+
+check_resume = partial(testing.check_resume, steps=0)  # test_longer_runs.py has the others
 
 
 class Rows(Dataset):
@@ -98,9 +100,12 @@ class SavedCounter(Counter):
 
 
 class Average(Model):
-    def __init__(self, persistent=False):
+    def __init__(self, is_buffer=False):
         super().__init__()
-        self.net[0].register_buffer("average", torch.ones(2), persistent=persistent)
+        if is_buffer:
+            self.net[0].register_buffer("average", torch.ones(2), persistent=False)
+        else:
+            self.net[0].average = torch.ones(2)
 
     def weight(self):
         return self.net[0].average.mul_(0.9).mean()
@@ -108,18 +113,27 @@ class Average(Model):
 
 class Noise(Callback):
     def __init__(self, seed=0):
-        self._rng = np.random.default_rng(seed)
+        rng = np.random.default_rng(seed)
+        self.draw = lambda: rng.normal()
 
     def on_before_optimizer_step(self, trainer, module, optimizer):
-        module.net[0].bias.grad += self._rng.normal()
+        module.net[0].bias.grad += self.draw()
 
 
 class SavedNoise(Noise):
-    def state_dict(self):
-        return self._rng.bit_generator.state
+    def __init__(self):
+        self._rng = np.random.default_rng(0)
 
-    def load_state_dict(self, state):
-        self._rng.bit_generator.state = state
+    def draw(self):
+        return self._rng.normal()
+
+
+class Push(Callback):
+    steps = 0
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        self.steps += 1
+        module.net[0].bias.grad += self.steps
 
 
 class Curriculum(LightningDataModule):
@@ -182,16 +196,17 @@ class Decaying(Model):
             {"module": Average},
             "Average.net.0.average",
             "the loss",
-            "persistent=True",
+            "Make it a buffer",
             {"module": lambda: Average(True)},
         ),
         (
             {"callbacks": lambda: [Noise()]},
-            "Noise._rng",
+            "Noise.draw.rng",
             "net.0.bias",
-            "callback's",
+            "a closure's variable",
             {"callbacks": lambda: [SavedNoise()]},
         ),
+        ({"callbacks": lambda: [Push()]}, "Push.steps", "net.0.bias", "callback's", None),
         ({"data": Curriculum}, "Curriculum.progress", "in batch,", "data module's", {"data": SavedCurriculum}),
         (
             {"data": lambda: DataLoader(Fading())},
@@ -202,7 +217,7 @@ class Decaying(Model):
         ),
         ({"module": Decaying}, "Decay.steps", "the learning rate", "optimizer's", None),
     ],
-    ids=["counter", "buffer", "generator", "data module", "data set", "optimizer"],
+    ids=["counter", "tensor", "generator", "callback", "data module", "data set", "optimizer"],
 )
 def test_unsaved_state_is_named_and_passes_once_it_is_saved(planted, cause, symptom, cure, cured):
     report = failure(**planted)
@@ -304,7 +319,7 @@ def test_data_drawn_without_a_seed_is_not_taken_for_lost_state():
 
 def test_a_generator_without_a_seed_is_not_taken_for_lost_state():
     report = failure(callbacks=lambda: [Noise(seed=None)])
-    assert (report.verdict, report.causes) == ("unrepeatable", ["Noise._rng"])
+    assert (report.verdict, report.causes) == ("unrepeatable", ["Noise.draw.rng"])
 
 
 def test_an_operation_that_never_repeats_is_not_taken_for_lost_state():
@@ -356,7 +371,12 @@ def test_real_checkpoints_logs_and_trackers_are_left_alone(tmp_path):
     def script(*trackers):
         seed_everything(0)
         loggers = [CSVLogger("real", version=0), *trackers]
-        trainer = Trainer(**QUIET, max_steps=7, logger=loggers, default_root_dir="real", async_checkpoints=True)
+        flags = {
+            "default_root_dir": "real",
+            "callbacks": ModelCheckpoint("real/checkpoints"),
+            "async_checkpoints": True,
+        }
+        trainer = Trainer(**QUIET, **flags, max_steps=7, logger=loggers)
         trainer.fit(Saving(), ckpt_path="auto")
         happened.append("the rest")
 

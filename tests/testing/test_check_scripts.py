@@ -70,7 +70,10 @@ def test_a_config_passes_once_a_flag_has_cured_it(capsys):
         "trainer: {accelerator: cpu, logger: false}",
     )
     write(model_py=MODEL.format(namespace="restrike"), run_yaml=config, more_yaml=more)
-    assert main(["check-resume", "--epochs=1", "-c", "run.yaml", "-c", "more.yaml", "--model.counting", "-1"]) == 0
+    assert (
+        main(["check-resume", "--epochs=1", "--steps=0", "-c", "run.yaml", "-c", "more.yaml", "--model.counting", "-1"])
+        == 0
+    )
     assert capsys.readouterr().out.startswith("OK: run.yaml resumes bit for bit.")
 
 

@@ -10,7 +10,8 @@ import torch
 from torch.nn.utils.rnn import pack_sequence
 from torch.utils._pytree import tree_map
 
-from restrike.testing.values import UNREADABLE, describe_fields
+from restrike.testing.run import UNREADABLE
+from restrike.testing.values import describe_fields
 
 
 class Fussy(torch.Tensor):

@@ -11,7 +11,8 @@ DIVERGES = 1  # the exit status
 def run(options: argparse.Namespace) -> int:
     path, *arguments = _command(options)
     try:
-        print(check_resume(path, arguments, epochs=options.epochs, batches=options.batches, ignore=options.ignore))
+        extent = {"epochs": options.epochs, "batches": options.batches, "steps": options.steps}
+        print(check_resume(path, arguments, ignore=options.ignore, **extent))
     except ResumeDiverged as diverged:
         print(diverged.report)
         return DIVERGES

@@ -124,9 +124,8 @@ class _Walk:
 
 def _attributes(path: str, owner: object, role: Role) -> Iterator[Member]:
     if isinstance(owner, torch.nn.Module):
-        layers = (*owner.named_children(), *owner.named_parameters(recurse=False))
+        layers = (*owner.named_children(), *owner.named_parameters(recurse=False), *owner.named_buffers(recurse=False))
         yield from ((f"{path}.{name}", value, role) for name, value in layers)
-        yield from ((f"{path}.{name}", value, "buffer") for name, value in owner.named_buffers(recurse=False))
     if isinstance(owner, pl.LightningModule | pl.LightningDataModule):
         yield f"{path}.hparams", owner.hparams, role
     kind: type = owner.__class__

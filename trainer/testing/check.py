@@ -1,22 +1,25 @@
 """Runs a set-up unbroken, resumes it from several stops, and reports what differs."""
 
+import math
 import os
 import secrets
-import shutil
 import tempfile
 import weakref
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 
-from restrike.testing import comparison, report, runner
-from restrike.testing.comparison import Difference, Mismatch, differences, is_among, mismatches
+from restrike.testing import report, runner
 from restrike.testing.processes import Program
-from restrike.testing.report import CannotCheck, Report, ResumeDiverged, Verdict
-from restrike.testing.run import Job, Record, Run, Stop, copy_outputs
+from restrike.testing.report import CannotCheck, Coverage, Report, ResumeDiverged
+from restrike.testing.restart import restart_failure
+from restrike.testing.run import UNREADABLE, VALIDATION_BATCHES, Job, Place, Record, Run, Span
+from restrike.testing.subject import Perform, Subject
+from restrike.testing.trial import Trial
 
-Perform = Callable[[Job], list[Record]]
+# Unless `steps` is given, each longer run ends at whichever comes first.
+DEFAULT_STEPS = 2000
+DEFAULT_SECONDS = 30.0
 
 
 def check_resume(
@@ -25,9 +28,10 @@ def check_resume(
     *,
     epochs: int = 2,
     batches: int | None = None,
+    steps: int | None = None,
     ignore: Collection[str] = (),
 ) -> Report:
-    """Train briefly, resume from several stops, and raise `ResumeDiverged` unless each gives the unbroken run.
+    """Train, resume from several stops, and raise `ResumeDiverged` unless each gives the unbroken run.
 
         def train():
             Trainer(max_epochs=90).fit(MyModule(), datamodule=MyData())
@@ -40,8 +44,10 @@ def check_resume(
             the path of a script or of a YAML config for `restrike fit`, each run of which gets a new process. Or
             "-m", to run the module that `arguments` starts with.
         arguments: The command line of the script, the config or the module.
-        epochs: How many epochs are run.
-        batches: How many batches an epoch is limited to. By default two updates and two batches more.
+        epochs: How many epochs the brief run has.
+        batches: What an epoch is cut to. By default two updates and two batches more.
+        steps: How many batches each of two longer runs has: one with whole epochs, and one with many cut ones. By
+            default 2000, or as many as fit into 30 seconds. With 0 there are no longer runs.
         ignore: Attributes, logged values and parts of a batch that may differ, named as in the report.
 
     Raises:
@@ -52,13 +58,15 @@ def check_resume(
     for name, count in {"epochs": epochs, "batches": 1 if batches is None else batches}.items():
         if type(count) is not int or count < 1:
             raise ValueError(f"{name}={count!r} is no count. Pass a whole number of 1 or more.")
+    if steps is not None and (type(steps) is not int or steps < 0):
+        raise ValueError(f"steps={steps!r} is no count. Pass a whole number, or 0 for no longer runs.")
     for name, words in {"arguments": arguments, "ignore": ignore}.items():
         if isinstance(words, str):
             raise TypeError(f"{name}={words!r} is one string. Pass a list: {name}={words.split()!r}.")
     label, perform = _performer(train, [str(argument) for argument in arguments])
     with tempfile.TemporaryDirectory(prefix="restrike-check-", ignore_cleanup_errors=True) as folder:
-        job = Job(folder=Path(folder).resolve(), epochs=epochs, batches=batches, seed=secrets.randbits(32))
-        result = _Check(label, perform, job, ignore).run()
+        job = Job(folder=Path(folder).resolve(), until=Place(epochs - 1), batches=batches, seed=secrets.randbits(32))
+        result = _check(Subject(label=label, perform=perform, folder=job.folder, ignore=ignore), job, steps)
     if result.verdict != "exact":
         raise ResumeDiverged(result)
     return result
@@ -85,138 +93,65 @@ def _performer(train: object, arguments: list[str]) -> tuple[str, Perform]:
     return label, lambda job: [runner.perform(Run(job=job, earlier_modules=modules), train)]
 
 
-class _Check:
-    def __init__(self, label: str, perform: Perform, job: Job, ignore: Collection[str]) -> None:
-        self._label, self._perform, self._job, self._ignore = label, perform, job, ignore
-        self._stops: list[str] = []
-        self._not_restored: dict[str, None] = {}
-        self._clocks: dict[str, None] = {}
-        self._warnings: dict[str, None] = {}
-        self._unbroken = self._run_unbroken(replace(job, saves=True))
+def _check(subject: Subject, job: Job, steps: int | None) -> Report:
+    coverage = Coverage()
+    brief = Trial(subject, job)
+    if not brief.stops:
+        raise CannotCheck(f"Cannot check {subject.label}. It trains too little to be stopped. Raise its limits.")
+    cut, longer = brief.record.epoch_batches, {}
+    if failure := brief.failure():
+        return failure
+    coverage.add_run(f"A brief run, with epochs cut to {cut} batches", brief.record, brief.stops)
+    limits = (DEFAULT_STEPS, DEFAULT_SECONDS) if steps is None else (steps, math.inf)
+    names: dict[Span, str] = {"whole epochs": "A run with whole epochs", "many epochs": "A run with many cut epochs"}
+    for span, name in names.items():
+        trial = _longer(subject, replace(job, span=span, until=None, steps=limits[0], seconds=limits[1]), coverage)
+        if trial is None:
+            continue
+        if failure := trial.failure():
+            return failure
+        coverage.add_run(name, trial.record, trial.stops)
+        longer[span] = trial
+        if trial.record.finished or _has_short_epochs(trial.record):  # cut epochs would get no further
+            break
+    if failure := restart_failure(subject, longer.get("whole epochs", brief), coverage):
+        return failure
+    coverage.left_out[:0] = _left_out(brief.record, {span: trial.record for span, trial in longer.items()})
+    ranks = f" on {brief.ranks} ranks" if brief.ranks > 1 else ""
+    return subject.report("exact", [f"OK: {subject.label} resumes bit for bit{ranks}.", *coverage.findings()], [])
 
-    def run(self) -> Report:
-        latent: dict[str, Mismatch] = {}
-        first = self._unbroken[0]
-        for stop in (stop for stop in first.stops if stop.events_before < len(first.events)):
-            self._stops.append(stop.where)
-            records = self._run_job(replace(self._job, resumes=stop, seed=secrets.randbits(32)))
-            # A rank that fails takes the others with it, so its error is reported first.
-            for rank in sorted(range(len(records)), key=lambda rank: records[rank].error is None):
-                resumed = records[rank]
-                difference = None if resumed.error else self._first_difference(rank, resumed, stop)
-                unequal = self._mismatches(rank, resumed, stop)
-                self._not_restored.update({one.name: None for one in unequal if one.changes})
-                if resumed.error or difference:
-                    return self._explain(rank, resumed, stop, difference, unequal)
-                if resumed.training_batches:  # without a batch, even a temporary value is not overwritten
-                    latent = {one.name: one for one in unequal if one.is_state} | latent
-        if not self._stops:
-            raise CannotCheck(f"Cannot check {self._label}. It trains too little to be stopped. Raise its limits.")
-        if latent:
-            heading = f"FAILED: {self._label} loses state when it is resumed."
-            lost = list(latent.values())
-            return self._report("diverges", [heading, report.not_restored(lost), report.NO_EFFECT_YET], lost)
-        ranks = f" on {len(self._unbroken)} ranks" if len(self._unbroken) > 1 else ""
-        heading = f"OK: {self._label} resumes bit for bit{ranks}. It was stopped"
-        return self._report("exact", ["\n  ".join([heading, *self._stops])], [])
 
-    def _explain(
-        self, rank: int, resumed: Record, stop: Stop, difference: Difference | None, unequal: list[Mismatch]
-    ) -> Report:
-        unbroken = self._unbroken[rank]
-        lost = comparison.likeliest_first([one for one in unequal if one.changes], difference)
-        if unrepeatable := self._unrepeatable(rank, self._repeated[rank], report.NOT_DETERMINISTIC):
-            return unrepeatable
-        seeded = resumed.random_state_at_fit == unbroken.random_state_at_fit
-        built = [one for one in unequal if not one.changes]
-        # Torch may be seeded while NumPy and `random` are not, so other signs of a missing seed count too.
-        if not any(one.is_state for one in lost) and (built or resumed.error or not seeded):
-            reseeded = self._run_unbroken(replace(self._job, seed=secrets.randbits(32)))[rank]
-            if unseeded := self._unrepeatable(rank, reseeded, report.NO_SEED, built):
-                return unseeded
-        findings = [f"FAILED: {self._label} diverges{self._on(rank)} when it is stopped {stop.where}."]
-        if difference:
-            findings.append(report.first_difference(difference, ("unbroken", "resumed ")))
-        else:
-            findings.append(report.listed("The resumed run failed:", [self._without_scratch(str(resumed.error))]))
-        if lost or built:
-            findings.append(report.not_restored(lost) if lost else report.built_differently(built))
-        elif difference:
-            findings.append(report.UNKNOWN_CAUSE)
-        return self._report("diverges", findings, lost or built)
+def _longer(subject: Subject, job: Job, coverage: Coverage) -> Trial | None:
+    """A run that fails even unbroken says nothing about resuming, so it is made again up to where it failed."""
+    for is_retry in (False, True):
+        try:
+            return trial if job.steps and (trial := Trial(subject, job)).stops else None
+        except CannotCheck:
+            failed = subject.failed
+            if not is_retry:
+                heading = f"The run with {job.span} failed even unbroken, after {failed.reached or 'its start'}:"
+                coverage.left_out.append(report.listed(heading, [str(failed.error)]))
+            job = replace(job, steps=failed.training_batches)
+    return None
 
-    def _unrepeatable(self, rank: int, again: Record, advice: str, suspects: Sequence[Mismatch] = ()) -> Report | None:
-        unbroken = self._unbroken[rank]
-        found = (one for one in differences(unbroken.events, again.events) if not one.is_logged)
-        difference = next((one for one in found if not is_among(one.name, self._ignore)), None)
-        if difference is None:
-            return None
-        unequal = list(suspects) or mismatches(unbroken, again, self._ignore)
-        unequal.sort(key=lambda one: (one.expected.kind != "generator", one.expected.role != "data"))
-        findings = [
-            f"FAILED: {self._label} is not repeatable{self._on(rank)}: two runs differ even when neither is stopped.",
-            report.first_difference(difference, ("one run", "another")),
-            *([report.built_differently(unequal)] if unequal else []),
-            advice,
-        ]
-        return self._report("unrepeatable", findings, unequal)
 
-    def _first_difference(self, rank: int, resumed: Record, stop: Stop) -> Difference | None:
-        unbroken = self._unbroken[rank]
-        # The ranks may have had different numbers of validation batches.
-        done = next(own.events_before for own in unbroken.stops if own.where == stop.where)
-        for difference in differences(unbroken.events[done:], resumed.events):
-            if is_among(difference.name, self._ignore):
-                continue
-            if not difference.is_logged or difference.name not in self._unstable_logs[rank]:
-                return difference
-            self._clocks[repr(difference.name)] = None
-        return None
+def _has_short_epochs(record: Record) -> bool:
+    return record.reached is not None and record.training_batches <= (record.reached.epoch + 1) * record.epoch_batches
 
-    def _mismatches(self, rank: int, resumed: Record, stop: Stop) -> list[Mismatch]:
-        unequal = mismatches(self._unbroken[rank], resumed, self._ignore, stop)
-        unstable = comparison.unstable_attributes(self._unbroken[rank], self._repeated[rank]) if unequal else set()
-        return [one for one in unequal if one.name not in unstable]
 
-    @cached_property
-    def _repeated(self) -> list[Record]:
-        """A second unbroken run from the same global random state. It is needed only once something differs."""
-        return self._run_unbroken(self._job)
-
-    @cached_property
-    def _unstable_logs(self) -> list[set[str]]:
-        pairs = zip(self._unbroken, self._repeated, strict=True)
-        return [{one.name for one in differences(a.events, b.events) if one.is_logged} for a, b in pairs]
-
-    def _run_unbroken(self, job: Job) -> list[Record]:
-        records = self._run_job(job)
-        for record in records:
-            if record.error:
-                raise CannotCheck(report.printable(f"Cannot check {self._label}. {record.error}"))
-        return records
-
-    def _run_job(self, job: Job) -> list[Record]:
-        if job.resumes:
-            copy_outputs(job.resumes.outputs, job.outputs)
-        job.outputs.mkdir(exist_ok=True)
-        records = self._perform(job)
-        shutil.rmtree(job.outputs)
-        self._warnings.update({self._without_scratch(text): None for record in records for text in record.warnings})
-        return records
-
-    def _report(self, verdict: Verdict, findings: list[str], causes: list[Mismatch]) -> Report:
-        blamed = [one.name for one in causes]
-        others = [name for name in self._not_restored if name not in blamed and verdict != "unrepeatable"]
-        heading = "Not restored, which changed nothing in this run" if verdict == "exact" else "Not restored either"
-        notes = [
-            *report.names(heading, others),
-            *report.names("Not compared, as they differ even between unbroken runs", list(self._clocks)),
-            *self._warnings,
-        ]
-        return Report(verdict=verdict, findings=findings, stops=self._stops, causes=blamed, notes=notes)
-
-    def _on(self, rank: int) -> str:
-        return f" on rank {rank}" if len(self._unbroken) > 1 else ""
-
-    def _without_scratch(self, text: str) -> str:
-        return text.replace(f"{self._job.folder}{os.sep}", "")
+def _left_out(brief: Record, longer: dict[Span, Record]) -> list[str]:
+    records, whole, gaps = [brief, *longer.values()], longer.get("whole epochs"), []
+    if not (whole and whole.finished):
+        if not (whole and whole.reached and whole.reached.epoch):
+            gaps.append("the end of a whole epoch")
+        if not any(record.finished for record in records):
+            gaps.append(f"epochs after epoch {max(record.reached.epoch for record in records if record.reached)}")
+        gaps.append(f"what first happens after {(whole or brief).training_batches:,} batches")
+    passed_over = list({name: None for record in records for name in record.passed_over})
+    unread = {name: None for event in brief.events for name, text in event.values.items() if UNREADABLE in text}
+    return [
+        *([f"{'; '.join(gaps).capitalize()}. Raise `--steps`, or `steps=`."] if gaps else []),
+        *report.names("First changes that had no stop of their own, as there were too many", passed_over),
+        *report.names("What cannot be read, and so was not compared", list(unread)),
+        f"Validation after its first {VALIDATION_BATCHES} batches, and all that follows the first `fit`.",
+    ]

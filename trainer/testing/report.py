@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from restrike.testing.comparison import Difference, Mismatch
-from restrike.testing.run import Role
+from restrike.testing.run import Record, Role, Stop
 
 Verdict = Literal["exact", "diverges", "unrepeatable"]
 
@@ -14,7 +14,6 @@ _OWN_STATE = "Return it from {}`state_dict()`, and set it in `load_state_dict()`
 _ADVICE: dict[Role, str] = {
     "module": "Make it a buffer or a registered submodule, or keep it with `on_save_checkpoint` and "
     "`on_load_checkpoint`.",
-    "buffer": "Register it with persistent=True, on a layer that is in the module's `state_dict()`.",
     "callback": _OWN_STATE.format("the callback's "),
     "datamodule": _OWN_STATE.format("the data module's "),
     "optimizer": _OWN_STATE.format("the optimizer's or scheduler's "),
@@ -44,7 +43,8 @@ class Report:
 
     Attributes:
         verdict: "unrepeatable" means that a resume diverged, and that two unbroken runs differ as well.
-        stops: Where the run was stopped and resumed. The check ends at the first one that diverges.
+        findings: The verdict in words. After an OK, what was covered and what was not.
+        stops: Where the runs were stopped and resumed. The check ends at the first one that diverges.
         causes: The names of the attributes that are to blame, the likeliest first.
         notes: What differed without changing the run, and the warnings that resuming gave.
     """
@@ -57,6 +57,21 @@ class Report:
 
     def __str__(self) -> str:
         return printable("\n\n".join([*self.findings, *([listed("Notes:", self.notes)] if self.notes else [])]))
+
+
+@dataclass
+class Coverage:
+    """What an OK vouches for, and what it does not."""
+
+    covered: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)
+
+    def add_run(self, name: str, record: Record, stops: list[Stop]) -> None:
+        extent = f"{record.training_batches:,} batches, up to {record.reached}"
+        self.covered.append("\n  ".join([f"{name}: {extent}. It was stopped", *(stop.where for stop in stops)]))
+
+    def findings(self) -> list[str]:
+        return [listed("Covered:", self.covered), listed("Not covered:", self.left_out)]
 
 
 class ResumeDiverged(AssertionError):

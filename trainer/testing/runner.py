@@ -7,20 +7,26 @@ import hashlib
 import os
 import re
 import sys
+import time
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from pathlib import Path
 from types import FrameType
 from typing import Any
+from unittest.mock import patch
 
+from restrike.compat.silencing import LOGGER_MODULES, silenced
+from restrike.imports import on_import
 from restrike.interceptor import Interceptor, intercepting
-from restrike.testing.run import Record, Run, RunIsOver, explain
+from restrike.testing.run import Job, Record, Run, RunIsOver, explain
 
 # Turns experiment trackers off, for code that starts one without going through the Trainer's loggers.
 _OFFLINE = {"WANDB_MODE": "disabled", "NEPTUNE_MODE": "debug", "COMET_START_ONLINE": "0", "CLEARML_OFFLINE_MODE": "1"}
 _NO_SLURM = {"SLURM_JOB_NAME": "bash"}  # Lightning takes this for an interactive job, and neither joins nor requeues it
 _STOCK_TRAINERS = ("pytorch_lightning.trainer.trainer", "lightning.pytorch.trainer.trainer")
 _PROTECTED = re.compile(r"\.(ckpt|pt|pth|pth\.tar|safetensors|log)$|^metrics\.csv$|^hparams\.yaml$|\.tfevents\.")
+_ZONE, _ZONE_SECONDS = "23:29", (23 * 60 + 29) * 60  # this far east or west of UTC, the date is not the local one
 _WRITING = os.O_WRONLY | os.O_RDWR
 
 
@@ -28,13 +34,11 @@ def perform(run: Run, train: Callable[[], object]) -> Record:
     """Call `train` up to the end of its first `fit`. Leaves the environment and the generators as they were."""
     from restrike.data.sources import random_state
 
-    job, record = run.job, run.record
-    environment, tracer = dict(os.environ), sys.gettrace()
-    os.environ.update(_OFFLINE, **_NO_SLURM, MLFLOW_TRACKING_URI=(job.outputs / "mlruns").as_uri())
+    job, record, tracer = run.job, run.record, sys.gettrace()
     try:
         seed = job.seed + int(os.environ.get("LOCAL_RANK", 0))
-        with intercepting(cache(partial(_interceptor, run))), random_state.Stream.seeded(seed):
-            if job.saves:  # only the first run is traced, since the later ones make the same calls
+        with _isolated(job), intercepting(cache(partial(_interceptor, run))), random_state.Stream.seeded(seed):
+            if job.saves:  # only a run that saves is traced, since those that follow it make the same calls
                 sys.settrace(partial(_trace, run))
             train()
         record.error = "It ended without calling `fit` on a restrike.Trainer. The check needs that call."
@@ -48,10 +52,23 @@ def perform(run: Run, train: Callable[[], object]) -> Record:
         record.error = explain(error)
     finally:
         sys.settrace(tracer)
-        os.environ.clear()
-        os.environ.update(environment)
     run.leave(record)
     return record
+
+
+@contextmanager
+def _isolated(job: Job) -> Iterator[None]:
+    variables = {**_OFFLINE, **_NO_SLURM, "MLFLOW_TRACKING_URI": (job.outputs / "mlruns").as_uri()}
+    with ExitStack() as stack:
+        if job.searches and hasattr(time, "tzset"):  # a restart may come on another day; Windows cannot pretend so
+            stack.callback(time.tzset)
+            is_tomorrow = time.gmtime(time.time() + _ZONE_SECONDS)[:3] > time.localtime()[:3]
+            stack.enter_context(patch.dict(os.environ, TZ=f"FAR{'-' if is_tomorrow else '+'}{_ZONE}"))
+            time.tzset()
+        stack.enter_context(patch.dict(os.environ, variables))
+        silence = partial(silenced, next_version=int(job.searches))  # the stopped run has taken version 0
+        stack.enter_context(on_import(LOGGER_MODULES, lambda module: stack.enter_context(silence(module))))
+        yield
 
 
 def _interceptor(run: Run) -> Interceptor:

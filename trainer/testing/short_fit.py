@@ -2,29 +2,31 @@
 
 import os
 import re
+import sys
 import warnings
 import weakref
-from pathlib import Path
 from typing import Any
 
-from restrike.compat.callbacks import FINDERS, callbacks_of
+from restrike.checkpoints.connector import AUTO
+from restrike.compat.callbacks import FINDERS, ModelCheckpoint, callbacks_of
 from restrike.compat.lightning import SpawnLauncher, pl
 from restrike.data.sources import ResumeWarning, random_state
 from restrike.interceptor import FilePath, Fit, Flags, Interceptor
 from restrike.loops.hooks import only_displays
+from restrike.testing.loggers import SilentLogger
+from restrike.testing.long_recorder import LongRecorder
 from restrike.testing.recorder import InputRecorder, Recorder
-from restrike.testing.run import Run, RunIsOver, explain
+from restrike.testing.run import VALIDATION_BATCHES, Run, RunIsOver, explain
 from restrike.testing.values import describe
-
-_VALIDATION_BATCHES = 2
 
 
 class ShortFit(Interceptor):
     def __init__(self, run: Run) -> None:
-        self._run, self._outputs = run, run.job.outputs
+        self._run = run
         # What the user built each Trainer with.
         self._validates_inside_epochs: weakref.WeakKeyDictionary[pl.Trainer, bool] = weakref.WeakKeyDictionary()
         self._finders: weakref.WeakKeyDictionary[pl.Trainer, list[pl.Callback]] = weakref.WeakKeyDictionary()
+        self._savers: list[ModelCheckpoint] = []
 
     def flags(self, trainer: pl.Trainer, flags: Flags) -> Flags:
         interval, strategy = flags.get("val_check_interval"), flags["strategy"]
@@ -34,13 +36,14 @@ class ShortFit(Interceptor):
         given = flags.get("plugins") or []
         plugins = given if isinstance(given, list | tuple) else [given]
         remote = (pl.plugins.CheckpointIO, pl.plugins.ClusterEnvironment)  # these may reach other machines
+        os.makedirs(root := self.save_path(flags.get("default_root_dir") or os.getcwd()), exist_ok=True)
+        keeps_schedule = self._run.job.span == "whole epochs" and isinstance(interval, int | float | None)  # no clock
         return {
             **flags,
+            **({} if keeps_schedule else {"val_check_interval": None, "check_val_every_n_epoch": 1}),
             "strategy": strategy,
             "plugins": [one for one in plugins if not isinstance(one, remote)],
-            "default_root_dir": self._outputs,
-            "val_check_interval": None,
-            "check_val_every_n_epoch": 1,
+            "default_root_dir": root,
             "fast_dev_run": False,
             "max_time": None,
             "num_nodes": 1,
@@ -48,17 +51,14 @@ class ShortFit(Interceptor):
         }
 
     def after_init(self, trainer: Any) -> None:
-        trainer.loggers = [_SilentLogger(self._outputs) for _ in trainer.loggers]
+        trainer.loggers = [SilentLogger.replacing(logger, self._run.job) for logger in trainer.loggers]
         measuring = (pl.callbacks.DeviceStatsMonitor, pl.callbacks.Timer)
         trainer.callbacks = [one for one in trainer.callbacks if not (only_displays(one) or isinstance(one, measuring))]
         self._finders[trainer] = callbacks_of(trainer, FINDERS)
         self._move_checkpoints(trainer)
 
     def save_path(self, path: FilePath) -> FilePath:
-        """Where a file or folder that is meant for `path` goes instead."""
-        if Path(os.path.abspath(path)).is_relative_to(self._run.job.folder):
-            return path
-        return str(self._outputs / f"{random_state.mix(str(path)):x}" / Path(path).name)
+        return self._run.job.redirected(path)
 
     def fit(self, trainer: Any, model: pl.LightningModule, fit: Fit, ckpt_path: FilePath | None) -> None:
         """Ends the run. It returns only from a `fit` that the Tuner makes."""
@@ -71,17 +71,24 @@ class ShortFit(Interceptor):
         self.after_init(trainer)  # again, for the loggers and callbacks that were put in since
         self._shorten(trainer)
         run.record.random_state_at_fit = describe(random_state.capture()["torch"])
-        inputs, results = InputRecorder(run.record, self._move_checkpoints), Recorder(job, run.record)
-        trainer.callbacks = [inputs, *trainer.callbacks, results]
+        run.record.uses_auto = isinstance(ckpt_path, str) and ckpt_path == AUTO
+        if trainer.loggers and not any(saver.dirpath for saver in callbacks_of(trainer, ModelCheckpoint)):
+            run.record.unknown_logger = trainer.logger.unknown_kind
+        for logger in trainer.loggers:
+            logger.start()
+        results = (Recorder if job.span == "brief" else LongRecorder)(job, run.record)
+        trainer.callbacks = [InputRecorder(run.record, results, self._move_checkpoints), *trainer.callbacks, results]
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("ignore")
             warnings.simplefilter("always", ResumeWarning)
             try:
-                fit(job.resumes.checkpoint if job.resumes else None)
+                fit(AUTO if job.searches else job.resumes.checkpoint if job.resumes else None)
             except RunIsOver:
                 pass
             except Exception as error:
                 run.record.error = explain(error)
+        run.record.resumed_from = trainer.ckpt_path and str(trainer.ckpt_path)
+        run.record.save_folders = [str(saver.dirpath) for saver in self._savers if _saves_whole_state(saver)]
         run.record.warnings = [str(warning.message) for warning in caught if warning.category is ResumeWarning]
         run.end()
 
@@ -100,29 +107,24 @@ class ShortFit(Interceptor):
             )
 
     def _shorten(self, trainer: pl.Trainer) -> None:
-        batches = self._run.job.batches or 2 * trainer.accumulate_grad_batches + 2
-        trainer.limit_train_batches = _at_most(batches, trainer.limit_train_batches)
-        trainer.limit_val_batches = _at_most(_VALIDATION_BATCHES, trainer.limit_val_batches)
-        trainer.val_check_interval = 0.5 if self._validates_inside_epochs[trainer] else 1.0
+        job, record = self._run.job, self._run.record
+        record.epoch_batches = job.batches or 2 * trainer.accumulate_grad_batches + 2
+        trainer.limit_val_batches = _at_most(VALIDATION_BATCHES, trainer.limit_val_batches)
+        if job.span != "whole epochs":
+            trainer.limit_train_batches = _at_most(record.epoch_batches, trainer.limit_train_batches)
+            trainer.val_check_interval = 0.5 if self._validates_inside_epochs[trainer] else 1.0
+        if job.span != "brief":  # EarlyStopping sees too little here, and would end the run sooner than the real one
+            trainer.fit_loop.min_epochs = sys.maxsize
 
     def _move_checkpoints(self, trainer: pl.Trainer) -> None:
+        self._savers = callbacks_of(trainer, ModelCheckpoint)
         for saver in callbacks_of(trainer, pl.callbacks.Checkpoint):
             if folder := getattr(saver, "dirpath", None):
                 saver.dirpath = self.save_path(folder)  # type: ignore[attr-defined]
 
 
-class _SilentLogger(pl.loggers.logger.DummyLogger):
-    """Takes any call, also on its `experiment`, and does nothing."""
-
-    def __init__(self, folder: Path) -> None:
-        super().__init__()
-        self._folder = str(folder)
-
-    @property
-    def save_dir(self) -> str:
-        return self._folder
-
-    log_dir = root_dir = save_dir
+def _saves_whole_state(saver: ModelCheckpoint) -> bool:
+    return bool(saver.dirpath and not saver.save_weights_only and (saver.save_top_k or saver.save_last))
 
 
 def _at_most(batches: int, limit: int | float) -> int:

@@ -18,12 +18,11 @@ import numpy as np
 import torch
 
 from restrike.data.sources import random_state
-from restrike.testing.run import Kind
+from restrike.testing.run import UNREADABLE, Kind
 
 MAX_ELEMENTS = 2**24  # of a larger array, `SAMPLED_ELEMENTS` evenly spaced ones are read
 SAMPLED_ELEMENTS = 2**12
 MAX_MEMBERS = 256  # of a longer collection, half as many from each end are read
-UNREADABLE = "<unreadable>"  # in the text of a value, or of anything that holds one
 _MAX_DEPTH = 8
 _MAX_TEXT = 60
 _BY_REPR = (str, bytes, bytearray, type(None), enum.Enum, PurePath, range)

@@ -12,5 +12,5 @@ def test_the_example_learns_and_goes_on(executor):
     trainer = main(["--executor", executor, "--epochs", "2"])
     assert trainer.ckpt_path.endswith("step=32.ckpt") and trainer.global_step == 64
     assert trainer.callback_metrics["accuracy"] > 0.9
-    report = check_resume(lambda: main(["--executor", executor]), epochs=1, batches=2)
+    report = check_resume(lambda: main(["--executor", executor]), epochs=1, batches=2, steps=0)
     assert report.verdict == "exact" and not report.notes

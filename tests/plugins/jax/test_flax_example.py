@@ -21,5 +21,5 @@ def test_the_example_learns_the_digits_and_resumes_exactly(tmp_path):
     assert weights["params.batch_stats.BatchNorm_0.mean"].any()
     torch.testing.assert_close(weights, unbroken.lightning_module.state_dict(), rtol=0, atol=0)
     assert resumed.callback_metrics == unbroken.callback_metrics
-    report = check_resume(lambda: main([f"--out={tmp_path / 'broken'}"]), epochs=1)
+    report = check_resume(lambda: main([f"--out={tmp_path / 'broken'}"]), epochs=1, steps=0)
     assert report.verdict == "exact" and not report.notes

@@ -1,0 +1,81 @@
+"""Keeps Lightning's own loggers from their folders and services, for code that uses one before or beside a Trainer.
+
+It imports no Lightning, since it is given the loggers of whichever namespace the user's code imports.
+"""
+
+import sys
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import wraps
+from types import ModuleType
+from typing import Any
+from unittest.mock import patch
+
+LOGGER_MODULES = ("pytorch_lightning.loggers", "lightning.pytorch.loggers")
+
+
+class Anything:
+    """Takes any call, attribute or item, and does nothing."""
+
+    def __call__(self, *arguments: object, **options: object) -> "Anything":
+        return self
+
+    def __getattr__(self, name: str) -> "Anything":
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self
+
+    def __iter__(self) -> Iterator[object]:
+        return iter(())
+
+    def __exit__(self, *error: object) -> None:
+        pass
+
+    __enter__ = __getitem__ = __setitem__ = __call__
+
+
+@contextmanager
+def silenced(loggers: ModuleType, *, next_version: int) -> Iterator[None]:
+    """No logger object is changed, so one that outlives the block works as before."""
+    run_id, nothing = uuid.uuid4().hex, Anything()
+    numbered = {"version": lambda logger: next_version if logger._version is None else logger._version}
+    getters = {
+        loggers.CSVLogger: numbered,
+        loggers.TensorBoardLogger: numbered,
+        loggers.MLFlowLogger: {"run_id": lambda logger: logger._run_id or run_id, "experiment_id": lambda _: "0"},
+        loggers.WandbLogger: {"experiment": _wandb_run, "version": _wandb_id},
+    }
+    with ExitStack() as stack:
+        for kind, own in getters.items():
+            for name, getter in {"experiment": lambda _: nothing, **own}.items():
+                stack.enter_context(patch.object(kind, name, property(getter)))
+        build = loggers.MLFlowLogger.__init__
+
+        @wraps(build)
+        def build_without_client(*arguments: object, **options: object) -> None:
+            with patch("mlflow.tracking.MlflowClient", nothing):  # it would create or upgrade the store
+                build(*arguments, **options)
+
+        stack.enter_context(patch.object(loggers.MLFlowLogger, "__init__", build_without_client))
+        stack.callback(_forget_disabled_wandb_run)
+        yield
+
+
+def _wandb_run(logger: Any) -> object:
+    import wandb
+
+    run = wandb.run or wandb.init(**{**logger._wandb_init, "mode": "disabled"})
+    return run if run.disabled else Anything()
+
+
+def _wandb_id(logger: Any) -> str | None:
+    import wandb
+
+    return logger._id or (wandb.run.id if wandb.run else None)
+
+
+def _forget_disabled_wandb_run() -> None:
+    """Or the next logger in this process would join it."""
+    if (wandb := sys.modules.get("wandb")) and wandb.run and wandb.run.disabled:
+        wandb.teardown()
