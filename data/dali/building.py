@@ -6,6 +6,7 @@ import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -144,7 +145,10 @@ class GraphBuilder:
         return graph
 
     def _sharding(self) -> dict[str, int]:
-        declared = inspect.signature(self.graph).parameters
+        graph = self.graph
+        if isinstance(graph, partial):  # its keywords may be DALI's own settings, which the signature lacks
+            graph = partial(graph.func, *graph.args)
+        declared = inspect.signature(graph).parameters
         given = {name: getattr(self, name) for name in ("shard_id", "num_shards") if name in declared}
         if self.num_shards > 1 and len(given) < 2:
             raise ValueError(

@@ -107,7 +107,7 @@ def test_the_seed_sets_the_full_shuffle(samples):
 def test_a_held_batch_stays_valid(samples, dynamic, output):
     pytest.importorskip(output)
     data = samples(12)
-    pipeline = data.file(batch_size=2).replace(graph=partial(data.file_graph(exec_dynamic=dynamic), data.root))
+    pipeline = data.file(batch_size=2).replace(graph=partial(data.file_graph(), data.root, exec_dynamic=dynamic))
     with pipeline.iterator(output) as iterator:
         held = [(batch, plain(batch)) for _ in range(2) for batch in iterator]
     assert all(plain(batch) == as_it_came for batch, as_it_came in held)
