@@ -27,10 +27,11 @@ def stage_for(output: str, device: object) -> "DeviceStage | None":
     """The stage that is used instead of `convert` when batches go to a torch device."""
     if output != "torch" or device is None:
         return None
+    from restrike.compat import cuda
     from restrike.data.device_stage import CudaStage, DeviceStage, checked_device
 
     device = checked_device(device)
-    return CudaStage(device) if device.type == "cuda" else DeviceStage(device)
+    return CudaStage(device) if device.type in cuda.DEVICE_TYPES else DeviceStage(device)
 
 
 def convert(batch: Batch, output: str, device: object) -> Batch:

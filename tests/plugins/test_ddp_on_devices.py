@@ -85,6 +85,7 @@ def compressed(rank=1, kind=DDPPlugin):
     return [kind(ddp_comm_state=state, ddp_comm_hook=powerSGD_hook, bucket_cap_mb=0.001)]
 
 
+@pytest.mark.slow
 def test_powersgd_resumes_bit_for_bit_or_warns(tmp_path):
     def work():
         flags = {**standin.flags(2), "strategy": "auto", "hooks": ["on_train_batch_end"], "max_epochs": 1}

@@ -4,6 +4,7 @@ import gc
 import math
 from collections import Counter, UserDict, namedtuple
 from functools import partial
+from unittest.mock import create_autospec
 
 import pytest
 import pytorch_lightning as pl
@@ -15,6 +16,8 @@ from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import DataLoader
 
 from restrike import Callback, LightningModule, Trainer, seed_everything
+from restrike.accelerators import CPUAccelerator
+from restrike.data import Pipeline, readers
 from restrike.plugins import SingleDevicePlugin
 from support import loaders, standin, sweeps
 from support.runs import BARE, Recorder, assert_resumes_from_everywhere, run
@@ -63,6 +66,7 @@ class Normalised(Recorder):
         scores = self.scores.compute()
         self.trace.append(("scores", scores.device.type, scores.tolist()))
         self.scores.reset()
+        self.trace.append(("mean", self.trainer.callback_metrics["on_host"].device.type))
 
 
 def watchers():
@@ -214,9 +218,51 @@ def syncs_in_ordinary_steps(module, data, **flags):
 def test_an_ordinary_step_never_waits_for_the_device(count):
     def work():
         flags = {**standin.flags(count), "gradient_clip_val": 1, "accumulate_grad_batches": 2}
-        return syncs_in_ordinary_steps(Plain(), DataLoader(loaders.Fixed(40), batch_size=2), **flags)
+        pipeline = Pipeline(readers.arrays(x=torch.ones(40, 4).numpy()), batch_size=2, shuffle=True)
+        sources = DataLoader(loaders.Fixed(40), batch_size=2), pipeline
+        return [syncs_in_ordinary_steps(Plain(), source, **flags) for source in sources]
 
-    assert standin.on_devices(count, work) == [{}] * count
+    assert standin.on_devices(count, work) == [[{}, {}]] * count
+
+
+def test_a_step_that_reads_a_value_is_counted():
+    class Reading(Plain):
+        def on_train_batch_end(self, outputs, *args):
+            outputs["loss"].item()
+
+    counted = on_device(lambda: syncs_in_ordinary_steps(Reading(), DataLoader(loaders.Fixed(20), batch_size=2)))
+    assert [(place.partition(":")[2], count) for place, count in counted.items()] == [("on_train_batch_end", 5)]
+
+
+def test_dalis_host_outputs_cross_without_a_wait(tmp_path):
+    pytest.importorskip("nvidia.dali", reason="needs the dali extra")
+    from support.dali import Samples
+
+    def work():
+        for pipeline in (samples.file(batch_size=2), samples.coco(batch_size=2)):
+            with pipeline.iterator(device=standin.NAME) as iterator:
+                standin.syncs.clear()
+                batches = list(iterator)
+            assert not standin.syncs
+            assert {value.device.type for batch in batches for value in batch.values()} == {standin.NAME}
+            with pipeline.iterator() as on_host:
+                torch.testing.assert_close(batches, list(on_host), rtol=0, atol=0, check_device=False)
+
+    samples = Samples(tmp_path, 7)
+    on_device(work)
+
+
+@pytest.mark.parametrize("kind", ["cuda", "mps", "xpu"])
+def test_each_kind_of_generator_is_called_as_torch_declares_it(kind, monkeypatch):
+    backend, device, state = pytest.importorskip(f"torch.{kind}"), torch.device(kind, 0), torch.ones(16).byte()
+    read, write = create_autospec(backend.get_rng_state, return_value=state), create_autospec(backend.set_rng_state)
+    monkeypatch.setattr(backend, "get_rng_state", read)
+    monkeypatch.setattr(backend, "set_rng_state", write)
+    if kind != "mps":
+        assert backend.is_initialized() or CPUAccelerator().get_random_state(device) is None
+        monkeypatch.setattr(backend, "is_initialized", lambda: True)
+    CPUAccelerator().set_random_state(CPUAccelerator().get_random_state(device), device)
+    assert write.call_args.args[0] is state
 
 
 class Recurrent(Recorder):

@@ -40,7 +40,11 @@ class Options(NamedTuple):
     sync: bool
 
 
-class EntryState(TypedDict):
+class _Placement(TypedDict, total=False):
+    on_host: bool  # present if the sum is on the CPU, in a run on another device
+
+
+class EntryState(_Placement):
     meta: dict[str, Any]  # the fields of `Options`
     total: torch.Tensor | None
     weight: int | float
@@ -184,15 +188,21 @@ class Results(dict[str, Entry]):
         return self
 
     def state_dict(self) -> dict[str, EntryState]:
-        return {key: entry.state_dict() for key, entry in self.items() if not entry.has_reset}
+        states = {key: entry.state_dict() for key, entry in self.items() if not entry.has_reset}
+        if self._trainer.strategy.root_device.type != "cpu":
+            for state in states.values():
+                if state["total"] is not None and state["total"].device.type == "cpu":
+                    state["on_host"] = True
+        return states
 
     def load_state_dict(self, state: dict[str, EntryState]) -> None:
         self.clear()
-        device = self._trainer.strategy.root_device
         for key, saved in state.items():
+            # A GPU divides by a number in another way, so a mean that moved there would round differently.
+            device = "cpu" if saved.get("on_host") else self._trainer.strategy.root_device
             if entry := self._add_placeholder(key, Options(**saved["meta"])):
                 for name, value in saved.items():
-                    if name != "meta":
+                    if name not in ("meta", "on_host"):
                         setattr(entry, name, value.to(device) if isinstance(value, torch.Tensor) else value)
 
     def active_options(self) -> dict[str, Options]:

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from restrike.compat import lightning
+from restrike.compat import cuda, lightning
 from restrike.compat.lightning import RunningStage, TrainerFn, pl
 from restrike.compat.loaders import rebuildable, shards_loaders
 from restrike.compat.loop import LoopFacade
@@ -67,5 +67,5 @@ def _sharded(trainer: pl.Trainer, loader: object, stage: RunningStage) -> object
         return loader  # a stock strategy shards in Lightning's way
     shard = shard_of(trainer) if shards_loaders(trainer) else Shard()
     device = trainer.strategy.root_device
-    direct = device if device.type == "cuda" and not has_transfer_hooks(trainer) else None
+    direct = device if device.type in cuda.DEVICE_TYPES and not has_transfer_hooks(trainer) else None
     return source_type(loader).sharded(loader, shard, stage=str(stage.dataloader_prefix), device=direct)

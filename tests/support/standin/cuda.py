@@ -1,4 +1,4 @@
-"""What CUDA has beyond a device: pinned memory, and cuDNN's dropout between the layers of an LSTM."""
+"""What CUDA has beyond a device: pinned memory, streams, and cuDNN's dropout between the layers of an LSTM."""
 
 import weakref
 from contextlib import nullcontext
@@ -45,6 +45,19 @@ def _unregister(address):
     return 0
 
 
+class _Stream:
+    """All work is done at once here, so there is nothing to wait for."""
+
+    def __init__(self, device):
+        assert device.type == NAME
+
+    def record_event(self):
+        return self
+
+    def wait_event(self, event):
+        assert isinstance(event, _Stream)
+
+
 def _with_cudnns_dropout(lstm):
     """As `get_dropout_state` in ATen's cudnn/RNN.cpp: a hidden state, drawn anew only after the generator was set."""
     hidden = torch.Generator()
@@ -68,5 +81,7 @@ def install():
     torch.empty, torch.empty_like = _pinning(torch.empty), _pinning(torch.empty_like)
     torch.Tensor.is_pinned = _is_pinned
     torch.cuda.cudart = lambda: SimpleNamespace(cudaHostRegister=_register, cudaHostUnregister=_unregister)
-    torch.cuda.device = lambda device: nullcontext()
+    torch.cuda.device = torch.cuda.stream = lambda which: nullcontext()
+    torch.cuda.Stream = torch.cuda.current_stream = _Stream
+    torch.Tensor.record_stream = lambda tensor, stream: None
     torch._VF.lstm = _with_cudnns_dropout(torch._VF.lstm)

@@ -127,6 +127,8 @@ def _compute(op, *args, **kwargs):
         return tensor if tensor.shape == value.shape else _device_view(value, tensor)  # an `out` may be resized
 
     args, kwargs = tree_map(to_host, (args, kwargs))
+    if op.overloadpacket in (aten.remainder, aten.fmod):  # a number in place of a tensor needs another overload
+        op = op.overloadpacket.Scalar_out if "out" in kwargs and not isinstance(args[1], torch.Tensor) else op
     with drawing_from(module.generator) if torch.Tag.nondeterministic_seeded in op.tags else nullcontext():
         return tree_map(to_device, op(*args, **kwargs))
 
