@@ -6,7 +6,7 @@ SOURCES := trainer plugins accelerators data
 # pip compiles nothing, which saves a minute. So Python must keep the bytecode of what is really imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-ecosystem test-oldest lint bench clean
+.PHONY: demo test test-all test-ecosystem test-oldest lint bench gpu-check clean
 
 demo: $(VENV)/.demo
 	$(BIN)/restrike demo
@@ -46,6 +46,10 @@ bench: $(VENV)/.dev $(VENV)-bench/.installed $(filter build/photos,$(PHOTOS))
 	$(BIN)/python benchmarks/coco_open.py build/coco
 	$(BIN)/python benchmarks/coco_memory.py build/coco-small
 	$(BIN)/python benchmarks/kill_anywhere.py
+
+# Installs nothing. Unless PYTHON is given, it takes $(VENV) if that is there. See docs/gpu.md.
+gpu-check:
+	$(if $(filter file,$(origin PYTHON)),$(or $(wildcard $(BIN)/python),$(PYTHON)),$(PYTHON)) benchmarks/gpu_check $(ARGS)
 
 clean:
 	rm -rf $(VENV) $(VENV)-oldest $(VENV)-ecosystem $(VENV)-bench build dist *.egg-info

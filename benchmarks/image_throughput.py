@@ -41,13 +41,14 @@ def restrike_batches(pipeline: Pipeline, device: str | None = None) -> Iterator[
                 yield batch["image"]
 
 
-def dali_batches(folder: str, batch_size: int, threads: int) -> Iterator[Any]:
+def dali_batches(folder: str, batch_size: int, threads: int, gpu: int | None = None) -> Iterator[Any]:
     from nvidia.dali import fn, pipeline_def, types
 
-    @pipeline_def(batch_size=batch_size, num_threads=threads, device_id=None, seed=0)
+    @pipeline_def(batch_size=batch_size, num_threads=threads, device_id=gpu, seed=0)
     def graph() -> Any:
         files, labels = fn.readers.file(file_root=folder, random_shuffle=True)
-        images = fn.resize(fn.decoders.image_random_crop(files, device="cpu"), size=[SIDE, SIDE])
+        crops = fn.decoders.image_random_crop(files, device="cpu" if gpu is None else "mixed")
+        images = fn.resize(crops, size=[SIDE, SIDE])
         mean, std = ([255 * value for value in values] for values in (MEAN, STD))
         mirror = fn.random.coin_flip()
         return fn.crop_mirror_normalize(images, dtype=types.FLOAT, mean=mean, std=std, mirror=mirror), labels
