@@ -8,6 +8,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
+import pytorch_lightning as pl
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -264,6 +265,25 @@ def test_a_named_checkpoint_resumes_inside_an_epoch(run):
     stopped.save_checkpoint("last.ckpt")
     model = run(trainer=quiet_trainer(max_epochs=1), model=Recorder(), data=data)["model"]
     assert len(model.trained) == 2 and model.weight.item() == pytest.approx(1 - 0.98**5)
+
+
+@block("docs/sweeps.md", "for number, (train, val)")
+def test_each_fold_trains_once(run):
+    folds = [(numbers(size, 2), numbers(2, 2)) for size in (4, 6)]
+    assert len(run(Model=Recorder, folds=folds)["model"].trained) == 30
+    with pytest.warns(UserWarning, match="trained nothing"):
+        assert run(Model=Recorder, folds=folds)["model"].weight.item() == pytest.approx(1 - 0.98**30)
+
+
+@block("docs/frameworks.md", "restrike.install(")
+def test_a_library_gets_our_trainer(run):
+    class Library:
+        def fit(self, table):
+            self.trainer = pl.Trainer(max_epochs=1, logger=False, enable_checkpointing=False)
+            self.trainer.fit(Recorder(), table)
+
+    first, second = (run(forecaster=Library(), table=numbers(150, 1))["forecaster"].trainer for _ in range(2))
+    assert [len(trainer.lightning_module.trained) for trainer in (first, second)] == [150, 50]
 
 
 @pytest.mark.parametrize("page", PAGES)

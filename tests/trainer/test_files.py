@@ -152,7 +152,7 @@ def test_no_code_runs_unless_the_file_is_trusted():
     with pytest.raises(pickle.UnpicklingError, match=r"odd\.ckpt holds objects.*weights_only=False"):
         fit(ModelCheckpoint(".", "odd"))
     assert not Path("ran").exists()
-    Trainer(max_epochs=1, **BARE).fit(Recorder(), ckpt_path="odd.ckpt", weights_only=False)
+    Trainer(max_epochs=2, **BARE).fit(Configured(), ckpt_path="odd.ckpt", weights_only=False)
     assert Path("ran").exists()
 
 

@@ -298,6 +298,18 @@ def test_an_object_that_refuses_to_be_looked_at_does_not_stop_the_run():
         assert (len(model.rates), said) == (2, [])
 
 
+def test_secrets_stay_out_of_the_file_and_may_change():
+    class Remote(Rows):
+        def __init__(self, api_key, source, storage_options):
+            super().__init__(ROWS)
+            self._api_key, self.source, self.storage_options = api_key, source, storage_options
+
+    for epochs, word in enumerate(["hunter2", "swordfish"], start=1):
+        data = Remote(word, f"db://me:{word}@localhost/rows?signature={word}", {"key": word})
+        assert fit(data=DataLoader(data, 6), epochs=epochs)[1] == []
+        assert word.encode() not in newest().read_bytes() and b"db://localhost/rows" in newest().read_bytes()
+
+
 def stack(*arguments):
     return torch.stack(arguments[-1])
 

@@ -36,7 +36,7 @@ def test_files_resume_whether_or_not_they_have_the_component(tmp_path):
     with register_component(Row("temperature", Temperature)):
         assert run(Annealed, tmp_path / "a", resume=without.saves[0][0], most=0).ending[:2] == without.ending[:2]
         path = run(Annealed, tmp_path / "with", most=1).saves[0][0]
-    unregistered = run(Recorder, tmp_path / "b", resume=path, most=0)
+    unregistered = run(Annealed, tmp_path / "b", resume=path, most=0)
     assert unregistered.ending[:2] == without.ending[:2]
     assert ["['temperature'], which are not registered" in message for message in unregistered.warnings] == [True]
 
@@ -65,7 +65,7 @@ def test_a_component_may_keep_its_state_on_itself(phase, tmp_path):
 
     with register_component(Row("resumes", Resumes, restore=phase)):
         first = run(Recorder, tmp_path / "a", most=1).saves[0][0]
-        second = run(Recorder, tmp_path / "b", resume=first, most=1).saves[0][0]
+        second = run(Annealed, tmp_path / "b", resume=first, most=1).saves[0][0]
     assert torch.load(second, weights_only=True)["restrike"]["ranks"][0]["components"]["resumes"] == 1
 
 

@@ -75,8 +75,7 @@ class RequireWeights(pl.Callback):
     def on_validation_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if trainer.ckpt_path is None:
             raise InputError(
-                f"--ckpt_path {self._ckpt_path} found no checkpoint. Only ModelCheckpoint(save_last=True) writes one "
-                "of that name. Pass --ckpt_path auto, or the path of a file."
+                f"--ckpt_path {self._ckpt_path} found no checkpoint. Pass --ckpt_path auto, or the path of a file."
             )
 
     on_test_start = on_predict_start = on_validation_start
@@ -124,7 +123,8 @@ class ConfiguredRun(LightningCLI):
 
     def run(self) -> None:
         config = self.config
-        arguments = {"datamodule": self.datamodule, "ckpt_path": config.ckpt_path, "weights_only": config.weights_only}
+        path = self._last() if config.ckpt_path == "last" and self._stage != "fit" else config.ckpt_path
+        arguments = {"datamodule": self.datamodule, "ckpt_path": path, "weights_only": config.weights_only}
         start = partial(getattr(self.trainer, self._stage), self.model, **arguments)
         if self._stage == "fit":
             return start()
@@ -135,6 +135,11 @@ class ConfiguredRun(LightningCLI):
         if self._stage == "predict":
             return self._predict(config.output, start)
         start(verbose=config.verbose)
+
+    def _last(self) -> str:
+        """Lightning finds only a `last.ckpt`, and without a `dirpath` it looks in the logger's new, empty version."""
+        savers = callbacks_of(self.trainer, pl.callbacks.ModelCheckpoint)
+        return "last" if any(one.save_last and one.dirpath for one in savers) else "auto"
 
     def _predict(self, output: str | None, predict: Callable[..., object]) -> None:
         trainer = self.trainer

@@ -2,6 +2,8 @@ import json
 import os
 import runpy
 import sys
+import warnings
+from fractions import Fraction
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -39,6 +41,17 @@ class Net(pl.LightningModule):
 
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters(), lr=0.1)
+
+
+class Scored(Net):
+    def train_dataloader(self):
+        return DataLoader(Rows(5))
+
+    def val_dataloader(self):
+        return DataLoader(READY)
+
+    def validation_step(self, batch):
+        self.log("weights", self.net[0].weight.sum(), batch_size=1)
 
 
 class Drawn(pl.LightningDataModule):
@@ -113,6 +126,19 @@ def test_the_same_command_starts_and_restarts(restrike, monkeypatch):
     assert restrike("diff", "saved/last.ckpt", "unbroken/last.ckpt").out.startswith("The same")
 
 
+@pytest.mark.parametrize("saver", ["{dirpath: saved, save_last: true}", "{save_last: true}", "{}"])
+def test_validate_finds_the_last_checkpoint_or_refuses(restrike, saver):
+    config = CONFIG.replace("{dirpath: saved, every_n_train_steps: 2, save_last: true}", saver)
+    Path("config.yaml").write_text(config.replace("models.Net\ndata: models.Drawn", "models.Scored"))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*there is no last checkpoint")
+        refused = restrike("validate", "config.yaml", "--ckpt_path", "last")
+    assert refused.status == 2 and "found no checkpoint" in refused.err
+    assert restrike("fit", "config.yaml").status == 0
+    weights = torch.load(next(Path().rglob("*step=10.ckpt")), weights_only=True)["state_dict"]["net.0.weight"]
+    assert str(weights.sum().item()) in restrike("validate", "config.yaml", "--ckpt_path", "last").out
+
+
 def test_the_users_config_is_never_replaced(restrike):
     assert restrike("fit", "config.yaml", "--trainer.logger=false", "--trainer.max_steps=1").status == 0
     assert Path("config.yaml").read_text() == CONFIG
@@ -123,7 +149,7 @@ def test_a_checkpoint_gives_weights_but_neither_settings_nor_code(restrike):
     assert restrike("fit", "config.yaml", "--model.note=1", "--trainer.max_steps=2").status == 0
     checkpoint = torch.load("saved/last.ckpt", weights_only=True)
     assert sys.modules["models"].Net.load_from_checkpoint("saved/last.ckpt").hparams.note == 1
-    torch.save({**checkpoint, "extra": Path("an object")}, "unsafe.ckpt")
+    torch.save({**checkpoint, "extra": Fraction(1, 3)}, "unsafe.ckpt")
     command = ["test", "config.yaml", "--model.note=2.5", "--ckpt_path=unsafe.ckpt"]
     refused = restrike(*command)
     assert refused.status == 2 and "unsafe.ckpt holds objects whose loading could run code" in refused.err

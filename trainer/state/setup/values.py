@@ -53,6 +53,13 @@ _INCIDENTAL_TEXT = re.compile(
     | (?<![\w.])(?=[\da-f]*[a-f])(?=[\da-f]*\d)[\da-f]{8,}(?![\w.])  # a random id""",
     re.VERBOSE,
 )
+# Checkpoints get published, and a new token makes no other run.
+_SECRET_NAME = re.compile(
+    r"(?:^|[._-])(?:(?:api|access|secret|private|account)_?key(?:_id)?|token|secrets?|passw(?:or)?d|credentials?|auth"
+    r"|authorization|headers|storage_options|connection_string)(?:\.|$)",
+    re.IGNORECASE,
+)
+_SECRET_IN_URL = re.compile(r"(\w://)(?:[^/\s]*@)?([^?\s']*)(?:\?[^\s']*)?")  # the login, and the query
 _EARLIEST_CLOCK = 1.6e9  # 2020, in the seconds of `time.time()`
 
 
@@ -90,6 +97,9 @@ def _walk(name: str, value: object, depth: int, seen: dict[int, object]) -> Iter
     except Exception:  # the user's object may refuse any access, and that must not stop a run
         text, members = type(value).__name__, {}
     if text is not None:
+        if text.startswith(("'", '"', "b'", "[")) and _SECRET_NAME.search(name):
+            return
+        text = _SECRET_IN_URL.sub(r"\1\2", text) if "://" in text else text
         yield name, text if len(text) <= _MAX_TEXT else f"{text[:_MAX_TEXT]}... {_digest([text])}"
         if id(value) in seen:
             return
