@@ -1,9 +1,11 @@
 """Writes a file so that it is either whole or absent, and lists a folder without hiding errors."""
 
 import contextlib
+import errno
 import os
 import uuid
 from collections.abc import Callable
+from pathlib import Path
 from typing import IO
 
 import fsspec
@@ -41,11 +43,35 @@ def list_folder(folder: str) -> dict[str, bool]:
         entries = filesystem.ls(root, detail=True)
     except (FileNotFoundError, NotADirectoryError):
         return {}
+    except Exception as error:
+        raise read_error(folder, error, "Its files may be intact.") from error
     finally:
         filesystem.invalidate_cache(root)  # or it would not see what another process writes from now on
-    full_name = str if isinstance(filesystem, LocalFileSystem) else filesystem.unstrip_protocol
+    spell = str if isinstance(filesystem, LocalFileSystem) else filesystem.unstrip_protocol
     inside = [entry for entry in entries if entry["name"].rstrip("/") != root.rstrip("/")]
-    return {full_name(entry["name"].rstrip("/")): entry["type"] == "directory" for entry in inside}
+    return {spell(entry["name"].rstrip("/")): entry["type"] == "directory" for entry in inside}
+
+
+def read_error(path: str, error: Exception, advice: str = "The file may be intact.") -> OSError:
+    """A client library's own errors are not all `OSError`s, and few name the path."""
+    numbers: dict[type, int] = {FileNotFoundError: errno.ENOENT, PermissionError: errno.EACCES}  # s3fs sets none
+    number = numbers.get(type(error)) or getattr(error, "errno", None) or errno.EIO
+    advice = "Set TMPDIR to a folder with room for it." if number == errno.ENOSPC else advice
+    cause = str(getattr(error, "strerror", None) or error).rstrip(".")
+    return OSError(number, f"Could not read {path}: {cause}. {advice}")
+
+
+def full_name(path: str) -> str:
+    """One spelling for each file or folder. A link keeps its own name."""
+    filesystem, name = fsspec.core.url_to_fs(path)
+    if not isinstance(filesystem, LocalFileSystem):
+        return filesystem.unstrip_protocol(name.rstrip("/"))
+    folder, last = (name, "") if os.path.isdir(name) else os.path.split(name)
+    return Path(os.path.realpath(folder), last).as_posix()
+
+
+def is_inside(path: str, folder: str) -> bool:
+    return full_name(path).startswith(f"{full_name(folder).rstrip('/')}/")
 
 
 def unfinished_name(target: str) -> str:

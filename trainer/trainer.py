@@ -118,7 +118,7 @@ class Trainer(BaseTrainer):
             ckpt_path = self.resume_from_checkpoint if ckpt_path is None else ckpt_path
             self.resume_from_checkpoint = None
         self._training.reset()
-        self._checkpoints.before_launch(ckpt_path)
+        self._checkpoints.before_launch(model, ckpt_path)
         fit_from = partial(
             self._enter, super().fit, model, train_dataloaders, val_dataloaders, datamodule, weights_only=weights_only
         )
@@ -154,7 +154,7 @@ class Trainer(BaseTrainer):
         self._files.weights_only = self._weights_only if given is None else given
         if "weights_only" in list(inspect.signature(stock).parameters)[len(args) :]:  # from Lightning 2.6
             kwargs["weights_only"] = self._files.weights_only
-        with relaying_signals(self):
+        with relaying_signals(self), self._checkpoints.folders.during_call():
             return stock(*args, **kwargs)
 
     @contextmanager
@@ -162,9 +162,10 @@ class Trainer(BaseTrainer):
         if _has_no_validation(getattr(self, "datamodule", None)) and not is_overridden("validation_step", model):
             self.fit_loop.ignore_validation_data(model)  # or Lightning would warn that the step is missing
         try:
-            path = self._checkpoints.prepare(path)
-            with without_folder_warning(path), self._training.components[Setup].around_run():
-                yield path
+            with self._checkpoints.folders.during_run():
+                path = self._checkpoints.prepare(path)
+                with without_folder_warning(path), self._training.components[Setup].around_run():
+                    yield path
         finally:
             # After an error Lightning tears down only the active loop, and in a spawned rank none at all.
             self._training.state.checkpoint = None

@@ -72,8 +72,12 @@ def at_step(step, action):
     return LambdaCallback(on_train_batch_start=lambda trainer, *_: trainer.global_step == step and action(trainer))
 
 
+def files_in(folder):
+    return [path for path in folder.iterdir() if not path.name.startswith(".restrike-")]
+
+
 def steps_by_name(folder):
-    return {path.name: torch.load(path, weights_only=False)["global_step"] for path in folder.iterdir()}
+    return {path.name: torch.load(path, weights_only=False)["global_step"] for path in files_in(folder)}
 
 
 def test_every_background_save_resumes_exactly(tmp_path):
@@ -88,7 +92,7 @@ def test_background_saves_of_a_gpu_resume_exactly(tmp_path):
 def test_training_goes_on_and_the_files_hold_the_step_of_their_save(tmp_path):
     disk, seen = Held(), []
     saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=2, save_last=True)
-    look = at_step(3, lambda _: (seen.extend(tmp_path.iterdir()), seen.append("looked"), disk.released.set()))
+    look = at_step(3, lambda _: (seen.extend(files_in(tmp_path)), seen.append("looked"), disk.released.set()))
     fit(saver, look, plugins=[disk], max_steps=4)
     assert seen == ["looked"]
     assert steps_by_name(tmp_path) == {"step=4.ckpt": 4, "last.ckpt": 4}

@@ -5,7 +5,6 @@ import os
 import pickle
 import resource
 import signal
-import time
 from functools import partial
 from pathlib import Path
 
@@ -88,7 +87,7 @@ def test_a_read_only_folder_raises_with_the_path(tmp_path):
 
 def test_an_older_file_goes_only_after_the_new_one_is_durable(tmp_path, monkeypatch):
     def noted(name, real, *args):
-        calls.append(name)
+        calls.extend([name] * ("restrike-claim" not in str(args)))
         return real(*args)
 
     calls = []
@@ -188,12 +187,12 @@ def test_auto_looks_nowhere_else(tmp_path):
     assert fit(every_step(None), logger=CSVLogger(tmp_path), max_steps=3)[1] == 2
 
 
-def test_auto_keeps_to_the_run_that_wrote_last(tmp_path):
+def test_auto_goes_on_in_the_version_of_the_most_advanced_run(tmp_path):
     fit(every_step(None), None, logger=CSVLogger(tmp_path), max_steps=6)
-    time.sleep(0.02)
     fit(every_step(None), None, logger=CSVLogger(tmp_path), max_steps=2)
     logger = CSVLogger(tmp_path)
-    assert fit(every_step(None), logger=logger)[1] == 2 and logger.version == 1
+    with pytest.warns(ResumeWarning, match="version_1.*another run's"):
+        assert fit(every_step(None), logger=logger)[1] == 6 and logger.version == 0
 
 
 def test_auto_after_the_end_trains_no_more(tmp_path):

@@ -12,6 +12,7 @@ import torch
 
 from restrike.checkpoints.store import Contents, DamagedCheckpointError, Storage, StoredObject, StoredTensor
 from restrike.compat import serialization
+from restrike.state.schema import KEY
 
 _STORAGE_TYPES = {
     f"torch.{name}Storage": getattr(torch, dtype)
@@ -52,6 +53,17 @@ def read_archive(path: str, file: io.BufferedReader) -> Contents:
         raise DamagedCheckpointError(path, error) from error
 
 
+def read_start(start: bytes) -> object:
+    """From a file's first bytes, our key up to its "ranks". None unless the file begins with that key."""
+    try:
+        pickled = start[_LOCAL_HEADER.size + sum(_LOCAL_HEADER.unpack_from(start)) :]
+        end = next(position for _, argument, position in pickletools.genops(pickled) if argument == "ranks")
+        # Both dicts are still open there.
+        return _PlainUnpickler(io.BytesIO(pickled[:end] + pickle.SETITEMS * 2 + pickle.STOP)).load()[KEY]
+    except Exception:  # other bytes can trip a parser in any way
+        return None
+
+
 def _has_checksums(archive: zipfile.ZipFile) -> bool:
     return any(entry.CRC for entry in archive.infolist())  # torch can be told to write none
 
@@ -88,6 +100,11 @@ class _Archive:
         content = bytearray(length)
         self._file.readinto(content)
         return content
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> type:
+        raise pickle.UnpicklingError(f"{module}.{name} is no plain value")
 
 
 class _InertUnpickler(pickle.Unpickler):

@@ -4,15 +4,17 @@ import contextlib
 import os
 import uuid
 import warnings
-from typing import Any
+from typing import Any, cast
 
 from restrike.checkpoints import discovery
 from restrike.checkpoints.background import wait_for_files
+from restrike.checkpoints.folders import Folders
 from restrike.checkpoints.logger_folders import DefaultFolders
 from restrike.checkpoints.reload import Reload
+from restrike.checkpoints.retention import SIGNAL_FILE
 from restrike.checkpoints.safety import unsafe_objects
 from restrike.compat.callbacks import FINDERS, all_callbacks, callbacks_of
-from restrike.compat.compiler import reached_recompile_limit
+from restrike.compat.compiler import reached_recompile_limit, uncompiled
 from restrike.compat.lightning import CheckpointDict, CheckpointPath, TrainerFn, WarningCache, pl, rank_zero_info
 from restrike.compat.trackers import starts_run_at_launch
 from restrike.compat.trainer import BaseCheckpointConnector
@@ -28,7 +30,6 @@ from restrike.state.schema import FORMAT, KEY, RankState, RunState
 from restrike.state.setup import Setup
 
 AUTO = "auto"
-SIGNAL_FILE = "last-interrupted.ckpt"  # `ckpt_path="last"` takes the newest file whose name starts with "last"
 
 
 class CheckpointConnector(BaseCheckpointConnector):
@@ -44,14 +45,17 @@ class CheckpointConnector(BaseCheckpointConnector):
         self._search_error: Exception | None = None
         self._finders: list[pl.Callback] = []  # left out of a resumed run's `on_fit_start`
         self._warnings = WarningCache()
+        self._after_evaluation = False
+        self.folders = Folders(trainer)
 
-    def before_launch(self, ckpt_path: CheckpointPath) -> None:
+    def before_launch(self, module: pl.LightningModule, ckpt_path: CheckpointPath) -> None:
         """Give the loggers their earlier runs now, if launching the ranks would start new ones."""
         if starts_run_at_launch(self.trainer) and ckpt_path == AUTO:
             with contextlib.suppress(ResumeError, OSError), warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # rank 0 searches again, and reports
-                found = discovery.find_checkpoint(self.trainer, discovery.explicit_folders(self.trainer))
-                continue_versions(self.trainer, found.logs if found else [])
+                module = cast(pl.LightningModule, uncompiled(module))
+                search = discovery.Search(self.trainer, module, discovery.explicit_folders(self.trainer))
+                continue_versions(self.trainer, search.logs_of_this_run())
 
     def prepare(self, ckpt_path: CheckpointPath) -> CheckpointPath:
         """Resolve "auto" on rank 0, and keep the existing logs. Call it before loggers and callbacks are set up."""
@@ -64,19 +68,22 @@ class CheckpointConnector(BaseCheckpointConnector):
             trainer.strategy.set_world_ranks()  # a spawned process does not know its rank yet
         self._default_folders.note(choose_again=self._searched and trainer.is_global_zero)
         self._explicit_folders = discovery.explicit_folders(trainer)
-        if self._searched and trainer.is_global_zero:
+        if trainer.is_global_zero:
             try:
-                ckpt_path = self._search(fitting)
-            except (ResumeError, OSError) as error:
+                self.folders.refuse_if_in_use(self._explicit_folders, searches=self._searched)
+                ckpt_path = self._search(fitting) if self._searched else ckpt_path
+            except Exception as error:
                 if trainer.world_size == 1:
                     raise
-                self._search_error = error  # raised on every rank once they are connected, or they would wait
+                self._search_error = error
+        if trainer.world_size > 1 and (fitting or self._searched):
+            self.folders.raise_once_connected(self._search_error)
         if self._search_error is None:
             prepare_logs(self._state.fit, fitting=fitting, resuming=bool(ckpt_path), searched=self._searched)
         return ckpt_path
 
     def _search(self, fitting: bool) -> str | None:
-        found = discovery.find_checkpoint(self.trainer, self._explicit_folders)
+        found = self.folders.search(self._explicit_folders)
         if found is None and not fitting:
             raise FileNotFoundError('ckpt_path="auto" found no checkpoint to evaluate. Pass the path of one.')
         if found is None:
@@ -95,13 +102,15 @@ class CheckpointConnector(BaseCheckpointConnector):
         for path in paths:
             trainer.save_checkpoint(path)
         wait_for_files(trainer, on_every_rank=True)
+        if self.folders.retention and trainer.is_global_zero:
+            self.folders.retention.update_last(paths[0])
         rank_zero_info(f'Stopped by a signal. Resume from {paths[0]}, or with ckpt_path="auto".')
 
     def dump_checkpoint(self, weights_only: bool | None = False) -> CheckpointDict:
         checkpoint = super().dump_checkpoint(bool(weights_only))
         self._state[Setup].correct_hyperparameters(checkpoint)
         if not weights_only:
-            checkpoint[KEY] = self._run_state()
+            checkpoint[KEY] = self._run_state() | ({"after_evaluation": True} if self._after_evaluation else {})
         if self.trainer.is_global_zero and (unsafe := unsafe_objects(checkpoint)):
             self._warnings.warn(
                 f"This checkpoint will load only with weights_only=False, because it holds {', '.join(unsafe)}. Keep "
@@ -128,9 +137,11 @@ class CheckpointConnector(BaseCheckpointConnector):
 
     def resume_start(self, checkpoint_path: CheckpointPath = None, *args: Any, **kwargs: Any) -> None:
         if self._searched and not self._tuning:
-            checkpoint_path, error = self.trainer.strategy.broadcast((checkpoint_path, self._search_error))
-            if error is not None:
-                raise error
+            checkpoint_path = self.trainer.strategy.broadcast(checkpoint_path)
+        if not self._tuning:
+            self.folders.claim(self._explicit_folders)
+            evaluates = self.trainer.state.fn != TrainerFn.FITTING
+            self._after_evaluation = evaluates and (self._after_evaluation or bool(checkpoint_path))
         if self._tuning and "weights_only" in kwargs:
             kwargs["weights_only"] = False  # this process wrote the file a moment ago
         super().resume_start(checkpoint_path, *args, **kwargs)  # type: ignore[arg-type]
@@ -148,7 +159,8 @@ class CheckpointConnector(BaseCheckpointConnector):
             super().restore_model()
 
     def restore_callbacks(self) -> None:
-        super().restore_callbacks()
+        with self.folders.restoring_callbacks(self._run, self.loaded) if not self._tuning else contextlib.nullcontext():
+            super().restore_callbacks()
         if self._state.fit.checkpoint:
             # Their search in `on_fit_start` would throw the checkpoint away.
             self._finders = list(callbacks_of(self.trainer, FINDERS))

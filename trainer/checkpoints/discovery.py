@@ -1,28 +1,39 @@
 """Which checkpoint `ckpt_path="auto"` takes."""
 
-import contextlib
 import os
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
 
 from restrike.checkpoints.files import FileStore
+from restrike.checkpoints.finite import FiniteCheck
 from restrike.checkpoints.logger_folders import logger_folders
 from restrike.checkpoints.logger_folders import save_folder as save_folder
 from restrike.checkpoints.store import CheckpointStore, DamagedCheckpointError, NoIntactCheckpointError
 from restrike.compat.callbacks import ModelCheckpoint, callbacks_of
 from restrike.compat.lightning import pl
 from restrike.data.errors import warn_resume
+from restrike.durable import full_name
 from restrike.state.schema import KEY, LoggerVersion
+from restrike.state.setup import may_be_same
 
 STORES: list[CheckpointStore] = [FileStore()]  # one of each kind, for reading without a Trainer
+_ATTEMPTS = 10
 
 
 @dataclass(frozen=True, kw_only=True)
 class Candidate:
     path: str
-    written: float
+    folder: str = ""  # the one in which it was found
+    written: float = 0.0
     run: str | None
     progress: tuple[int, ...]
     logs: list[LoggerVersion]
+    can_resume: bool = True  # False if it holds only weights
+    after_evaluation: bool = False
+    is_finite: bool | None = None  # None if the file does not say
+    rotates: bool = False
+    replaces: dict[str, list[str]] = field(default_factory=dict)
 
 
 def store_of(trainer: pl.Trainer) -> CheckpointStore:
@@ -42,57 +53,174 @@ def explicit_folders(trainer: pl.Trainer) -> list[str]:
     return list(dict.fromkeys(str(saver.dirpath) for saver in callbacks_of(trainer, ModelCheckpoint) if saver.dirpath))
 
 
-def find_checkpoint(trainer: pl.Trainer, explicit: list[str]) -> Candidate | None:
-    """The most advanced intact checkpoint of the run that wrote last, or None if there is no file at all."""
-    store, savers = store_of(trainer), callbacks_of(trainer, ModelCheckpoint)
-    endings = (".ckpt", *(saver.FILE_EXTENSION for saver in savers))
-    # A slash in a file name makes a folder. Any deeper one holds somebody else's files.
-    depth = 1 + max(((saver.filename or "").count("/") for saver in savers), default=0)
+def depth_of(trainer: pl.Trainer) -> int:
+    """A slash in a file name makes a folder. Any deeper one holds somebody else's files."""
+    return 1 + max(((saver.filename or "").count("/") for saver in callbacks_of(trainer, ModelCheckpoint)), default=0)
 
-    def checkpoints_in(folder: str) -> dict[str, float]:
-        listed = store.list_checkpoints(folder, endings=endings, depth=depth)
+
+class Search:
+    """It only reads, and a live job may be writing and deleting files meanwhile."""
+
+    def __init__(self, trainer: pl.Trainer, module: pl.LightningModule, explicit: list[str]) -> None:
+        self._trainer, self._module, self._explicit, self._store = trainer, module, explicit, store_of(trainer)
+        savers = callbacks_of(trainer, ModelCheckpoint)
+        self._endings = (".ckpt", *(saver.FILE_EXTENSION for saver in savers))
+        self._folders: list[str] = []
+        self._kept, self._kept_path = ExitStack(), ""
+        self.files: list[Candidate] = []
+        self.damaged: dict[str, str] = {}  # the problem, by path
+
+    def choose(self, stack: ExitStack) -> Candidate | None:
+        """This run's most advanced intact checkpoint, if it has any. It stays open until `stack` is closed."""
+        stack.enter_context(self._kept)
+        for attempts_left in reversed(range(_ATTEMPTS)):
+            try:
+                self.read_folders(keeps_only_file=True)
+                found = self._best_intact()
+                break
+            except FileNotFoundError:  # a live job has replaced it with a newer one
+                if not attempts_left:
+                    raise
+        if found is None and self.damaged:
+            raise NoIntactCheckpointError(list(self.damaged.values()))
+        if found is None and self.files:
+            warn_resume(f"The checkpoints in {', '.join(self._folders)} hold only weights, so training starts afresh.")
+        for problem in self.damaged.values():
+            warn_resume(f"{problem}. It is skipped.")
+        if found is not None:
+            _explain(found, [file for file in self.files if file.can_resume])
+        return found
+
+    def logs_of_this_run(self) -> list[LoggerVersion]:
+        """It reads no file whole."""
+        self.read_folders()
+        files = self._resumable(self._this_run())
+        return max(files, key=_preference).logs if files else []
+
+    def read_folders(self, *, keeps_only_file: bool = False) -> None:
+        self._folders = self._explicit or logger_folders(self._trainer, self._checkpoints_in, self._logs_of)
+        listed = [(folder, *file) for folder in self._folders for file in self._checkpoints_in(folder).items()]
+        self.files, self.damaged = [], {}
+        for folder, path, written in listed:
+            if keeps_only_file and len(listed) == 1:
+                self._keep_open(path)
+            with self._noting_damage(path):
+                self.files.append(replace(read_candidate(self._store, path), folder=folder, written=written))
+
+    def file_at(self, path: str) -> Candidate | None:
+        return next((file for file in self.files if full_name(file.path) == full_name(path)), None)
+
+    def _checkpoints_in(self, folder: str) -> dict[str, float]:
+        listed = self._store.list_checkpoints(folder, endings=self._endings, depth=depth_of(self._trainer))
         return {path: written for path, written in listed.items() if not os.path.basename(path).startswith(".")}
 
-    def logs_of(path: str) -> list[LoggerVersion]:
-        with contextlib.suppress(DamagedCheckpointError):
-            return candidate.logs if (candidate := _candidate(store, path, 0)) else []
+    def _logs_of(self, path: str) -> list[LoggerVersion]:
+        with suppress(DamagedCheckpointError):
+            return read_candidate(self._store, path).logs
         return []
 
-    folders = explicit or logger_folders(trainer, checkpoints_in, logs_of)
-    candidates, damaged = [], []
-    for folder in folders:
-        store.remove_unfinished(folder, depth=depth)
-        for path, written in checkpoints_in(folder).items():
-            try:
-                candidates.append(_candidate(store, path, written))
-            except DamagedCheckpointError as error:
-                damaged.append(error.problem)
-    resumable = [candidate for candidate in candidates if candidate is not None]
-    last_run = max(resumable, key=lambda candidate: candidate.written).run if resumable else None
-    found = None
-    for candidate in sorted(resumable, key=lambda one: (one.progress, one.written), reverse=True):
-        try:
-            if candidate.run == last_run:
-                store.verify(candidate.path)
-                found = candidate
-                break
-        except DamagedCheckpointError as error:
-            damaged.append(error.problem)
-    if found is None and damaged:
-        raise NoIntactCheckpointError(damaged)
-    if found is None and candidates:
-        warn_resume(f"The checkpoints in {', '.join(folders)} hold only weights, so training starts afresh.")
-    for problem in damaged:
-        warn_resume(f"{problem}. It is skipped.")
-    return found
+    def _resumable(self, run: str | None) -> list[Candidate]:
+        return [file for file in self.files if file.can_resume and file.run == run]
 
-
-def _candidate(store: CheckpointStore, path: str, written: float) -> Candidate | None:
-    """None if training cannot resume from it."""
-    with store.open(path) as contents:
-        checkpoint = contents.checkpoint
-    if not isinstance(checkpoint, dict) or "optimizer_states" not in checkpoint:
+    def _best_intact(self) -> Candidate | None:
+        run = self._this_run()
+        while options := self._resumable(run):
+            best = max(options, key=_preference)
+            self.files.remove(best)
+            with self._noting_damage(best.path):
+                self._keep_open(best.path)
+                self._store.verify(best.path)
+                # Its notes may be missing, or somebody may have edited the rest.
+                with self._store.open(best.path) as contents:
+                    read = _describe(best.path, contents.checkpoint)
+                    if read.is_finite is None and read.can_resume:
+                        bad = FiniteCheck(self._module).first_bad(contents.checkpoint["state_dict"])
+                        read = replace(read, is_finite=bad is None)
+                self.files.append(read := replace(read, folder=best.folder, written=best.written))
+                if read.can_resume and _preference(read) >= _preference(best):
+                    return read
         return None
+
+    def _this_run(self) -> str | None:
+        """The most advanced one, unless it had another set-up and a run with this one has written since."""
+        files = sorted((file for file in self.files if file.can_resume), key=_preference)
+        if not files:
+            return None
+        first, *others = sorted({file.run: file for file in files}.values(), key=_preference, reverse=True)
+        later = [file for file in others if file.written >= first.written and not file.after_evaluation]
+        if later and not self._has_this_setup(first):
+            first = next(filter(self._has_this_setup, later), first)
+        return first.run
+
+    def _has_this_setup(self, file: Candidate) -> bool:
+        with suppress(DamagedCheckpointError), self._store.open(file.path) as contents:
+            return may_be_same(self._module, contents.checkpoint)
+        return True
+
+    def _keep_open(self, path: str) -> None:
+        if path != self._kept_path:
+            self._kept_path = ""
+            self._kept.close()
+            self._kept.enter_context(self._store.keeping_open(path))
+            self._kept_path = path
+
+    @contextmanager
+    def _noting_damage(self, path: str) -> Iterator[None]:
+        try:
+            yield
+        except DamagedCheckpointError as error:
+            self.damaged[path] = error.problem
+
+
+def read_candidate(store: CheckpointStore, path: str) -> Candidate:
+    if isinstance(start := store.read_start(path), dict) and "file" in start:
+        return _describe(path, {KEY: start, "global_step": start["file"]["step"], "optimizer_states": True})
+    with store.open(path) as contents:
+        return _describe(path, contents.checkpoint)
+
+
+def _describe(path: str, checkpoint: object) -> Candidate:
+    if not isinstance(checkpoint, dict):
+        checkpoint = {}
     ours = checkpoint.get(KEY, {})
-    progress = (checkpoint["global_step"], *ours.get("progress", ()))
-    return Candidate(path=path, written=written, run=ours.get("run"), progress=progress, logs=ours.get("logs", []))
+    notes = ours.get("file", {})
+    return Candidate(
+        path=path,
+        run=ours.get("run"),
+        progress=(checkpoint.get("global_step", 0), *ours.get("progress", ())),
+        logs=ours.get("logs", []),
+        can_resume="optimizer_states" in checkpoint,
+        after_evaluation=ours.get("after_evaluation", not (ours.get("ranks") or checkpoint.get("optimizer_states"))),
+        is_finite=notes.get("is_finite"),
+        rotates=notes.get("rotates", False),
+        replaces=notes.get("replaces", {}),
+    )
+
+
+def _preference(file: Candidate) -> tuple[object, ...]:
+    return not file.after_evaluation, file.is_finite is not False, file.progress, file.written
+
+
+def _flaw(file: Candidate) -> str | None:
+    if file.after_evaluation:
+        return "was saved after `validate`, `test` or `predict`, so its weights may not go with the rest of its state"
+    return "holds NaN or infinite weights" if file.is_finite is False else None
+
+
+def _explain(found: Candidate, files: list[Candidate]) -> None:
+    """Warn of what the user may have expected to be taken instead."""
+    taken = f'ckpt_path="auto" takes {found.path}, at step {found.progress[0]}'
+    if flaw := _flaw(found):
+        warn_resume(f"{taken}, although it {flaw}. This run has no better file. To start afresh, move it away.")
+    rivals = [
+        file
+        for file in files
+        if file.progress > found.progress
+        or (file.run != found.run and file.written > max(one.written for one in files if one.run == found.run))
+        or (file.after_evaluation and file.written > found.written)
+    ]
+    reasons = {_flaw(file) or "is another run's": file for file in sorted(rivals, key=_preference)}
+    for reason, file in reasons.items():
+        if file.run != found.run or reason != flaw:
+            cure = "" if _flaw(file) else " To go on with that one, pass its path. Give each run a folder of its own."
+            warn_resume(f"{taken}, and not {file.path}, at step {file.progress[0]}, which {reason}.{cure}")

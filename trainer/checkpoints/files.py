@@ -1,7 +1,6 @@
 """The default store: each checkpoint is one file, which is whole or absent and is verified before it is loaded."""
 
 import contextlib
-import errno
 import io
 import os
 import pickle
@@ -18,11 +17,11 @@ import torch
 from fsspec.implementations.local import LocalFileSystem
 from torch.serialization import MAP_LOCATION
 
-from restrike.checkpoints.archive import read_archive, verify_archive
+from restrike.checkpoints.archive import read_archive, read_start, verify_archive
 from restrike.checkpoints.safety import load_safely
 from restrike.checkpoints.store import Checkpoint, CheckpointStore, Contents, DamagedCheckpointError
 from restrike.compat.lightning import pl
-from restrike.durable import UNFINISHED, list_folder, write_durably
+from restrike.durable import UNFINISHED, list_folder, read_error, write_durably
 
 _NO_ARCHIVE = "it is not the zip archive that torch writes"
 _SMALL_READ, _LARGE_READ = 2**14, 2**26  # bytes in one request to a server
@@ -72,13 +71,21 @@ class FileStore(pl.plugins.TorchCheckpointIO, CheckpointStore):
 
     def holds(self, path: str) -> bool:
         filesystem, name = fsspec.core.url_to_fs(path)
-        return filesystem.isfile(name)
+        try:
+            return filesystem.info(name)["type"] == "file"  # `isfile` takes a server's error for "no"
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        except Exception as error:
+            raise read_error(path, error) from error
 
     def list_checkpoints(self, folder: str, *, endings: tuple[str, ...], depth: int) -> dict[str, float]:
         filesystem, times = fsspec.core.url_to_fs(folder)[0], {}
         for path in _find(folder, endings, depth):
-            with contextlib.suppress(FileNotFoundError):  # a link to nothing, or a live job has just deleted it
-                times[path] = filesystem.modified(path).timestamp()
+            if not os.path.islink(path) or os.path.isfile(path):
+                try:
+                    times[path] = filesystem.modified(path).timestamp()
+                except Exception as error:
+                    raise read_error(path, error) from error
         return times
 
     def remove_unfinished(self, folder: str, *, depth: int) -> None:
@@ -94,6 +101,12 @@ class FileStore(pl.plugins.TorchCheckpointIO, CheckpointStore):
                 yield
             finally:
                 self._kept = None
+
+    def read_start(self, path: str) -> object:
+        if "://" not in path:
+            return None
+        with self._reading(path, whole=False) as file:
+            return read_start(file.read(_SMALL_READ))
 
     def copy_checkpoint(self, source: str, target: str) -> None:
         with self._reading(source, whole=True) as file:
@@ -122,7 +135,7 @@ class FileStore(pl.plugins.TorchCheckpointIO, CheckpointStore):
                 yield io.BufferedReader(watched)
             finally:
                 if watched.failure is not None:
-                    raise _read_error(path, watched.failure) from watched.failure
+                    raise read_error(path, watched.failure) from watched.failure
 
 
 @dataclass
@@ -177,17 +190,9 @@ def _open_file(path: str, *, whole: bool) -> Iterator[IO[bytes]]:
             raise FileNotFoundError(f"Checkpoint file not found: {path}") from None
         except IsADirectoryError:
             raise
-        except Exception as error:  # a client library's own errors are not all `OSError`s
-            raise _read_error(path, error) from error
+        except Exception as error:
+            raise read_error(path, error) from error
         yield file
-
-
-def _read_error(path: str, error: Exception) -> OSError:
-    number = errno.ENOENT if isinstance(error, FileNotFoundError) else getattr(error, "errno", None) or errno.EIO
-    advice = "Set TMPDIR to a folder with room for it." if number == errno.ENOSPC else "The file may be intact."
-    return OSError(
-        number, f"Could not read {path}: {str(getattr(error, 'strerror', 0) or error).rstrip('.')}. {advice}"
-    )
 
 
 def _find(folder: str, endings: tuple[str, ...], depth: int) -> Iterator[str]:

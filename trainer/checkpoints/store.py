@@ -152,6 +152,10 @@ class CheckpointStore(pl.plugins.CheckpointIO):
         """Inside, `path` is verified, opened and loaded from one reading, even if another job deletes it meanwhile."""
         return nullcontext()
 
+    def read_start(self, path: str) -> object:
+        """Our key of the checkpoint up to its "ranks", if that costs much less than `open`. Otherwise None."""
+        return None
+
     def copy_checkpoint(self, source: str, target: str) -> None:
         """Copy a file or a folder. It is called on rank 0 alone."""
         filesystem, name = fsspec.core.url_to_fs(source)

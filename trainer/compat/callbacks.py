@@ -4,12 +4,14 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import TypeVar
 
 from fsspec import AbstractFileSystem
 
 from restrike.compat.lightning import CheckpointPath, pl
+from restrike.compat.overrides import overriding
 
 ModelCheckpoint = pl.callbacks.ModelCheckpoint
 STOCK_BARS = (pl.callbacks.TQDMProgressBar, pl.callbacks.RichProgressBar)
@@ -33,7 +35,8 @@ def unsaved_attributes(trainer: pl.Trainer, callback: ModelCheckpoint, saving_fr
     values = {name: getattr(callback, name) for name in _UNSAVED if hasattr(callback, name)}
     if saving_from is not None:
         values["_last_global_step_saved"] = trainer.global_step
-        values[LAST_SAVED_PATH] = callback.best_model_path or callback.last_model_path
+        newest = next(reversed(callback.best_k_models), callback.best_model_path)  # the best may be an older one
+        values[LAST_SAVED_PATH] = newest or callback.last_model_path
         if saving_from == "on_validation_end" and "_defer_save_until_validation" in values:
             values["_defer_save_until_validation"] = False
     return values
@@ -55,6 +58,71 @@ def reads_file_after_saving(trainer: pl.Trainer, path: str | os.PathLike[str]) -
         for callback in callbacks_of(trainer, ModelCheckpoint)
         if os.fspath(path).startswith(str(callback.dirpath))
     )
+
+
+def tracked_paths(saver: ModelCheckpoint, *, rotating: bool = False) -> list[str]:
+    """The files that it counts as its own. With `rotating`, only those that a later save may make it delete."""
+    top = [] if rotating and saver.save_top_k == -1 else [*saver.best_k_models, saver.best_model_path]
+    return [str(path) for path in (*top, saver.last_model_path) if path]
+
+
+def last_path(saver: ModelCheckpoint) -> str | None:
+    """Where its `last.ckpt` is, unless it has none or that name changes with each save."""
+    is_fixed = saver.save_last and "{" not in saver.CHECKPOINT_NAME_LAST
+    return os.path.join(str(saver.dirpath), saver.CHECKPOINT_NAME_LAST + saver.FILE_EXTENSION) if is_fixed else None
+
+
+def counts_versions(saver: ModelCheckpoint) -> bool:
+    return saver._enable_version_counter
+
+
+def has_just_saved(trainer: pl.Trainer, saver: ModelCheckpoint) -> bool:
+    return saver._last_global_step_saved == trainer.global_step
+
+
+def would_remove(trainer: pl.Trainer, saver: ModelCheckpoint, name: str) -> bool:
+    """Its own verdict on a file in its folder that it has given up, as if the run had not resumed from it."""
+    connector = trainer._checkpoint_connector
+    resumed, connector._ckpt_path = connector._ckpt_path, None
+    try:
+        return saver._should_remove_checkpoint(trainer, os.path.join(str(saver.dirpath), name), saver.best_model_path)
+    finally:
+        connector._ckpt_path = resumed
+
+
+def knows_default_folder(trainer: pl.Trainer) -> bool:
+    """Whether the folder of a ModelCheckpoint without a `dirpath` is settled before any logger is opened."""
+    logger = trainer.logger
+    has_files = isinstance(logger, pl.loggers.CSVLogger | pl.loggers.TensorBoardLogger)
+    return logger is None or (has_files and getattr(logger, "_version", None) is not None)
+
+
+@contextmanager
+def keeping_one_last_file(
+    savers: list[ModelCheckpoint], link: Callable[[ModelCheckpoint, str, str], None]
+) -> Iterator[None]:
+    """Each saver overwrites `last.ckpt`, where it would go on in `last-v1.ckpt`. Rank 0 makes links with `link`."""
+
+    def save_last(saver: ModelCheckpoint, stock: Callable[..., None], *args: object, **kwargs: object) -> None:
+        counted, saver._enable_version_counter = saver._enable_version_counter, False
+        try:
+            stock(*args, **kwargs)
+        finally:
+            saver._enable_version_counter = counted
+
+    def make_link(saver: ModelCheckpoint, _: object, trainer: pl.Trainer, target: str, path: str) -> None:
+        if trainer.is_global_zero:
+            link(saver, target, path)
+        trainer.strategy.barrier()
+
+    resumable = [last_path(saver) for saver in savers if not saver.save_weights_only]
+    with ExitStack() as stack:
+        for saver in savers:
+            if saver.save_last and not (saver.save_weights_only and last_path(saver) in resumable):
+                stack.enter_context(overriding(saver, _save_last_checkpoint=partial(save_last, saver)))
+            if saver.save_last == "link" and type(saver)._link_checkpoint is ModelCheckpoint._link_checkpoint:
+                stack.enter_context(overriding(saver, _link_checkpoint=partial(make_link, saver)))
+        yield
 
 
 class _FileSystemWithPendingWrites:

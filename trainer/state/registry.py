@@ -71,4 +71,4 @@ def incidental_places() -> re.Pattern[str]:
     """Matches the dotted places in a checkpoint, under our key, that differ between two executions of one run."""
     rows = [row for row in COMPONENTS if row.component.incidental is not None]
     inside = "|".join(f"{re.escape(row.key)}(?:{row.component.incidental})" for row in rows)
-    return re.compile(rf"restrike\.(?:run|logs|ranks\.\d+\.(?:components|truncation)\.(?:{inside}))")
+    return re.compile(rf"restrike\.(?:run|logs|file|ranks\.\d+\.(?:components|truncation)\.(?:{inside}))")

@@ -39,7 +39,21 @@ class LoggerVersion(_Labelled):
     version: int | str
 
 
-class RunState(TypedDict):
+class FileNotes(TypedDict):
+    """About a file that a ModelCheckpoint or a signal saved."""
+
+    step: int
+    is_finite: bool
+    rotates: bool  # whether a ModelCheckpoint means to delete it in its turn
+    replaces: dict[str, list[str]]  # by `state_key`: the names of the files that are deleted right after this save
+
+
+class _OptionalRunState(TypedDict, total=False):
+    file: FileNotes
+    after_evaluation: bool  # `validate`, `test` or `predict` has loaded weights since the last `fit`
+
+
+class RunState(_OptionalRunState):
     format: int
     run: str  # a random id, which a resumed run inherits
     progress: list[int]  # orders the checkpoints of one run that have the same `global_step`

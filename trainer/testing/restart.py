@@ -37,7 +37,7 @@ def restart_failure(subject: Subject, trial: Trial, coverage: Coverage) -> Repor
         return None
     time.sleep(max(os.path.getmtime(stop.checkpoint) + 1 - time.time(), 0))  # a name may hold the time in seconds
     folders = [stop.outputs / Path(folder).relative_to(job.outputs) for folder in saved.save_folders]
-    if folders and not any(file.is_file() for folder in folders for file in folder.rglob("*")):
+    if folders and not any(file.is_file() for folder in folders for file in folder.rglob("[!.]*")):
         folders[0].mkdir(parents=True, exist_ok=True)
         stop.checkpoint.rename(folders[0] / "last.ckpt")  # the job has had no reason to save yet
     records = subject.run(replace(job, resumes=stop, searches=True, until=Place(0, 0), seed=secrets.randbits(32)))

@@ -1,0 +1,67 @@
+"""Which file "auto" takes when a folder holds more than one run's."""
+
+import os
+import signal
+
+import pytest
+import torch
+from pytorch_lightning.loggers import CSVLogger
+
+from support.folders import Tiny, at_step, every, fit, steps_in, trainer_with
+
+
+@pytest.mark.parametrize("folder", ["run", None], ids=["one folder", "numbered versions"])
+def test_a_short_trial_does_not_displace_a_longer_run(folder):
+    def start(steps, ckpt_path="auto"):
+        return fit(steps, every(2, folder), ckpt_path=ckpt_path, logger=CSVLogger("logs"))
+
+    start(6)
+    start(2, None)
+    again = start(8)
+    (warning,) = again.warnings
+    assert again.steps == [6, 7] and "step=6.ckpt, at step 6, and not" in warning and "another run's" in warning
+    assert start(10).warnings == []
+
+
+def test_a_later_run_with_this_set_up_goes_on_and_names_the_longer_one():
+    fit(6, every(2))
+    fit(2, every(2), ckpt_path=None, module=Tiny(lr=0.01))
+    again = fit(4, every(2), module=Tiny(lr=0.01))
+    (warning,) = again.warnings
+    assert again.steps == [2, 3] and "step=6.ckpt, at step 6, which is another run's" in warning
+    assert fit(8, every(2)).steps == [6, 7]
+
+
+def test_a_trial_does_not_overwrite_the_only_file_of_a_longer_run():
+    fit(6, every(2, save_top_k=0, save_last=True))
+    trial = fit(2, every(2, save_top_k=0, save_last=True), ckpt_path=None)
+    assert "last.ckpt was another run's, at step 6" in trial.warnings[0] and steps_in()["last.ckpt"] == 2
+    assert fit(8, every(2, save_top_k=0, save_last=True)).steps == [6, 7]
+    assert steps_in()["last.ckpt"] == 8 and sorted(steps_in().values()) == [2, 8]
+
+
+def test_an_interrupted_trial_does_not_overwrite_an_interrupted_run():
+    for step, ckpt_path in ((5, "auto"), (1, None)):
+        with pytest.raises(SystemExit):
+            fit(9, every(100), at_step(step, lambda: os.kill(os.getpid(), signal.SIGTERM)), ckpt_path=ckpt_path)
+    assert fit(8, every(100)).steps == [6, 7]
+
+
+@pytest.mark.parametrize("same_trainer", [False, True])
+def test_a_file_saved_after_validate_is_passed_over(same_trainer):
+    trainer = fit(6, every(2, save_top_k=-1)).trainer
+    trainer = trainer if same_trainer else trainer_with()
+    trainer.validate(Tiny(), ckpt_path="run/step=2.ckpt", verbose=False)
+    trainer.save_checkpoint("run/evaluated.ckpt")
+    again = fit(8, every(2, save_top_k=-1))
+    assert again.steps == [6, 7] and "evaluated.ckpt" in again.warnings[0] and "`validate`" in again.warnings[0]
+    unbroken = fit(8, every(8, "unbroken"))
+    assert torch.equal(again.trainer.model.layer.weight, unbroken.trainer.model.layer.weight)
+
+
+def test_a_file_saved_after_validating_the_trained_weights_counts():
+    trainer = fit(5, every(2)).trainer
+    trainer.validate(trainer.model, verbose=False)
+    trainer.save_checkpoint("run/final.ckpt")
+    again = fit(6, every(2))
+    assert (again.steps, again.warnings) == ([5], [])
