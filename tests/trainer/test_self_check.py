@@ -11,6 +11,7 @@ import time
 import uuid
 import warnings
 from dataclasses import dataclass
+from functools import partial
 from unittest import mock
 
 import fsspec
@@ -23,7 +24,7 @@ from restrike import LightningModule, ResumeWarning, Trainer, seed_everything
 from restrike.checkpoints.files import FileStore
 from restrike.data.sources import digest
 from restrike.loops import self_check
-from support import loaders
+from support import loaders, standin
 from support.new_process import in_new_process
 from support.ranks import ddp, on_ranks
 from support.runs import QUIET, Recorder, assert_resumes_from_everywhere
@@ -180,6 +181,27 @@ def test_each_way_to_optimize_is_checked(model, tmp_path):
     assert "other model state" in warning
 
 
+@pytest.mark.filterwarnings("ignore:Found `dataloader_iter`")
+def test_a_step_that_takes_no_batch_is_no_alarm(tmp_path):
+    class Resting(Model):
+        def training_step(self, dataloader_iter):
+            return self.net(torch.ones(4)).sum() if self.global_step == 10 else self.loss(next(dataloader_iter)[0])
+
+    said = resumed(tmp_path, Resting, dies=14)
+    assert (said.lines, said.warnings) == ([MATCHED.format("4 steps")], [])
+
+
+def test_a_loss_from_a_step_that_ended_the_epoch_is_no_alarm(tmp_path):
+    class Impatient(Manual):
+        def training_step(self, batch, batch_idx):
+            super().training_step(batch)
+            if batch_idx == 2:
+                raise StopIteration
+
+    said = resumed(tmp_path, Impatient, dies=5, every=None, max_epochs=4)
+    assert "matched" in said.lines[0] and not said.warnings
+
+
 def test_state_that_shows_only_after_an_update_is_found_under_accumulation(tmp_path):
     def scaling_gradients():
         count = counter_in_closure()
@@ -255,6 +277,36 @@ def test_drift_is_told_from_lost_state(flags, size, expected, tmp_path):
     finally:
         torch.use_deterministic_algorithms(False)
     assert re.search(expected, warning)
+
+
+def test_sums_in_another_order_are_drift(tmp_path):
+    class Unordered(Model):
+        """Adds up a wide layer's products in the order that it is given, as a GPU's threads do in theirs."""
+
+        def __init__(self, order):
+            super().__init__()
+            self.net = torch.nn.Sequential(torch.nn.Linear(4, 512), torch.nn.Tanh())
+            self.head, self.order = torch.nn.Linear(512, 2), torch.tensor(order)
+
+        def loss(self, batch):
+            products = self.net(batch["x"])[:, None] * self.head.weight
+            return torch.nn.functional.cross_entropy(sum(products[..., self.order].unbind(-1)), batch["y"])
+
+    fit(tmp_path, lambda: Unordered(range(512)), dies=9, every=5)
+    (warning,) = fit(tmp_path, lambda: Unordered(range(511, -1, -1)), dies=9, every=5).warnings
+    assert "drifts by a rounding error" in warning and "deterministic=True" in warning
+
+
+@pytest.mark.slow
+def test_a_device_may_round_more_and_is_always_told_of_deterministic_kernels(tmp_path):
+    def work():
+        fit(tmp_path, dies=14, **standin.flags())
+        models = [partial(Model, on_loss=partial(float, size)) for size in (5e-4, 0.5)]
+        return [fit(tmp_path, model, dies=15, **standin.flags()).warnings for model in models]
+
+    (small,), (large,) = standin.on_device(work)
+    assert "drifts by a rounding error" in small and "has other model state" in large
+    assert "deterministic=True" in small and "deterministic=True" in large
 
 
 def test_a_difference_that_starts_small_and_grows_is_no_drift(tmp_path):
@@ -433,7 +485,7 @@ def test_a_signal_notes_the_next_batch(tmp_path):
         "Self-check: the first step after the resume matched the saved run (the same batches; it noted no loss)."
     ]
     said = resumed(tmp_path / "planted", loader=counting_data, dies=14, by=signal.SIGTERM)
-    assert "gets other data: batch 15 of epoch 0" in said.warnings[0]
+    assert "gets other data: batch 15 of epoch 0 is not the one that the saved run had. " in said.warnings[0]
 
 
 def test_a_save_after_the_signals_does_not_count_the_noted_batch(tmp_path):
@@ -469,7 +521,8 @@ def test_several_ranks(tmp_path):
 
     (exact, (warning,), (signalled,)), other_rank = on_ranks(2, work)
     assert exact == [MATCHED.format("2 steps")] and other_rank == ([], [], [])
-    assert "batch 5 of epoch 0 on rank 1 is not the one" in warning and "matched" in signalled
+    assert "batch 5 of epoch 0 on rank 1 is not the one that the saved run had, though its loss is the same" in warning
+    assert "matched" in signalled
     said = fit(tmp_path / "fewer")
     assert said.lines == ["Self-check: skipped, as the number of ranks was 2 and is now 1."] and not said.warnings
 

@@ -236,7 +236,7 @@ class FitLoop:
             hooks.schedulers.after_epoch(plateau=False)
         if check:
             if takes_iterator:
-                check.see(fetcher.latest[0])
+                check.see(None if fetcher.latest is item else fetcher.latest[0])  # the step may have taken none
             check.step_done(outputs)
         if skip_rest_of_epoch:
             return self._end_batches(hooks)

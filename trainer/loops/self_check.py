@@ -67,6 +67,7 @@ class SelfCheck:
         """Runs the step, and keeps what goes to `manual_backward`, since such a step need not return its loss."""
         if self._trainer.lightning_module.automatic_optimization:
             return optimize(arguments, batch_idx)
+        self._backward_losses = []  # a step that ended the epoch with StopIteration may have left some
         callbacks, listener = self._trainer.callbacks, _BackwardLosses(self._backward_losses)  # type: ignore[attr-defined]
         callbacks.append(listener)
         try:

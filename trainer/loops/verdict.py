@@ -11,8 +11,9 @@ from restrike.data.errors import warn_resume
 from restrike.state.save_mark import Conditions, changes, conditions_of
 
 # How far, as a share of the loss, the order of additions in a kernel may move it within a few steps.
-ROUNDING = {"16": 2e-2, "32": 1e-4, "64": 1e-9}
+ROUNDING = {"16": 2e-2, "tf32": 2e-3, "32": 1e-4, "64": 1e-9}
 _FIND_IT = "Run `restrike check-resume` on your script to find it."
+_KERNELS = "The difference is large for non-deterministic kernels, but only Trainer(deterministic=True) rules them out."
 
 
 class Verdict:
@@ -23,6 +24,7 @@ class Verdict:
         now = conditions_of(trainer)
         self._other_limits = changes(saved["limits"], now["limits"])
         self._other_platform = changes(saved["platform"], now["platform"])
+        self._is_on_device = trainer.strategy.root_device.type != "cpu"
         self._compared = self._with_loss = 0
         self._drift: str | None = None  # the first loss that differs by no more than rounding could explain
         self.is_open = True
@@ -38,7 +40,8 @@ class Verdict:
         if saved.content == now.content and all(self._is_rounding(old, new) for _, old, new in losses):
             others = []  # other names beside the same numbers do not explain so small a difference
         if others:
-            return self._other_data(f"{_place(now, others[0])} is not the one that the saved run had")
+            hint = ", though its loss is the same" if any(saved.losses or ()) and not losses else ""
+            return self._other_data(f"{_place(now, others[0])} is not the one that the saved run had{hint}")
         for rank, old, new in losses:
             found = f"{_place(now, rank)} is the same, but its loss was {_listed(old)} and is now {_listed(new)}"
             if not self._is_rounding(old, new):
@@ -67,6 +70,8 @@ class Verdict:
         # A loss may be near zero at one step and not at the next, so the largest one sets the scale.
         noted = [abs(loss) for note in self._notes for losses in note.losses or () for loss in losses]
         bits = next((bits for bits in ("16", "64") if bits in str(self._trainer.precision)), "32")
+        if bits == "32" and self._is_on_device:
+            bits = "tf32"  # a GPU's convolutions keep 10 bits by default
         most = ROUNDING[bits] * max(filter(math.isfinite, noted), default=0)
         return len(old) == len(new) and all(_same(a, b) or abs(a - b) <= most for a, b in zip(old, new, strict=True))
 
@@ -80,9 +85,10 @@ class Verdict:
         if self._other_limits:
             reason = " and ".join(self._other_limits)
             return self._say(f"{found}. That is to be expected if the module or a schedule reads the limit: {reason}.")
+        kernels = f" {_KERNELS}" if self._is_on_device and not _has_deterministic_kernels() else ""
         self._warn(
             f"has other model state: {found}. Unless you changed the code, the module, an optimizer or a callback has "
-            f"state that is not saved, such as an attribute, a global or a variable in a closure. {_FIND_IT}"
+            f"state that is not saved, such as an attribute, a global or a variable in a closure. {_FIND_IT}{kernels}"
         )
 
     def _warn(self, finding: str) -> None:
