@@ -286,11 +286,11 @@ def test_sums_in_another_order_are_drift(tmp_path):
         def __init__(self, order):
             super().__init__()
             self.net = torch.nn.Sequential(torch.nn.Linear(4, 512), torch.nn.Tanh())
-            self.head, self.order = torch.nn.Linear(512, 2), torch.tensor(order)
+            self.head, self._order = torch.nn.Linear(512, 2), lambda: list(order)
 
         def loss(self, batch):
             products = self.net(batch["x"])[:, None] * self.head.weight
-            return torch.nn.functional.cross_entropy(sum(products[..., self.order].unbind(-1)), batch["y"])
+            return torch.nn.functional.cross_entropy(sum(products[..., self._order()].unbind(-1)), batch["y"])
 
     fit(tmp_path, lambda: Unordered(range(512)), dies=9, every=5)
     (warning,) = fit(tmp_path, lambda: Unordered(range(511, -1, -1)), dies=9, every=5).warnings
@@ -331,6 +331,9 @@ class NewRate(Model):
     ("change", "named"),
     [
         ({"resume_data": False}, "resume_data is False"),
+        ({"loader": lambda: data(batch_size=4)}, "batch_size was 2 and is now 4"),
+        ({"model": lambda: Model(scale=2.0)}, "scale was 1.0 and is now 2.0"),
+        ({"accumulate_grad_batches": 2}, "accumulate_grad_batches was 1 and is now 2"),
         ({"val_check_interval": 1}, "val_check_interval was 1.0 and is now 1"),
         ({"model": type("Model", (NewRate,), {})}, "the learning rate was [0.05] and is now [0.5]"),
     ],

@@ -122,7 +122,7 @@ class FitLoop:
         if resume:
             resume.restore_rest()
             self.components[Setup].after_restoring()
-            self._check.resume([])
+            self._check.resume()
         else:
             self.validation.set_up_for_bar(self.facade)
             self.components[StartHookRNG].record("on_train_start")

@@ -18,6 +18,7 @@ from restrike.data.sources.fetcher import BatchFetcher
 from restrike.loops.verdict import Verdict
 from restrike.state.manager import StateManager
 from restrike.state.save_mark import SaveMark, changes, conditions_of
+from restrike.state.setup import Setup
 
 STEPS = 4  # or under accumulation one more than an update takes, so that a loss shows the update
 MOST_STEPS = 33
@@ -43,12 +44,12 @@ class SelfCheck:
         if takes_notes:
             state[SaveMark].on_save = self._on_save
 
-    def resume(self, other_setup: list[str]) -> None:
-        """Call it once all state is restored, with what the user has changed since the checkpoint."""
+    def resume(self) -> None:
+        """Call it once all state is restored."""
         trainer, checkpoint, mark = self._trainer, self._state.fit.checkpoint, self._state[SaveMark].loaded
         if checkpoint is None or mark is None:
             return
-        notes, changed = [], list(other_setup)
+        notes, changed = [], [str(one) for one in self._state[Setup].differences]
         if trainer.is_global_zero:
             notes = self._find(mark["id"], checkpoint.path)
             changed += changes(mark["conditions"]["settings"], conditions_of(trainer)["settings"])
