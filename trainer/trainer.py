@@ -25,6 +25,7 @@ from restrike.loops.evaluation import EvaluationLoop
 from restrike.loops.fit import FitLoop
 from restrike.loops.optimization import taken_over_by
 from restrike.loops.prediction import PredictionLoop
+from restrike.state.log_files import hold_csv_files
 from restrike.state.setup import Setup
 
 
@@ -77,6 +78,7 @@ class Trainer(BaseTrainer):
         if async_checkpoints:
             check_can_save_in_background(self.strategy)
         current_interceptor().after_init(self)
+        hold_csv_files(self)
 
     @property
     def training_type_plugin(self) -> pl.strategies.Strategy:

@@ -174,8 +174,23 @@ def test_tensorboards_hparams_file_is_whole_or_absent(tmp_path):
 def test_a_log_that_has_lost_rows_is_named(tmp_path):
     widen(CSVLogger(tmp_path, version="fixed"), max_steps=4)
     (logger := CSVLogger(tmp_path, version="fixed")).log_hyperparams({})
-    with pytest.warns(ResumeWarning, match=r"metrics\.csv has lost part .* before `fit`"):
+    with pytest.warns(ResumeWarning, match=r"metrics\.csv has lost part .* before the Trainer"):
         assert widen(logger) == 4
+
+
+@pytest.mark.parametrize("dirpath", [None, "saved"])
+def test_a_logger_that_is_used_before_fit_keeps_the_history_only_for_a_resume(dirpath, tmp_path):
+    def start(version, ckpt_path, steps):
+        saver, logger = ModelCheckpoint(dirpath and f"{dirpath}/{version}"), CSVLogger(tmp_path, version=version)
+        trainer = Trainer(logger=logger, callbacks=[saver], max_steps=steps, log_every_n_steps=1, **QUIET)
+        logger.log_hyperparams({"early": True})
+        trainer.validate(module := Widening(), verbose=False)
+        trainer.fit(module, ckpt_path=ckpt_path)
+        return Path(logger.log_dir, "metrics.csv").read_text()
+
+    start("broken", "auto", 5)
+    assert start("broken", "auto", 10) == start("unbroken", "auto", 10)
+    assert start("broken", None, 1) == start("short", None, 1)
 
 
 def test_a_torn_row_is_set_aside_though_nothing_is_left_to_train(tmp_path):
@@ -224,6 +239,13 @@ def unknown(name, version):
     return type("Unknown", (TraceLogger,), {"name": name, "version": version})([])
 
 
+def late(name, version):
+    """As LitLogger, it has no version until its experiment is opened."""
+    logger = unknown(name, None)
+    type(logger).experiment = property(lambda self: setattr(self, "version", version))
+    return logger
+
+
 @pytest.mark.parametrize(
     "make",
     [
@@ -231,10 +253,12 @@ def unknown(name, version):
         lambda start: unknown("service", ["calm-owl", "brave-fox"][start]),
         lambda start: unknown("service", 4100 + 77 * start),
         lambda start: unknown(f"run-{uuid.uuid4()}", 0),
+        lambda start: late(["calm-owl", "brave-fox"][start], f"2026-01-05T10-0{start}-00.123+00-00"),
+        lambda start: type("Own", (CSVLogger,), {"version": ["calm-owl", "brave-fox"][start]})("."),
         lambda start: CSVLogger(".", version=f"2026-01-05_10-0{start}-00"),
         lambda start: CSVLogger(".", name=f"resnet_176760000{start}"),
     ],
-    ids=["random id", "random words", "process id", "random name", "time as version", "time in name"],
+    ids=["random id", "words", "process id", "random name", "both, late", "subclass", "time as id", "time in name"],
 )
 def test_any_logger_with_a_new_id_at_each_start_is_warned_of(make):
     with warnings.catch_warnings():
@@ -246,6 +270,6 @@ def test_any_logger_with_a_new_id_at_each_start_is_warned_of(make):
 
 @pytest.mark.filterwarnings("error::restrike.ResumeWarning")
 def test_fixed_ids_are_found_and_not_warned_of():
-    makers = [lambda: unknown("none", None), lambda: unknown("fixed", "a")]
+    makers = [lambda: unknown("none", None), lambda: unknown("fixed", "a"), lambda: late("late", "b")]
     makers += [lambda name=name: CSVLogger(".", version=name) for name in ("fold_1", "fold_2", "resnet18", "resnet50")]
-    assert [widen(make(), max_steps=steps) for steps in (2, 3) for make in makers] == [0] * 6 + [2] * 6
+    assert [widen(make(), max_steps=steps) for steps in (2, 3) for make in makers] == [0] * 7 + [2] * 7

@@ -1,12 +1,13 @@
 """The folders in which a run's checkpoints are, as its logger decides them."""
 
+import contextlib
 import os
 import re
 from collections.abc import Callable
 
 from restrike.compat.callbacks import ModelCheckpoint, callbacks_of
 from restrike.compat.lightning import pl
-from restrike.compat.loggers import FileLogger, may_have_earlier_versions
+from restrike.compat.loggers import may_have_earlier_versions, numbers_versions
 from restrike.compat.trackers import Tracker, tracker_of
 from restrike.data.errors import warn_resume
 from restrike.durable import list_folder
@@ -44,6 +45,8 @@ def save_folder(trainer: pl.Trainer, explicit: list[str]) -> str:
         return os.path.join(trainer.default_root_dir, "checkpoints")
     if tracker := tracker_of(trainer.logger):
         tracker.start()
+    elif trainer.logger.version is None:
+        getattr(trainer.logger, "experiment", None)  # Lightning opens it before `setup`, which may set the version
     version = trainer.logger.version
     root = _root(trainer, str(trainer.logger.name))
     return os.path.join(root, version if isinstance(version, str) else f"version_{version}", "checkpoints")
@@ -64,17 +67,21 @@ def logger_folders(
     search_all, version_is_set = may_have_earlier_versions(logger, numbers)
     if version_is_set and checkpoints_in(own := save_folder(trainer, [])):
         return [own]
+    # A logger that has its own idea of a version may make up any version at each start, and a name to go with it.
+    unknown = not numbers_versions(logger)
     if search_all:
-        chosen = [folders[f"version_{number}"] for number in numbers]
-        others = []
+        chosen, others = [folders[f"version_{number}"] for number in numbers], []
     else:
-        # Of an unknown logger, any version may be new at each start.
-        shape, unknown = _shape(os.path.basename(os.path.dirname(own))), not isinstance(logger, FileLogger)
-        chosen = [own]
-        others = [folder for version, folder in folders.items() if unknown or _shape(version) == shape]
-    if _shape(name) != name and not any(map(checkpoints_in, chosen)):
-        alike = [other for other in _subfolders(_root(trainer, "")) if _shape(other) == _shape(name)]
-        others += [folder for other in alike for folder in _versions(trainer, other).values()]
+        shape = _shape(os.path.basename(os.path.dirname(own)))
+        chosen, others = [own], [folder for version, folder in folders.items() if unknown or _shape(version) == shape]
+    any_name = unknown and _is_random_id(str(logger.version))
+    if (any_name or _shape(name) != name) and not any(map(checkpoints_in, chosen)):
+        for other in _subfolders(_root(trainer, "")):
+            if _shape(other) == _shape(name):
+                others += _versions(trainer, other).values()
+            elif any_name:
+                with contextlib.suppress(PermissionError):  # the root may hold anybody's folders
+                    others += [one for version, one in _versions(trainer, other).items() if _is_random_id(version)]
     _warn_of(others, checkpoints_in, logger, "Give it a name and a version that stay the same")
     return chosen
 

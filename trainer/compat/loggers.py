@@ -16,9 +16,14 @@ CSVWriter = lightning.CSVWriter
 FileLogger = CSVLogger | TensorBoardLogger
 
 
+def numbers_versions(logger: pl.loggers.Logger) -> bool:
+    """Whether its version is the user's, or else the next free number."""
+    return getattr(type(logger), "version", None) in (CSVLogger.version, TensorBoardLogger.version)
+
+
 def may_have_earlier_versions(logger: pl.loggers.Logger, existing: list[int]) -> tuple[bool, bool]:
     """Whether the logger numbered its version by itself, as far as can be told, and whether it has done so yet."""
-    if isinstance(logger, FileLogger) and not has_version(logger):
+    if isinstance(logger, FileLogger) and numbers_versions(logger) and not has_version(logger):
         return True, False
     version = logger.version
     following = 1 + max((number for number in existing if number != version), default=-1)
@@ -33,6 +38,10 @@ def continue_version(logger: FileLogger, version: int | str) -> None:
 
 def has_version(logger: FileLogger) -> bool:
     return logger._version is not None
+
+
+def is_unused(logger: FileLogger) -> bool:
+    return logger._experiment is None
 
 
 class _AppendingWriter(lightning.CSVWriter):
@@ -51,6 +60,7 @@ def keep_history(logger: FileLogger) -> None:
 def read_columns(writer: lightning.CSVWriter) -> None:
     """Have the rows that wait to be saved follow the file's header."""
     if writer.metrics and type(writer).save is CSVWriter.save:
+        writer.metrics_keys = []
         with suppress(FileNotFoundError), writer._fs.open(writer.metrics_file_path, "rb") as file:
             writer.metrics_keys = next(csv.reader(io.TextIOWrapper(file, newline="")), [])
 

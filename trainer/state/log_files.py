@@ -1,5 +1,7 @@
 """Keeps the logs in step with a resumed run: all up to the checkpoint, and nothing twice."""
 
+import csv
+import io
 import os
 import uuid
 from collections.abc import Iterator
@@ -8,6 +10,7 @@ from typing import TypeVar
 import fsspec
 
 from restrike.compat import loggers
+from restrike.compat.callbacks import ModelCheckpoint, callbacks_of
 from restrike.compat.lightning import pl
 from restrike.compat.loggers import CSVLogger, FileLogger
 from restrike.compat.trackers import Tracker, tracker_of
@@ -19,6 +22,7 @@ from restrike.state.log_writes import guard_writes
 from restrike.state.schema import LoggerVersion
 
 _CSV = "metrics.csv"
+_HELD = "restrike_held_lines"  # on a CSVLogger: how many lines its file had before
 _EVENTS = "tfevents"  # TensorBoard reads every file with this in its name
 
 
@@ -61,7 +65,7 @@ class LogFiles(Component[list[LogPosition]]):
                 if folder == position["folder"] and _size(source, name) < sizes.get(name, 0):
                     warn_resume(
                         f"{folder}/{name} has lost part of what was logged up to the checkpoint. Lightning deletes a "
-                        "CSVLogger's file if the logger is used before `fit`: use it in `on_fit_start` instead."
+                        "CSVLogger's file if the logger is used before the Trainer is made: use it later."
                     )
 
     def _csv_lines(self, folder: str) -> dict[str, int]:
@@ -111,6 +115,27 @@ def continue_versions(trainer: pl.Trainer, saved: list[LoggerVersion]) -> None:
         warn_resume(f"Training resumes, but not in the checkpoint's {tracker.kind} run {run['version']}. {reason}.")
 
 
+def hold_csv_files(trainer: pl.Trainer) -> None:
+    """A CSVLogger deletes its version's file at its first use, which may come before a `fit` that resumes."""
+    for logger in _file_loggers(trainer):
+        if isinstance(logger, CSVLogger) and loggers.has_version(logger) and loggers.is_unused(logger):
+            folder = _folder(logger)
+            saved = [saver.dirpath or f"{folder}/checkpoints" for saver in callbacks_of(trainer, ModelCheckpoint)]
+            if (rows := _read(f"{folder}/{_CSV}")) and any(list_folder(str(path)) for path in saved):
+                loggers.keep_history(logger)
+                guard_writes(logger)
+                vars(logger)[_HELD] = _size(rows, _CSV)
+
+
+def _drop_held_rows(logger: CSVLogger, lines: int) -> None:
+    """A fresh run keeps only what this logger has written."""
+    folder = _folder(logger)
+    old = _read(f"{folder}/{_CSV}")
+    own = io.StringIO(b"\n".join([(split := old.split(b"\n"))[0], *split[lines:]]).decode(), newline="")
+    _replace(folder, _CSV, old, b"")
+    logger.experiment.metrics[:0] = [{name: text for name, text in row.items() if text} for row in csv.DictReader(own)]
+
+
 def prepare_logs(fit: FitState, *, fitting: bool, resuming: bool, searched: bool) -> None:
     """Call it before the loggers open their files, which would delete `metrics.csv` and add an event file."""
     trainer = fit.facade.trainer
@@ -120,7 +145,10 @@ def prepare_logs(fit: FitState, *, fitting: bool, resuming: bool, searched: bool
             tracker.skip_repeats()
     for logger in _file_loggers(trainer):
         guard_writes(logger)
-        if resuming and fitting:
+        held = vars(logger).pop(_HELD, None) if fitting else None
+        if held and not resuming and isinstance(logger, CSVLogger):
+            _drop_held_rows(logger, held)
+        elif resuming and fitting:
             loggers.keep_history(logger)
             _tidy(folder := _folder(logger))
             fit.earlier_event_files[folder] = list(_event_sizes(folder))
