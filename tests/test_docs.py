@@ -337,3 +337,13 @@ def test_the_component_of_the_architecture_page_is_saved(run):
 def test_the_files_that_the_architecture_page_names_exist():
     paths = re.findall(r"`((?:trainer|plugins|accelerators|data|tests)/[\w/.]*)`", PAGES["docs/architecture.md"])
     assert paths and [path for path in paths if not (ROOT / path).exists()] == []
+
+
+@block("docs/loggers.md", "WandbLogger(")
+def test_the_wandb_script_goes_on_in_its_run(run):
+    wandb, ids = pytest.importorskip("wandb"), []
+    for _ in range(2):
+        ids.append(run(model=Recorder(), loader=numbers(4, 2))["logger"].version)
+        wandb.finish()
+    wandb.teardown()
+    assert ids[0] == ids[1]

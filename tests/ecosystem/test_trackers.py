@@ -153,6 +153,7 @@ def test_several_loggers_all_go_on(dirpath, tmp_path):
     assert histories(tmp_path / "broken", first.ids) == histories(tmp_path / "whole", start(tmp_path / "whole").ids)
 
 
+@pytest.mark.slow
 @both
 def test_with_a_dirpath_the_run_goes_on_unless_it_is_called_otherwise(service, tmp_path):
     start = partial(fit, tmp_path, dirpath=tmp_path / "saved")
@@ -171,6 +172,7 @@ def test_a_users_id_is_kept_and_finds_only_its_own_checkpoints(service, tmp_path
     assert [step for step, _ in service.history(tmp_path)[own]["loss_step"]] == list(range(10))
 
 
+@pytest.mark.slow
 @both
 def test_an_id_or_a_name_that_the_script_makes_up_at_each_start_is_warned_of(service, tmp_path):
     fit(tmp_path, service.make(tmp_path), 4)
@@ -181,6 +183,7 @@ def test_an_id_or_a_name_that_the_script_makes_up_at_each_start_is_warned_of(ser
     assert fit(tmp_path, renamed, 1, warns="never resume").began == 0
 
 
+@pytest.mark.slow
 @both
 def test_a_resume_by_path_starts_a_run_of_its_own(service, tmp_path):
     first = fit(tmp_path, service.make(tmp_path), 4)
@@ -189,6 +192,7 @@ def test_a_resume_by_path_starts_a_run_of_its_own(service, tmp_path):
     assert [step for step, _ in service.history(tmp_path)[second.ids[0]]["loss_step"]] == [2, 3, 4]
 
 
+@pytest.mark.slow
 @both
 def test_a_value_that_differs_from_the_stopped_runs_is_logged_too(service, tmp_path):
     def timed(seconds):
@@ -210,7 +214,7 @@ USES = {
 }
 
 
-@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("use", ["hyperparameters", sweeps.slow("validate")])
 def test_mlflow_goes_on_in_the_earlier_run_though_a_new_one_was_started(use, tmp_path):
     starts = [fit(tmp_path, MlflowFiles.make(tmp_path), at, before=USES[use]) for at in (4, 7, None)]
     assert [(start.began, start.ids) for start in starts] == [(step, starts[0].ids) for step in (0, 3, 6)]
@@ -226,6 +230,7 @@ def test_training_resumes_in_a_wandb_run_that_was_started_and_says_so(use, tmp_p
     assert [start.began for start in starts] == [3, 6]
 
 
+@pytest.mark.slow
 def test_a_run_from_wandb_init_is_known_by_what_init_was_given(tmp_path):
     def start(warns=None, **names):
         wandb.init(dir=tmp_path, **{"project": "first", **names})
@@ -235,6 +240,17 @@ def test_a_run_from_wandb_init_is_known_by_what_init_was_given(tmp_path):
     assert [start("started before `fit`", name="a"), start(id="mine")] == [3, 3]
 
 
+@pytest.mark.parametrize("opened", [False, sweeps.slow(True)])
+def test_a_disabled_wandb_logger_resumes_quietly(opened, tmp_path):
+    def start(stop_at, **names):
+        if opened:
+            wandb.init(mode="disabled", **names)
+        return fit(tmp_path, Wandb.make(tmp_path, mode="disabled", **({} if opened else names)), stop_at).began
+
+    assert [start(4), start(4, name="other"), start(7), start(None)] == [0, 0, 3, 6]
+
+
+@pytest.mark.slow
 def test_the_trials_of_a_wandb_sweep_are_kept_apart(tmp_path, monkeypatch):
     def start(trial):
         monkeypatch.setenv("WANDB_RUN_ID", trial)  # as the agent does
@@ -257,6 +273,7 @@ def test_mlflow_takes_a_changed_hyperparameter_as_a_tag_and_shows_the_run_as_run
     assert (run.data.params["started"][-5:], run.data.tags["resumed_with.started"][-5:]) == ("10:00", "14:30")
 
 
+@pytest.mark.slow
 def test_a_deleted_mlflow_run_is_not_continued(tmp_path):
     for dirpath, began, warns in ((None, 0, None), ("saved", 3, "has been deleted")):
         fit(tmp_path, logger := MlflowFiles.make(tmp_path, run_name=str(dirpath)), 4, dirpath=dirpath)
@@ -273,6 +290,7 @@ def test_two_databases_that_share_a_folder_keep_their_runs_apart(tmp_path):
     assert began == [0, 0, 3]
 
 
+@pytest.mark.slow
 @both
 def test_files_that_do_not_name_their_run_are_warned_of_and_resume_by_id(service, tmp_path):
     (run_id,) = fit(tmp_path, service.make(tmp_path), 4).ids
@@ -283,6 +301,7 @@ def test_files_that_do_not_name_their_run_are_warned_of_and_resume_by_id(service
     assert fit(tmp_path, service.make(tmp_path, **{service.id: run_id}), 4).began == 3
 
 
+@pytest.mark.slow
 @both
 def test_evaluation_finds_the_checkpoint_in_a_moved_folder(service, tmp_path):
     trained = fit(tmp_path / "before", service.make(tmp_path / "before"), max_steps=3)

@@ -1,4 +1,5 @@
 import copy
+import runpy
 import shutil
 import sys
 import uuid
@@ -233,6 +234,17 @@ def test_a_validation_before_fit_does_not_hide_the_earlier_version(tmp_path):
         trainer.fit(module, ckpt_path="auto")
         assert module.began == began
     assert [step for step, _ in history(Path(logger.log_dir))["column0"]] == list("01234")
+
+
+def test_the_kill_benchmark_says_which_of_weights_and_logs_differs(monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    differences = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/kill_anywhere.py"))["differences"]
+    whole, short = {"metrics.csv": ["step", "0", "1"]}, {"metrics.csv": ["step", "1"]}
+    assert differences(("a", whole), ("a", whole)) == ""
+    assert differences(("b", whole), ("a", whole)) == "The weights differ. The logs are equal."
+    assert differences(("a", short), ("a", whole)) == (
+        "The weights are equal. The logs differ: metrics.csv has 2 lines for 3, and line 2 is '1' for '0'."
+    )
 
 
 def unknown(name, version):

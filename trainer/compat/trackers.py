@@ -69,10 +69,14 @@ class WandbTracker(Tracker):
         picks_run = options.get("resume") in ("auto", "must", True) or options.get("resume_from")
         self.is_chosen = bool(picks_run or self._given("id", "run_id", "WANDB_RUN_ID"))
         if run := logger._experiment or wandb.run:
-            given = run._telemetry_obj.feature  # the only record of what `wandb.init` did not make up
+            if run.disabled:
+                is_named = not str(run.name).startswith("dummy")
+            else:
+                given = run._telemetry_obj.feature  # the only record of what `wandb.init` did not make up
+                is_named = given.set_init_name
+                self.is_chosen |= given.set_init_id
             label |= {"project": run.project or label["project"], "group": run.group, "job_type": run.job_type}
-            label["name"] = label["name"] or (run.name if given.set_init_name else None)
-            self.is_chosen |= given.set_init_id
+            label["name"] = label["name"] or (run.name if is_named else None)
         self.label = {key: str(value) for key, value in label.items() if value}
 
     def _given(self, option: str, setting: str, variable: str) -> str | None:
@@ -92,6 +96,10 @@ class WandbTracker(Tracker):
 
     def continue_run(self, run_id: str) -> bool:
         """A run that is open stays, since its owner may hold it: after `finish`, each use of it is an error."""
+        import wandb
+
+        if (run := self._logger._experiment or wandb.run) and run.disabled:
+            return True  # it records nothing
         if self.id is not None or self._logger._wandb_init.get("resume") == "never":
             return False
         self._logger._id = run_id

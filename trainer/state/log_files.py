@@ -131,7 +131,8 @@ def _drop_held_rows(logger: CSVLogger, lines: int) -> None:
     """A fresh run keeps only what this logger has written."""
     folder = _folder(logger)
     old = _read(f"{folder}/{_CSV}")
-    own = io.StringIO(b"\n".join([(split := old.split(b"\n"))[0], *split[lines:]]).decode(), newline="")
+    rows = old.split(b"\n")
+    own = io.StringIO(b"\n".join([rows[0], *rows[lines:]]).decode(), newline="")
     _replace(folder, _CSV, old, b"")
     logger.experiment.metrics[:0] = [{name: text for name, text in row.items() if text} for row in csv.DictReader(own)]
 
