@@ -31,7 +31,8 @@ class Model(Recorder):
     def __init__(self, stop_at=None, kill=False, started="at noon"):
         super().__init__()
         self.save_hyperparameters({"started": started})
-        self.stop_at, self.kill, self.began = stop_at, kill, None
+        self.began = None
+        Model.stop_at, Model.kill = stop_at, kill  # on the instance they would count as a changed set-up
 
     def setup(self, stage):
         self.split = random.random()
@@ -267,7 +268,8 @@ def test_mlflow_takes_a_changed_hyperparameter_as_a_tag_and_shows_the_run_as_run
             self.status = self.logger.experiment.get_run(self.logger.run_id).info.status
 
     fit(tmp_path, MlflowFiles.make(tmp_path), 4, model=partial(Watching, started="2026-01-05 10:00"))
-    module = fit(tmp_path, logger := MlflowFiles.make(tmp_path), model=partial(Watching, started="2026-01-05 14:30"))
+    logger = MlflowFiles.make(tmp_path)
+    module = fit(tmp_path, logger, model=partial(Watching, started="2026-01-05 14:30"), warns="hparams.started")
     run = pickle.loads(pickle.dumps(logger)).experiment.get_run(logger.run_id)
     assert (module.status, run.info.status) == ("RUNNING", "FINISHED")
     assert (run.data.params["started"][-5:], run.data.tags["resumed_with.started"][-5:]) == ("10:00", "14:30")
