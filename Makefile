@@ -38,6 +38,7 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.dev $(VENV)-bench/.installed $(filter build/photos,$(PHOTOS))
 	$(BIN)/python benchmarks/step_cost.py
 	$(BIN)/python benchmarks/loader_cost.py
+	$(BIN)/python benchmarks/long_list.py
 	$(BIN)/python benchmarks/save_stall.py
 	$(BIN)/python benchmarks/resume_cost.py
 	$(BIN)/python benchmarks/jax_step.py

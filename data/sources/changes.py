@@ -165,7 +165,7 @@ class _CollectionWatch(Watch):
         if not _are_same_members(members, self._latest[0]):
             unchanged = _are_same_members(members, self._first)
             # Integers are as small as their order, and then do not depend on the first value.
-            order = None if unchanged or set(map(type, members)) == {int} else _order(self._first, members)
+            order = None if unchanged or _are_integers(members) else _order(self._first, members)
             if order is None and not unchanged:
                 return self._whole(now)
             self._latest = (list(members), order)
@@ -299,10 +299,25 @@ def _are_same_members(left: list[Any], right: list[Any]) -> bool:
 
 def _order(first: list[Any], members: list[Any]) -> np.ndarray | None:
     """The place in `first` of each member; None if one is not there."""
-    known, wanted = (np.fromiter(map(id, one), np.uint64, len(one)) for one in (first, members))
+    known, wanted = _addresses(first), _addresses(members)
     if not len(known):
         return None
     by_id, wanted_by_id = np.argsort(known), np.argsort(wanted)  # a search for sorted values is much quicker
     order = np.empty(len(wanted), np.min_scalar_type(len(known)))
-    order[wanted_by_id] = by_id[np.searchsorted(known[by_id], wanted[wanted_by_id]).clip(max=len(known) - 1)]
-    return order if np.array_equal(known[order], wanted) else None
+    known, wanted = known[by_id], wanted[wanted_by_id]
+    if not np.array_equal(known, wanted):  # not merely shuffled
+        places = np.searchsorted(known, wanted).clip(max=len(known) - 1)
+        if not np.array_equal(known[places], wanted):
+            return None
+        by_id = by_id[places]
+    order[wanted_by_id] = by_id
+    return order
+
+
+def _addresses(members: list[Any]) -> np.ndarray:
+    """Several times quicker than calling `id` on each."""
+    return np.frombuffer(np.fromiter(members, object, len(members)).tobytes(), np.uintp)
+
+
+def _are_integers(members: list[Any]) -> bool:
+    return bool(members) and type(members[0]) is int and set(map(type, members)) == {int}
