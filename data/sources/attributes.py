@@ -12,14 +12,23 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from restrike.data.errors import warn_resume
 from restrike.data.sources import kept_generators, methods
+from restrike.data.sources.carried import carried_by
 from restrike.data.sources.changes import MIB, Change, NotSaved, OtherStart, Watch, same, size_of, watch
-from restrike.data.sources.kinds import attributes_of, class_attributes, is_blank, set_attribute
+from restrike.data.sources.kinds import (
+    attributes_of,
+    class_attributes,
+    delete_attribute,
+    is_blank,
+    is_process_id,
+    set_attribute,
+)
 from restrike.data.sources.own_state import copy_of_state, has_restorable_state
 from restrike.data.sources.parts import Found, Part, Reach, Search, is_map_style
 from restrike.data.sources.torch_compat import is_torchdata
 
 MAX_BYTES = 256 * MIB  # per attribute; anything larger is taken to be data, not position
 MAX_SAMPLER_BYTES = 4096 * MIB
+_MAX_LATE_BYTES = 16 * MIB  # with no first value to compare with, the whole is saved each time
 _CHANGES = "changes"  # no path begins like this. Up to 0.1.2, whole values were saved beside the generators
 
 AttributeState = dict[str, Any]  # by the path from the loader to the attribute
@@ -43,10 +52,14 @@ class Attributes:
                 try:
                     change = one.change(attributes_of(part.owner).get(name, one.original))
                 except NotSaved:
-                    _warn_of_size(part, name)
+                    if name not in part.notes.get("late", ()) or name in carried_by(type(part.owner)).collections:
+                        _warn_not_saved(part, name)
                     continue
                 if change and not _marks_a_cache(part, name):
                     changes[f"{part.path}.{name}"] = change
+            for name, first in part.notes.get("reordered", {}).items():
+                if id(attributes_of(part.owner).get(name)) != first:
+                    _warn_not_saved(part, name)
         return {**state, _CHANGES: changes}
 
     def restore(self, state: AttributeState) -> None:
@@ -90,7 +103,9 @@ class Attributes:
                     "was saved as a change to its first value, and now begins as another. Build it the same each time."
                 )
                 continue
-            if value is not now:
+            if value is None and now is not None and name not in part.notes["known"]:
+                delete_attribute(part.owner, name)
+            elif value is not now:
                 set_attribute(part.owner, name, value)
             paths_hold &= before is None or (isinstance(value, list) and before == list(map(id, value)))
         return paths_hold
@@ -124,12 +139,21 @@ class Attributes:
                     is_data=isinstance(owner, Dataset) and _is_table(value),  # a stream's samples
                 )
                 for name, value in {**class_attributes(type(owner)), **attributes_of(owner)}.items()
-                # None and flags usually mark lazy set-up, such as an open file, which a new process must do again.
                 if not (str(name).startswith("__") or value is samples or value is None or type(value) is bool)
                 and (type(value) is int or not only_counters)
                 and not _leads_back(value, owner)
             }
+            own, carried = attributes_of(owner), carried_by(type(owner))
+            for name in sorted(carried.numbers | carried.collections):
+                if name not in watches and isinstance(own.get(name), bool | None):
+                    watches[name] = watch(own.get(name), _MAX_LATE_BYTES)
+                    notes.setdefault("late", set()).add(name)
             notes["watches"] = {name: one for name, one in watches.items() if one}
+            notes["reordered"] = {
+                name: id(own[name])
+                for name in carried.reordered & watches.keys() & own.keys()
+                if watches[name] is None or (isinstance(owner, Dataset) and _is_table(own[name]))
+            }
             notes["blank"] = [name for name, value in attributes_of(owner).items() if is_blank(value)]
             notes["known"] = list(attributes_of(owner))
         return notes["watches"]
@@ -187,19 +211,27 @@ def _leads_back(value: Any, owner: object) -> bool:
 def _marks_a_cache(part: Part, name: str) -> bool:
     """As in `self.shard, self.rows = number, load(number)`. Without the rows, the number must not be restored."""
     cls = type(part.owner)
-    if part.reach < Reach.HELPERS or name in methods.counters_of(cls):
+    own, notes, carried = attributes_of(part.owner), part.notes, carried_by(cls)
+    if is_process_id(name, own.get(name)):
+        return True
+    if name in notes.get("late", ()):
+        if isinstance(own.get(name), int | float | None):
+            return name not in carried.numbers
+        if name not in carried.collections:
+            return True
+    elif part.reach < Reach.HELPERS or name in methods.counters_of(cls):
         return False
-    own, notes = attributes_of(part.owner), part.notes
     unwatched = (methods.assigned_with(cls, name) & own.keys()) - notes["watches"].keys()
     filled = [own[other] for other in unwatched if other in notes["blank"] or other not in notes["known"]]
     return not all(map(is_blank, filled))
 
 
-def _warn_of_size(part: Part, name: str) -> None:
+def _warn_not_saved(part: Part, name: str) -> None:
     if name not in (warned := part.notes.setdefault("warned", set())):
         warned.add(name)
         warn_resume(
             f"{type(part.owner).__name__}.{name} changes during training and is not saved, as it is a table of samples "
-            f"or has over {MAX_BYTES // MIB} MiB ({MAX_SAMPLER_BYTES // MIB} in a sampler). If later batches depend on "
-            "that change, a resume is not exact. Shuffle a list of indices instead, or give the class a state_dict()."
+            f"or has over {MAX_BYTES // MIB} MiB ({MAX_SAMPLER_BYTES // MIB} in a sampler, {_MAX_LATE_BYTES // MIB} if "
+            "made on first use). If later batches depend on that change, a resume is not exact. Shuffle a list of "
+            "indices that `__init__` makes, or give the class a state_dict()."
         )

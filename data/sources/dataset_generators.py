@@ -1,5 +1,6 @@
 """In a worker, seeds the generators of a map-style data set and of its collate function anew for each batch."""
 
+import functools
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -7,7 +8,9 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from restrike.data.sources import methods, random_state
+from restrike.data.errors import warn_resume
+from restrike.data.sources import methods, random_state, sequences
+from restrike.data.sources.changes import same
 from restrike.data.sources.kinds import SCALARS, attributes_of, is_blank, members_of
 from restrike.data.sources.long_collections import LONG
 from restrike.data.sources.parts import Found, Reach, Search, owner_roots
@@ -15,6 +18,7 @@ from restrike.data.sources.random_state import Generator
 
 Groups = dict[int | str, list[Generator]]  # by the number or the path that a group's seed is derived from
 
+_CACHED = functools.cached_property
 _seedings: "weakref.WeakValueDictionary[int, BatchSeeding]" = weakref.WeakValueDictionary()
 
 
@@ -43,6 +47,7 @@ class BatchSeeding:
         self._collate, self._batched, self._only_near = collate, batched, only_near
         self._groups: Groups | None = None
         self._places: list[_Place] = []
+        self._unseeded: list[tuple[Found, object]] = []  # with their states before this worker's first batch
         self._task: tuple[Any, int] | None = None
         self._token = id(self)
         _seedings[self._token] = self
@@ -61,6 +66,8 @@ class BatchSeeding:
         while self._task is not None and self._takes_new_generators():
             self.begin(*self._task)
             batch = self._collate(self._fetch(self._task[0]))
+        if self._unseeded:
+            self._warn_of_unseeded()
         return batch
 
     def begin(self, index: object, seed: int) -> None:
@@ -68,11 +75,21 @@ class BatchSeeding:
             search = _search(_dataset(), self._collate)
             self._places = [] if self._only_near else _places(search)
             self._groups = _groups(search, only_near=self._only_near)
+            self._unseeded = [(one, sequences.get_state(one.value)) for one in sequences.found_by(search)]
         self._task = index, seed
         random_state.seed_all(seed)
         for name, generators in self._groups.items():
             for generator in generators:
                 random_state.reseed(generator, random_state.mix(seed, name))
+
+    def _warn_of_unseeded(self) -> None:
+        moved = [one.path for one, first in self._unseeded if not same(sequences.get_state(one.value), first)]
+        self._unseeded = []
+        if moved and getattr(get_worker_info(), "id", None) == 0:
+            warn_resume(
+                f"Each worker draws from its own copy of {moved[0].lstrip('.')}, which is neither seeded for each "
+                "batch nor saved, so a resume inside an epoch is not bit for bit. Draw from a Generator instead."
+            )
 
     def _fetch(self, index: Any) -> object:
         dataset = _dataset()
@@ -159,6 +176,7 @@ def _places(search: Search) -> list[_Place]:
         if not methods.methods_of(cls):
             continue
         assigned = {name for names in methods.assignments(cls).values() for name in names}
+        assigned |= {name for base in cls.__mro__ for name, one in vars(base).items() if type(one) is _CACHED}
         containers = {name for name, value in own.items() if type(value) is not tuple and not name.startswith("__")}
         containers = {name for name in containers if issubclass(type(own[name]), list | dict)}
         for name in sorted(assigned | containers):

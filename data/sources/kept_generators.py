@@ -3,7 +3,8 @@
 import copy
 import os
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import zip_longest
 from typing import Any
 
@@ -11,10 +12,10 @@ import numpy as np
 import torch
 
 from restrike.data.errors import warn_resume
-from restrike.data.sources import methods, random_state
+from restrike.data.sources import methods, random_state, sequences
 from restrike.data.sources.changes import MIB, size_of
 from restrike.data.sources.devices import devices_of, map_leaves, on_devices
-from restrike.data.sources.kinds import attributes_of, delete_attribute, is_blank, set_attribute
+from restrike.data.sources.kinds import attributes_of, delete_attribute, is_blank, is_process_id, set_attribute
 from restrike.data.sources.parts import Found, Part, Search
 
 _LAZY = "made lazily"  # no path begins like this
@@ -37,6 +38,7 @@ def capture(search: Search, key: Key) -> dict[str, object]:
     generators = {id(one.value): one.value for one in kept}
     states = {number: random_state.get_state(generator) for number, generator in generators.items()}
     state = {str(key(one)): states[id(one.value)] for one in kept}
+    state |= {name: sequences.get_state(one.value) for one in sequences.found_by(search) if (name := key(one))}
     _note_first_sight(search)
     recipes: dict[str, dict[str, Recipe | None]] = {}
     for part, name in _made_lazily(kept):
@@ -54,17 +56,16 @@ def restore(searched: Callable[[], Search], key: Key, state: Mapping[str, Any]) 
     _note_first_sight(search)
     if rebuilt := _take_back(search, key, state) | _make(search, state.get(_LAZY, {})):
         search = searched()
+    for one in sequences.found_by(search):
+        if (name := key(one)) and name in state:
+            with _if_of_the_saved_kind(one):
+                sequences.set_state(one.value, state[name])
     wanted = [(one, state[name]) for one in search.generators if (name := key(one)) and name in state]
     before = [random_state.state_key(one.value) for one, _ in wanted]
     moved: dict[bytes, random_state.Generator] = {}
     for (one, saved), old in zip(wanted, before, strict=True):
-        try:
+        with _if_of_the_saved_kind(one):
             random_state.set_state(one.value, saved)
-        except (TypeError, ValueError, KeyError, RuntimeError):
-            warn_resume(
-                f"The generator at {one.path.lstrip('.')} is of another kind, or on another device, than the saved "
-                "one. It starts afresh, so the run does not go on bit for bit."
-            )
         if random_state.state_key(one.value) != old:
             moved.setdefault(old, one.value)
     # A partner in a closure or a global has no path. Left behind, it would no longer be in step.
@@ -72,6 +73,17 @@ def restore(searched: Callable[[], Search], key: Key, state: Mapping[str, Any]) 
         if partner := moved.get(random_state.state_key(one.value)):
             random_state.set_state(one.value, random_state.get_state(partner))
     return rebuilt
+
+
+@contextmanager
+def _if_of_the_saved_kind(generator: Found) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError, KeyError, RuntimeError, AttributeError):
+        warn_resume(
+            f"The generator at {generator.path.lstrip('.')} is of another kind, or on another device, than the saved "
+            "one. It starts afresh, so the run does not go on bit for bit."
+        )
 
 
 def _note_first_sight(search: Search) -> None:
@@ -106,7 +118,7 @@ def _recipe(owner: object, name: str) -> Recipe | None:
     """With the generator in place, the code that makes it is passed over. So this has all that such code sets."""
     own, recipe = attributes_of(owner), {}
     for other in sorted({name, *methods.assigned_with(type(owner), name)} & own.keys()):
-        value = own[other]
+        value = {_MARK: None} if is_process_id(other, own[other]) else own[other]
         described = map_leaves(dict(value) if type(value) is defaultdict else value, _described)
         if size_of(described, _MOST_BYTES) > _MOST_BYTES:
             return None
@@ -117,7 +129,7 @@ def _recipe(owner: object, name: str) -> Recipe | None:
 def _described(value: object) -> object:
     if random_state.is_generator(value):
         return {_MARK: random_state.describe(value)}
-    if type(value) is int and value == os.getpid() > 64:  # as in `if self.pid != os.getpid()`, which finds a fork
+    if type(value) is int and value == os.getpid() > 64:  # under any name, unless a counter may be as high
         return {_MARK: None}
     if type(value) is np.ndarray:
         return value.copy() if value.nbytes <= _MOST_BYTES else value

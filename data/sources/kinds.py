@@ -2,7 +2,9 @@
 
 import argparse
 import functools
+import os
 import sys
+import threading
 from collections import OrderedDict, UserDict, UserList, deque
 from collections.abc import Callable
 from enum import Enum, auto
@@ -41,6 +43,8 @@ def kind_of(cls: type) -> Kind:
         return Kind.LEAF
     if random_state.is_generator_type(cls):
         return Kind.GENERATOR
+    if issubclass(cls, threading.local):
+        return Kind.HELPER
     is_function = hasattr(cls, "__get__") and not hasattr(cls, "__set__")
     if cls.__dictoffset__ and cls.__weakrefoffset__ and not is_function and cls is not OrderedDict:
         is_callable = any("__call__" in vars(base) for base in cls.__mro__)
@@ -62,6 +66,8 @@ def package_of(definition: object) -> str:
 def attributes_of(owner: object) -> dict[str, Any]:
     """Those in its `__dict__` and in its `__slots__`. Only read the result."""
     cls: type = type(owner)
+    if issubclass(cls, threading.local):  # this thread's
+        return vars(owner)
     own = object.__getattribute__(owner, "__dict__") if cls.__dictoffset__ else {}
     if not (slots := _slots_of(cls)):
         return own
@@ -106,7 +112,17 @@ def members_of(container: Any) -> list[Any]:
         return list(container.flat) if container.dtype.kind == "O" else []
     if isinstance(container, dict):
         return list(container.values() if type(container) is OrderedDict else dict.values(container))
-    return list(next(base for base in CONTAINERS if isinstance(container, base)).__iter__(container))
+    return list(base_of(container).__iter__(container))
+
+
+def length_of(container: Any) -> int:
+    return container.size if isinstance(container, np.ndarray) else base_of(container).__len__(container)
+
+
+def base_of(container: object) -> Any:
+    """A subclass's own methods may load data, or raise."""
+    cls = type(container)
+    return cls if cls in CONTAINERS else next(base for base in CONTAINERS if issubclass(cls, base))
 
 
 def is_blank(value: object) -> bool:
@@ -116,6 +132,12 @@ def is_blank(value: object) -> bool:
     if kind_of(type(value)) is not Kind.CONTAINER or not isinstance(value, list | dict):
         return False
     return all(member is None for member in (value.values() if isinstance(value, dict) else value))
+
+
+def is_process_id(name: object, value: object) -> bool:
+    """As in `if self.pid != os.getpid()`, which finds a fork. A container's ids are as low as counters are."""
+    is_named = "pid" in str(name).lower() or "process" in str(name).lower().split("_")
+    return type(value) is int and value == os.getpid() and is_named
 
 
 @per_class

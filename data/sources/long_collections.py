@@ -1,7 +1,7 @@
 """Finds the few members of a long collection that may hold state, with no loop in Python over its samples."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import compress, islice
 from types import FunctionType
 from typing import Any
@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from restrike.data.sources import methods
-from restrike.data.sources.kinds import Kind, kind_of, members_of, per_class
+from restrike.data.sources.kinds import Kind, base_of, kind_of, length_of, members_of, per_class
 
 LONG = 256  # members
 _FEW = 8
@@ -62,10 +62,13 @@ def _members(collection: Any) -> Any:
 
 def _identity(collection: Any) -> tuple[object, ...]:
     """A list cannot be referred to weakly, and a strong reference would keep the samples alive."""
-    members: Any = collection.flat if isinstance(collection, np.ndarray) else collection
-    members = dict.values(members) if isinstance(members, dict) else members
-    last = members[-1:] if type(members) in (list, tuple) else ()
-    return type(collection), len(members), *map(id, islice(members, 8)), *map(id, last)
+    members: Iterable[object]
+    if isinstance(collection, dict):
+        members = dict.values(collection)
+    else:
+        members = collection.flat if isinstance(collection, np.ndarray) else base_of(collection).__iter__(collection)
+    last = collection[-1:] if type(collection) in (list, tuple) else ()
+    return type(collection), length_of(collection), *map(id, islice(members, 8)), *map(id, last)
 
 
 def _scan(collection: Any) -> tuple[list[int], int]:

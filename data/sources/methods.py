@@ -13,6 +13,7 @@ from restrike.data.sources.kinds import package_of, per_class
 
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
 _FRAMEWORKS = {"torch", "pytorch_lightning", "lightning", "lightning_fabric", "torchmetrics", "restrike", "builtins"}
+CONSTRUCTORS = ("__init__", "__post_init__")
 _SHUFFLES = ("SWAP", "ROT_", "LOAD_FAST", "LOAD_DEREF")  # the instructions between a sum and its assignment
 
 
@@ -72,7 +73,7 @@ def assigned_by(function: FunctionType) -> set[str]:
 @per_class
 def assignments(cls: type) -> dict[FunctionType, set[str]]:
     """What each method but the constructor assigns."""
-    later = [one for name, own in methods_of(cls).items() if name not in ("__init__", "__post_init__") for one in own]
+    later = [one for name, own in methods_of(cls).items() if name not in CONSTRUCTORS for one in own]
     return {function: names for function in later if (names := assigned_by(function))}
 
 

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from restrike.data.pipeline import Pipeline, PipelineIterator
 from restrike.data.sources import methods, random_state
-from restrike.data.sources.kinds import CONTAINERS, Kind, attributes_of, class_attributes, kind_of
+from restrike.data.sources.kinds import CONTAINERS, Kind, attributes_of, class_attributes, kind_of, length_of
 from restrike.data.sources.kinds import members_of as all_members
 from restrike.data.sources.long_collections import LONG, holds_only_samples, members_with_state
 from restrike.data.sources.torch_compat import LIVE_ITERATOR
@@ -198,13 +198,12 @@ def _may_hold_state(value: Any) -> bool:
     cls = type(value)
     kind = kind_of(cls)
     if kind is Kind.CONTAINER:
-        return value.dtype.kind == "O" if issubclass(cls, np.ndarray) else len(value) > 0
+        return value.dtype.kind == "O" if issubclass(cls, np.ndarray) else length_of(value) > 0
     return kind is not Kind.LEAF
 
 
 def _members(container: Any) -> Iterable[tuple[object, object]]:
-    size = container.size if isinstance(container, np.ndarray) else len(container)
-    if size > LONG:
+    if length_of(container) > LONG:
         members = members_with_state(container)
     elif holds_only_samples(container):
         return ()

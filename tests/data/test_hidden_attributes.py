@@ -53,6 +53,38 @@ def test_counters_on_a_streams_stages(copies, tmp_path):
     assert_resumes(partial(Traces, lambda: DataLoader(Staged(copies), 2)), tmp_path, [0], **BETWEEN_EPOCHS)
 
 
+class BeginsBlank(IterableDataset):
+    def __init__(self):
+        self.epoch, self.backwards, self.order, self.left = None, False, None, None
+        self.size = self.rows = None  # lazy set-up, of which no part may come back
+
+    def open(self):
+        if self.size is None:
+            self.rows = torch.arange(8).reshape(4, 2)
+            self.size = len(self.rows) - 2
+
+    def __iter__(self):
+        self.open()
+        self.epoch = self.epoch + 1 if self.epoch is not None else 0
+        self.passes = getattr(self, "passes", 0) + 1
+        self.backwards = not self.backwards
+        if self.order is None:
+            self.order = list(range(9))
+        random.shuffle(self.order)
+        for row in self.rows[: self.size]:
+            if not self.left:
+                self.left = list(range(5))
+            yield self.epoch, self.passes, self.backwards, list(self.order), self.left.pop(), row
+
+
+def test_state_that_begins_as_none_as_a_flag_or_not_at_all(tmp_path):
+    module = partial(Traces, lambda: DataLoader(BeginsBlank()))
+    assert_resumes(module, tmp_path, [0], **BETWEEN_EPOCHS)
+    unbroken = run(module, tmp_path, **EACH_BATCH)
+    for path, done in (unbroken.saves[number] for number in (0, 3)):
+        assert run(module, tmp_path, resume=path, most=0, **EACH_BATCH).trace == unbroken.trace[done:]
+
+
 class Shards:
     """Without its rows, the number of the open shard must not come back."""
 
@@ -127,13 +159,20 @@ class Table(IterableDataset):
         return iter(self.table.copy())
 
 
+class Reordered(Table):
+    def __iter__(self):
+        self.table = self.table[np.random.permutation(4)]
+        return iter(self.table)
+
+
 def test_what_is_too_large_is_named_at_the_save(tmp_path, monkeypatch):
     monkeypatch.setattr(attributes, "MAX_SAMPLER_BYTES", 799)
     sampled = partial(Traces, lambda: DataLoader(range(100), 2, sampler=InPlace(100)))
     [warning] = run(sampled, tmp_path, **EACH_BATCH).warnings
     assert "InPlace.order changes during training and is not saved" in warning
-    [warning] = run(partial(Traces, lambda: DataLoader(Table(), 2)), tmp_path, **EACH_BATCH).warnings
-    assert "Table.table changes during training and is not saved" in warning
+    for stream in Table, Reordered:
+        [warning] = run(partial(Traces, lambda stream=stream: DataLoader(stream(), 2)), tmp_path, **EACH_BATCH).warnings
+        assert f"{stream.__name__}.table changes during training and is not saved" in warning
 
 
 VALUES = {

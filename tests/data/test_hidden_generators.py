@@ -1,9 +1,12 @@
 """Generators resume wherever a user keeps them. Each sample has one draw from every place, under that place's name."""
 
+import os
 import random
+import threading
+import warnings
 from collections import OrderedDict, defaultdict, deque, namedtuple
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,7 +14,7 @@ import pytest
 import torch
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset
 
-from restrike import Callback, LightningModule
+from restrike import Callback, LightningModule, ResumeWarning
 from support import sweeps
 from support.hidden import EACH_BATCH, Traces, assert_resumes, draw
 from support.runs import run
@@ -40,7 +43,12 @@ class Frozen:
 
 
 class Settings(dict):
-    pass
+    def __len__(self):
+        raise NotImplementedError
+
+
+class Unlisted(list):
+    __len__ = __iter__ = Settings.__len__
 
 
 class Holds:
@@ -93,6 +101,16 @@ class LazyByKey:
         return sum(map(draw, self.generators.values()))
 
 
+class Cached:
+    generator, draw = cached_property(lambda _: rng(24)), Helper.draw
+
+
+def in_a_thread_local():
+    local = threading.local()
+    local.generator = rng(25)
+    return Holds(local, lambda held: held.generator)
+
+
 def places():
     return {
         "helper": Helper(rng(0)),
@@ -102,6 +120,7 @@ def places():
         "dict": Holds({"a": {"b": rng(4)}}, lambda held: held["a"]["b"]),
         "OrderedDict": Holds(OrderedDict(a=rng(5)), lambda held: held["a"]),
         "dict subclass": Holds(Settings(a=rng(6)), lambda held: held["a"]),
+        "list subclass": Holds(Unlisted([*range(300), rng(26)]), lambda held: held[300]),
         "keyed by an object": Holds({object(): rng(7)}, lambda held: next(iter(held.values()))),
         "deque": Holds(deque([rng(8)]), lambda held: held[0]),
         "namedtuple": Holds(Pair("a", rng(9)), lambda held: held.generator),
@@ -114,6 +133,8 @@ def places():
         "generator's method": Calls(random.Random(16).random),
         "NumPy generator's method": Calls(rng(17).random),
         "lazy": Lazy(),
+        "cached property": Cached(),
+        "thread-local": in_a_thread_local(),
         "undeclared": Undeclared(),
         "lazy by key": LazyByKey({}),
         "lazy in a defaultdict": LazyByKey(defaultdict(list, old=rng(18))),
@@ -188,6 +209,65 @@ def test_in_each_of_many_data_sets(tmp_path):
         return DataLoader(ConcatDataset(parts), 130)
 
     assert_resumes(partial(Traces, loader), tmp_path, [1], hooks=["on_train_batch_end"])
+
+
+class Spawns:
+    def __init__(self, parent):
+        self.parent = parent
+
+    def draw(self):
+        return draw(rng(self.parent.spawn(1)[0]))
+
+
+class Sobol:
+    def __init__(self):
+        self.engine = torch.quasirandom.SobolEngine(1, scramble=True)
+
+    def draw(self):
+        return self.engine.draw().item()
+
+
+def sequences():
+    spawning = {"spawning generator": Spawns(rng(2))} if hasattr(np.random.Generator, "spawn") else {}
+    bits = Holds(np.random.Philox(0), np.random.Generator)
+    return {"bit generator": bits, "seed sequence": Spawns(np.random.SeedSequence(1)), "Sobol": Sobol(), **spawning}
+
+
+def test_other_sequences(tmp_path):
+    module = partial(Traces, lambda: DataLoader(Draws(sequences), 2))
+    assert_never_repeats(assert_resumes(module, tmp_path, [0, 3]).trace)
+
+
+def test_in_workers_a_sequence_keeps_its_fixed_values_and_is_named_if_it_moves(tmp_path):
+    def loader(place):
+        def raise_warnings(_):
+            warnings.simplefilter("error", ResumeWarning)
+
+        return DataLoader(Draws(lambda: {"it": place}, size=2), 2, num_workers=1, worker_init_fn=raise_warnings)
+
+    fixed = Holds(np.random.Philox(0), lambda held: rng(held.jumped(3)))
+    assert run(partial(Traces, partial(loader, fixed)), tmp_path, **EACH_BATCH).trace[0] == {"it": [fixed.draw()] * 2}
+    with pytest.raises(ResumeWarning, match=r"its own copy of places\.it\.engine"):
+        run(partial(Traces, partial(loader, Sobol())), tmp_path, **EACH_BATCH)
+
+
+class OnePerProcess:
+    def __init__(self):
+        self.pid, self.generator = -1, None
+
+    def __call__(self, rows):
+        if self.pid != os.getpid():
+            self.pid, self.generator = os.getpid(), rng(0)
+        return draw(self.generator)
+
+
+def test_one_that_is_made_for_each_process_goes_on_in_the_next(tmp_path, monkeypatch):
+    module = partial(Traces, lambda: DataLoader(range(6), 2, collate_fn=OnePerProcess()))
+    monkeypatch.setattr(os, "getpid", lambda: 1)  # as in a container
+    unbroken = run(module, tmp_path, **EACH_BATCH)
+    monkeypatch.setattr(os, "getpid", lambda: 7)
+    path, done = unbroken.saves[0]
+    assert run(module, tmp_path, resume=path, most=0, **EACH_BATCH).trace == unbroken.trace[done:]
 
 
 class Layer(torch.nn.Module):
