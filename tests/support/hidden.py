@@ -53,3 +53,20 @@ def assert_resumes(make_module, folder, saves, **options):
         if number == 0:
             waiting.append((resumed.saves[0][0], done + resumed.saves[0][1]))
     return unbroken
+
+
+class Fits(Traces):
+    """Trains `net` on `loss(net, batch)`, and records each loss."""
+
+    def __init__(self, train, net, loss):
+        super().__init__(train)
+        self.net, self.loss = net(), loss
+
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(self.net, batch)
+        self.log("loss", loss, on_epoch=True, batch_size=1)
+        self.trace.append(loss.item())
+        return loss
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW([one for one in self.net.parameters() if one.requires_grad], 0.01)
