@@ -68,11 +68,11 @@ $(VENV)-oldest/.installed: pyproject.toml setup.py requirements-oldest.txt
 	$(@D)/bin/python -m pip install --quiet --requirement requirements-oldest.txt --editable .
 	touch $@
 
-# Mosaic's own requirements hold old versions of the others, and its cloud clients are not needed.
+# Mosaic and pytorch-tabular require old versions of the others, and Mosaic's cloud clients are not needed.
 $(VENV)-ecosystem/.installed: pyproject.toml setup.py requirements-ecosystem.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --no-compile --requirement requirements-ecosystem.txt --editable .
-	$(@D)/bin/python -m pip install --quiet --no-compile --no-deps mosaicml-streaming==0.13.0
+	$(@D)/bin/python -m pip install --quiet --no-compile --no-deps mosaicml-streaming==0.13.0 pytorch-tabular==1.2.0
 	touch $@
 
 $(VENV)-bench/.installed: pyproject.toml setup.py

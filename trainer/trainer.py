@@ -11,6 +11,7 @@ from typing import Any
 from restrike.checkpoints.background import check_can_save_in_background, wait_for_files
 from restrike.checkpoints.connector import CheckpointConnector
 from restrike.checkpoints.files import FileStore
+from restrike.checkpoints.safety import has_own_rules
 from restrike.compat.callbacks import without_folder_warning
 from restrike.compat.compiler import uncompiled
 from restrike.compat.lightning import CheckpointPath, check_namespace, flags_from_environment, is_overridden, pl
@@ -154,6 +155,7 @@ class Trainer(BaseTrainer):
             use_module_plugin(self, thing, self._hardware_flags, self._files)
         given = kwargs.pop("weights_only", None)
         self._files.weights_only = self._weights_only if given is None else given
+        self._checkpoints.trusts_files = self._files.weights_only is False or has_own_rules(self.strategy.checkpoint_io)
         if "weights_only" in list(inspect.signature(stock).parameters)[len(args) :]:  # from Lightning 2.6
             kwargs["weights_only"] = self._files.weights_only
         with relaying_signals(self), self._checkpoints.folders.during_call():

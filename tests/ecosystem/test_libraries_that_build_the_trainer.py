@@ -1,6 +1,7 @@
 """With `restrike.install` and no other change, a library's own `fit` survives kills, and predicts the same."""
 
 import importlib.util
+import warnings
 
 import numpy as np
 import pytest
@@ -59,7 +60,9 @@ def test_a_killed_fit_ends_as_an_unbroken_one(library):
 
     def predictions(folder):
         saver = ModelCheckpoint(folder, every_n_train_steps=4)
-        with restrike.install(resume_from_checkpoint="auto", weights_only=False, callbacks=[saver]):
+        trust = {"weights_only": False} if library is neuralforecast else {}  # its loss is a hyperparameter
+        warnings.simplefilter("error", restrike.ResumeWarning)
+        with restrike.install(resume_from_checkpoint="auto", callbacks=[saver], **trust):
             return library()
 
     unbroken, _ = with_kills(lambda: predictions("unbroken"), most=1)

@@ -122,6 +122,14 @@ def test_an_object_that_acts_is_refused_until_the_trainer_trusts_the_file():
         Path("ran").unlink()
 
 
+@pytest.mark.filterwarnings("error::restrike.ResumeWarning")
+def test_a_trainer_that_trusts_its_files_saves_any_object_quietly():
+    trainer = Trainer(**BARE, max_steps=1, weights_only=False)
+    trainer.fit(Configured(Acting("ran")))
+    trainer.save_checkpoint("a.ckpt")
+    assert Path("a.ckpt").exists()
+
+
 @needs_torch
 def test_no_interpolation_in_the_file_is_resolved():
     class Listed:

@@ -38,6 +38,7 @@ class CheckpointConnector(BaseCheckpointConnector):
         self._state = state
         self._resume_data = check_resume_data(resume_data)
         self._tuning = self._was_tuned = False
+        self.trusts_files = False  # by weights_only=False, or by a CheckpointIO with its own rules
         self._searched = False  # whether this run was started with ckpt_path="auto"
         self._explicit_folders: list[str] = []
         self._default_folders = DefaultFolders(trainer)
@@ -111,7 +112,7 @@ class CheckpointConnector(BaseCheckpointConnector):
         self._state[Setup].correct_hyperparameters(checkpoint)
         if not weights_only:
             checkpoint[KEY] = self._run_state() | ({"after_evaluation": True} if self._after_evaluation else {})
-        if self.trainer.is_global_zero and (unsafe := unsafe_objects(checkpoint)):
+        if self.trainer.is_global_zero and not self.trusts_files and (unsafe := unsafe_objects(checkpoint)):
             self._warnings.warn(
                 f"This checkpoint will load only with weights_only=False, because it holds {', '.join(unsafe)}. Keep "
                 "only tensors and plain Python values there, or allow the type: torch.serialization.add_safe_globals.",

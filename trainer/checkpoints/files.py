@@ -55,7 +55,7 @@ class FileStore(pl.plugins.TorchCheckpointIO, CheckpointStore):
                     raise DamagedCheckpointError(path, error if is_archive else _NO_ARCHIVE) from error
                 raise pickle.UnpicklingError(
                     f"{path} holds objects whose loading could run code. If you trust the file, pass "
-                    f"weights_only=False to fit, validate, test or predict.\n{error}"
+                    f"weights_only=False to fit, validate, test, predict, the Trainer or restrike.install.\n{error}"
                 ) from None
             except (EOFError, KeyError, IndexError, RuntimeError, UnicodeDecodeError) as error:
                 if is_archive:

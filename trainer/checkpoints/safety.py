@@ -23,6 +23,12 @@ def load_safely(file: IO[bytes], map_location: MAP_LOCATION = "cpu") -> Checkpoi
         return load_with_configuration(file, map_location, refusal)
 
 
+def has_own_rules(checkpoint_io: object) -> bool:
+    """Whether a library or the user decides what a file may hold, as darts does."""
+    package = getattr(getattr(checkpoint_io, "load_checkpoint", None), "__module__", "").partition(".")[0]
+    return package not in ("restrike", "lightning", "lightning_fabric", "pytorch_lightning")
+
+
 def unsafe_objects(checkpoint: Checkpoint) -> list[str]:
     """The place and type of one object of each type that would be refused.
 
