@@ -7,10 +7,12 @@ from typing import Any, TypedDict
 
 from restrike.data.sources import random_state
 from restrike.data.sources.attributes import Attributes, AttributeState
+from restrike.data.sources.changes import same
 from restrike.data.sources.torch_compat import stop_iterator
 
 # Iterators over items that already exist draw no random numbers, so they need no stream of their own.
 _CONTAINER_ITERATORS: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))), type(iter(deque())))
+_CHANGES = "changes"  # the part of an `AttributeState` that holds all but generators and own states
 # An iterator, and whether it may use the global generators after its first item. Isolating that has a cost.
 Pass = tuple[Iterator[object], bool]
 
@@ -81,12 +83,17 @@ class Replay:
             return
         present = self._attributes.capture()
         self._attributes.restore(self._origin["attributes"])
+        was_partial = _CHANGES not in self._origin["attributes"]  # before 0.1.3, fewer were saved
+        if was_partial:
+            self._origin = {**self._origin, "attributes": self._attributes.capture()}
         with random_state.Stream(self._origin["random"]):
             items = watched(islice(self._open(), self.attempts))
             first = list(islice(items, 1))
         with self._stream or random_state.Stream(self._origin["random"]):
             self._ahead.extend(first[self.position :])
             self._ahead.extend(islice(items, max(self.position - 1, 0), None))
+        if was_partial:  # what the file lacks is best left as this pass has made it
+            present = _merged(self._origin["attributes"], present, self._attributes.capture())
         self._attributes.restore(present)
 
     def close(self) -> None:
@@ -116,6 +123,15 @@ class Replay:
         if draws_later:
             self._stream = random_state.Stream.branched(self._origin["random"], self._epoch)
         return rest_of(self._iterator)
+
+
+def _merged(start: AttributeState, first: AttributeState, second: AttributeState) -> AttributeState:
+    """What `first` has changed since `start`, and for the rest what `second` has."""
+    kept = {key: value for key, value in first.items() if not same(value, start.get(key))}
+    merged = {key: value for key, value in second.items() if key in first or key not in start} | kept
+    if _CHANGES in start:
+        merged[_CHANGES] = _merged(start[_CHANGES], first[_CHANGES], second[_CHANGES])
+    return merged
 
 
 def may_draw(iterator: Iterator[object]) -> bool:
