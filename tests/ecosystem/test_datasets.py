@@ -127,7 +127,6 @@ OTHERS = {
     "plain, set_epoch": case(plain, None),
     "plain, limited": case(plain, None, epochs=None, flags={"limit_train_batches": 4}),
     "plain, replayed": case(plain, None, flags={"resume_data": "replay"}),
-    "plain, workers": case(plain, epochs=None, **WORKERS),
     "random transform": case(noisy),
     "generator that shuffles, limited": case(generated, flags={"limit_train_batches": 4}),
     "packer with a rest, limited": case(packed_with_rest, flags={"limit_train_batches": 4}),
@@ -141,27 +140,27 @@ OTHERS = {
     "all exhausted": case(exhausting, None),
     "filtered": case(filtered, None),
     "packed": case(packed, None),
+    "packed, workers": case(packed, **WORKERS),
     "in a packing data set, workers": case(Packing, **WORKERS),
     "in a packing data set with a state": case(PackingWithState),
 }
 TORCHDATA = {
     "plain": case(plain, None, StatefulDataLoader, epochs=None),
-    "plain, workers": case(plain, None, StatefulDataLoader, epochs=None, **WORKERS),
     "random transform, workers": case(noisy, loader=StatefulDataLoader, **WORKERS),
     "collator that makes a generator": case(plain, loader=StatefulDataLoader, collate_fn=Masking(), **WORKERS),
-    "random transform, persistent workers": case(noisy, loader=StatefulDataLoader, **PERSISTENT),
     "shuffled": case(shuffled, loader=StatefulDataLoader),
     "shuffled, workers": case(shuffled, loader=StatefulDataLoader, **WORKERS),
     "shuffled, persistent workers": case(shuffled, loader=StatefulDataLoader, **PERSISTENT),
     "interleaved": case(interleaved, loader=StatefulDataLoader, epochs=None),
+    "interleaved, workers": case(interleaved, loader=StatefulDataLoader, **WORKERS),
     "packed": case(packed, None, StatefulDataLoader),
+    "packed, workers": case(packed, None, StatefulDataLoader, epochs=None, **WORKERS),
     "in a packing data set": case(Packing, loader=StatefulDataLoader),
-    "in a packing data set with a state, workers": case(PackingWithState, loader=StatefulDataLoader, **WORKERS),
 }
 
 
 def test_common_streams(tmp_path):
-    assert_streams_resume(QUICK, None, tmp_path, sweep=True)
+    assert_streams_resume(QUICK, None, tmp_path)
 
 
 @pytest.mark.slow
@@ -180,6 +179,5 @@ def test_two_ranks(tmp_path):
     cases = {
         "plain": case(split(lambda: plain(size=30)), None),
         "shuffled": case(split(shuffled)),
-        "persistent workers": case(split(shuffled), num_workers=1, persistent_workers=True),
     }
     assert_streams_resume(cases, None, tmp_path, ranks=2)

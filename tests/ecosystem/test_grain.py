@@ -1,6 +1,7 @@
 """Grain's data sets, loaders and iterators resume exactly, from their iterator's state."""
 
 import pytest
+import torch
 
 from support.streams import FAST_FORWARD, Case, assert_streams_resume
 
@@ -56,3 +57,8 @@ CASES = {
 
 def test_streams(tmp_path):
     assert_streams_resume(CASES, None, tmp_path)
+
+
+def test_two_ranks(tmp_path):
+    case = Case(lambda _: shuffled()[torch.distributed.get_rank() :: 2].to_iter_dataset().batch(2))
+    assert_streams_resume({"sliced by rank": case}, None, tmp_path, ranks=2)

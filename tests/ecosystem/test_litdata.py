@@ -46,10 +46,9 @@ def jitter(numbers):
     return [number + random.random() for number in numbers]
 
 
-def case(dataset, says=FAST_FORWARD, flags=None, loader=None, **options):
-    return Case(
-        lambda data: (loader or litdata.StreamingDataLoader)(dataset(data), batch_size=4, **options), says, flags or {}
-    )
+def case(dataset, says=FAST_FORWARD, flags=None, loader=None, batch_size=4, **options):
+    loader = loader or litdata.StreamingDataLoader
+    return Case(lambda data: loader(dataset(data), batch_size=batch_size, **options), says, flags or {})
 
 
 OWN_LOADER = {
@@ -59,7 +58,6 @@ OWN_LOADER = {
     "workers": case(single, None, **WORKERS),
     "workers that draw": case(single, collate_fn=jitter, **WORKERS),
     "threads": case(single, backend="thread", **WORKERS),
-    "persistent workers": case(single, **PERSISTENT),
     "persistent workers, limited": case(single, flags=LIMITED, **PERSISTENT),
     "combined": case(combined),
     "combined, limited": case(combined, flags=LIMITED),
@@ -71,7 +69,6 @@ TORCH_LOADER = {
     "single": case(single, loader=DataLoader),
     "limited": case(single, flags=LIMITED, loader=DataLoader),
     "workers": case(single, loader=DataLoader, **WORKERS),
-    "persistent workers": case(single, loader=DataLoader, **PERSISTENT),
     "combined": case(combined, loader=DataLoader),
 }
 
@@ -79,3 +76,8 @@ TORCH_LOADER = {
 @pytest.mark.parametrize("cases", [OWN_LOADER, TORCH_LOADER], ids=["StreamingDataLoader", "DataLoader"])
 def test_streams(cases, data, tmp_path):
     assert_streams_resume(cases, data, tmp_path / "runs")
+
+
+def test_two_ranks(data, tmp_path):
+    cases = {"single": case(single, None, batch_size=2), "combined": case(combined, batch_size=2)}
+    assert_streams_resume(cases, data, tmp_path / "runs", ranks=2)

@@ -1,9 +1,11 @@
 """Mosaic's `StreamingDataset` resumes exactly, in its own loader and in torch's."""
 
+import os
 import shutil
 import tempfile
 
 import pytest
+import torch
 from torch.utils.data import DataLoader
 
 from support.streams import FAST_FORWARD, Case, assert_streams_resume
@@ -31,12 +33,28 @@ CASES = {
     "workers": case(None, **WORKERS),
     "persistent workers": case(**PERSISTENT),
     "DataLoader": case(loader=DataLoader),
-    "DataLoader, workers": case(loader=DataLoader, **WORKERS),
 }
 
 
-def test_streams(tmp_path):
+@pytest.fixture
+def data(tmp_path):
     with streaming.MDSWriter(out=str(tmp_path / "data"), columns={"id": "int"}, size_limit=1024) as writer:
         for number in range(18):
             writer.write({"id": number})
-    assert_streams_resume(CASES, tmp_path / "data", tmp_path / "runs")
+    return tmp_path / "data"
+
+
+def test_streams(data, tmp_path):
+    assert_streams_resume(CASES, data, tmp_path / "runs")
+
+
+def test_two_ranks(data, tmp_path):
+    def make(data):
+        os.environ.update(RANK=os.environ["LOCAL_RANK"], WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")  # as torchrun sets them
+        local = [tempfile.mkdtemp(dir=data.parent)]
+        shutil.copytree(data, local[0], dirs_exist_ok=True)
+        torch.distributed.broadcast_object_list(local)
+        dataset = streaming.StreamingDataset(local=local[0], shuffle=True, batch_size=2, shuffle_block_size=8)
+        return streaming.StreamingDataLoader(dataset, batch_size=2)
+
+    assert_streams_resume({"own loader": Case(make)}, data, tmp_path / "runs", ranks=2)

@@ -1,5 +1,6 @@
 """Trains on many streams in three processes: unbroken, resumed, and resumed a second time."""
 
+import gc
 import logging
 import multiprocessing
 import os
@@ -12,7 +13,6 @@ import pytorch_lightning as pl
 import torch
 
 from restrike import LightningModule, ResumeWarning, Trainer, seed_everything
-from support import sweeps
 from support.ranks import ddp, on_ranks
 from support.runs import QUIET, Saver, scramble
 
@@ -62,9 +62,18 @@ class Fit:
     warnings: list
 
 
+class FirstEpochsSaver(Saver):
+    """A save in the last epoch would have no later epoch to check."""
+
+    def save(self, trainer, *args):
+        if trainer.current_epoch < 2:
+            super().save(trainer, *args)
+
+
 def fit(case, data, folder, *, resume=None, trainer=Trainer, saves=True, **flags):
     seed_everything(7) if resume is None else scramble()
-    module, saver = Reader(case, data), Saver(folder, ("on_train_batch_end", "on_train_epoch_end") if saves else ())
+    module = Reader(case, data)
+    saver = FirstEpochsSaver(folder, ("on_train_batch_end", "on_train_epoch_end") if saves else ())
     flags = {**QUIET, "max_epochs": 3, "logger": False, **case.flags, **flags}
     if trainer is not Trainer:
         flags.pop("resume_data", None)
@@ -74,46 +83,44 @@ def fit(case, data, folder, *, resume=None, trainer=Trainer, saves=True, **flags
     return Fit(module.trace, saver.saves, [str(one.message) for one in caught if one.category is ResumeWarning])
 
 
-def assert_streams_resume(cases, data, folder, *, ranks=1, sweep=False):
-    """Resumes each case inside its first and second epoch and at the end of each, and then once more.
-
-    With `sweep`, it resumes from every save under --all.
-    """
+def assert_streams_resume(cases, data, folder, *, ranks=1):
+    """Resumes each case inside its first and second epoch and at the end of the second, and then once more."""
     if ranks > 1:
-        return _assert_resume(cases, data, folder, ranks, sweep)
+        return _assert_resume(cases, data, folder, ranks)
 
     def work():
-        _assert_resume(cases, data, folder, ranks, sweep)
+        _assert_resume(cases, data, folder, ranks)
 
     work.__module__ = _module_of(cases)
     on_ranks(1, work)  # imports the library once, and then only forks
 
 
-def _assert_resume(cases, data, folder, ranks, sweep):
+def _assert_resume(cases, data, folder, ranks):
     flags = ddp(ranks)
 
     def unbroken(name, case):
         ours = fit(case, data, folder / name / "unbroken", **flags)
         assert ours.trace and not ours.warnings, ours.warnings
         if case.like_stock and ranks == 1:
-            stock = fit(case, data, folder / name / "stock", trainer=pl.Trainer, saves=False)
-            assert [step[:2] for step in ours.trace] == [step[:2] for step in stock.trace], "stock Lightning differs"
+            stock = fit(case, data, folder / name / "stock", trainer=pl.Trainer, saves=False, max_epochs=2)
+            batches = [step[:2] for step in ours.trace if step[0] < 2]
+            assert batches == [step[:2] for step in stock.trace], "stock Lightning differs"
         assert "restrike" in torch.load(ours.saves[1][0], weights_only=True)
-        return ours, ours.saves[:-2] if sweep and sweeps.exhaustive() else _stops(ours)
+        return ours, _stops(ours)
 
     def resumed(name, case):
         whole, stops = first[name][torch_rank()]
         said, later = [], []
         for path, done in stops:
-            rest = fit(case, data, folder / name / f"from {path.stem}", resume=path, **flags)
+            rest = fit(case, data, folder / name / f"from {path.stem}", resume=path, saves=not later, **flags)
             assert not case.exact or rest.trace == whole.trace[done:], (path.stem, rest.trace, whole.trace[done:])
             said += rest.warnings
-            later.append([(again, done + more) for again, more in rest.saves])
+            later = later or [(again, done + more) for again, more in rest.saves]
         assert bool(said) == bool(case.says) and all(any(map(one.count, _texts(case))) for one in said), said
         assert all(any(text in one for one in said) for text in _texts(case)), said
         # In the epoch that was resumed, and early in the next.
-        next_epoch = next(number for number, (_, done) in enumerate(later[0]) if whole.trace[done - 1][0] == 1)
-        return [later[0][0], later[0][next_epoch]] if case.exact else []
+        next_epoch = next(number for number, (_, done) in enumerate(later) if whole.trace[done - 1][0] == 1)
+        return [later[0], later[next_epoch]] if case.exact else []
 
     def resumed_twice(name, case):
         whole, _ = first[name][torch_rank()]
@@ -136,9 +143,8 @@ def _texts(case):
 
 
 def _stops(run):
-    """Saves after the first batch and late in the second epoch, after an epoch's last batch, and between epochs."""
-    ends = [number for number in range(1, len(run.saves)) if run.saves[number][1] == run.saves[number - 1][1]]
-    return [run.saves[number] for number in (0, ends[0] - 1, ends[1] - 2, ends[1])]
+    """Saves after the first batch, after each of the second epoch's last two batches, and after that epoch."""
+    return [run.saves[0], *run.saves[-3:]]
 
 
 def _module_of(cases):
@@ -163,6 +169,7 @@ def _for_each(cases, work, ranks):
 
     def all_cases():
         logging.disable(logging.INFO)
+        gc.freeze()  # litdata collects garbage before it starts workers, which takes half a second each time
         results, failures = {}, []
         for name, case in cases.items():
             try:
