@@ -64,6 +64,22 @@ def test_a_global_is_named_on_the_rank_that_loses_it(capsys):
     assert {path.name for path in Path().iterdir()} <= {"model.py", "train.py", "__pycache__"}
 
 
+@pytest.mark.slow
+def test_ranks_go_through_the_longer_runs_and_a_restart(capsys):
+    script = """
+from model import Model
+from restrike import Trainer, seed_everything
+
+seed_everything(0)
+Trainer(accelerator="cpu", devices=2, max_epochs=3, enable_model_summary=False).fit(Model(), ckpt_path="auto")
+"""
+    write(model_py=MODEL.format(namespace="restrike"), train_py=script)
+    assert main(["check-resume", "--epochs=1", "--steps=6", "train.py"]) == 0
+    report = capsys.readouterr().out
+    assert all(text in report for text in ("on 2 ranks", "whole epochs: 6 batches", "which found its checkpoint"))
+    assert {path.name for path in Path().iterdir()} <= {"model.py", "train.py", "__pycache__"}
+
+
 def test_a_config_passes_once_a_flag_has_cured_it(capsys):
     config, more = (
         "model: {class_path: model.Model, init_args: {counting: 0}}",

@@ -118,6 +118,25 @@ def test_a_longer_run_that_fails_unbroken_is_checked_as_far_as_it_gets():
     assert "A run with whole epochs: 9 batches" in text
 
 
+@pytest.mark.slow
+def test_changes_past_the_last_stop_for_them_are_named():
+    class Staged(Model):
+        def on_train_batch_start(self, batch, batch_idx):
+            vars(self).update({f"stage_{number}": True for number in range(self.global_step + 1)})
+
+    report = check_resume(partial(train, lambda: Staged(11), max_epochs=1))
+    assert "as there were too many: Staged.stage_9, Staged.stage_10." in str(report)
+
+
+def test_a_warning_that_every_stop_gives_is_shown_once():
+    class Streaming(Model):
+        def train_dataloader(self):
+            return (torch.ones(1, 2) for _ in range(100))
+
+    (note,) = check_resume(partial(train, Streaming, max_epochs=1), steps=9).notes
+    assert "fast-forward" in note
+
+
 def restarting(flags):
     seed_everything(0)
     Trainer(**QUIET, **{"logger": False, **flags()}, max_epochs=1).fit(Model(), ckpt_path="auto")
@@ -156,7 +175,9 @@ def test_a_job_whose_auto_finds_nothing(flags, message):
     ids=["logger", "defaults", "no save yet"],
 )
 def test_a_job_whose_auto_finds_its_checkpoint(flags):
-    assert 'A restart with ckpt_path="auto", which found' in str(check_resume(partial(restarting, flags), steps=0))
+    text = str(check_resume(partial(restarting, flags), steps=0))
+    assert 'A restart with ckpt_path="auto", which found' in text
+    assert ("Whether the job ever saves" in text) == ("callbacks" in flags())
     assert not list(Path().iterdir())
 
 

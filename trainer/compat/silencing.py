@@ -3,7 +3,7 @@
 It imports no Lightning, since it is given the loggers of whichever namespace the user's code imports.
 """
 
-import sys
+import os
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -58,14 +58,32 @@ def silenced(loggers: ModuleType, *, next_version: int) -> Iterator[None]:
                 build(*arguments, **options)
 
         stack.enter_context(patch.object(loggers.MLFlowLogger, "__init__", build_without_client))
-        stack.callback(_forget_disabled_wandb_run)
         yield
+
+
+@contextmanager
+def wandb_disabled(wandb: Any) -> Iterator[None]:
+    """WANDB_MODE is not enough: `mode=` overrides it, and so does a WandbLogger with offline=True."""
+    start = wandb.init
+
+    @wraps(start)
+    def init(*arguments: object, **options: object) -> object:
+        if options.get("id"):  # a disabled run keeps no record of whether its id was given
+            os.environ["WANDB_RUN_ID"] = str(options["id"])
+        return start(*arguments, **{**options, "mode": "disabled"})
+
+    with patch.dict(os.environ), patch.object(wandb, "init", init):
+        try:
+            yield
+        finally:
+            if wandb.run and wandb.run.disabled:  # or the next logger in this process would join it
+                wandb.teardown()
 
 
 def _wandb_run(logger: Any) -> object:
     import wandb
 
-    run = wandb.run or wandb.init(**{**logger._wandb_init, "mode": "disabled"})
+    run = wandb.run or wandb.init(**logger._wandb_init)
     return run if run.disabled else Anything()
 
 
@@ -73,9 +91,3 @@ def _wandb_id(logger: Any) -> str | None:
     import wandb
 
     return logger._id or (wandb.run.id if wandb.run else None)
-
-
-def _forget_disabled_wandb_run() -> None:
-    """Or the next logger in this process would join it."""
-    if (wandb := sys.modules.get("wandb")) and wandb.run and wandb.run.disabled:
-        wandb.teardown()

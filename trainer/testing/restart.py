@@ -39,7 +39,8 @@ def restart_failure(subject: Subject, trial: Trial, coverage: Coverage) -> Repor
     folders = [stop.outputs / Path(folder).relative_to(job.outputs) for folder in saved.save_folders]
     if folders and not any(file.is_file() for folder in folders for file in folder.rglob("[!.]*")):
         folders[0].mkdir(parents=True, exist_ok=True)
-        stop.checkpoint.rename(folders[0] / "last.ckpt")  # the job has had no reason to save yet
+        stop.checkpoint.rename(folders[0] / "last.ckpt")
+        coverage.left_out.append("Whether the job ever saves: it had not by then, so the restart was given a file.")
     records = subject.run(replace(job, resumes=stop, searches=True, until=Place(0, 0), seed=secrets.randbits(32)))
     error, found = next((record.error for record in records if record.error), None), records[0].resumed_from
     if found and not error:
@@ -51,6 +52,8 @@ def restart_failure(subject: Subject, trial: Trial, coverage: Coverage) -> Repor
     findings = [f'FAILED: {subject.label} does not go on when it is started again: ckpt_path="auto" finds nothing.']
     if error:
         findings = [report.listed(f'FAILED: {subject.label} fails when it is restarted with "auto":', [error])]
+    elif saved.save_folders and saved.save_folders == records[0].save_folders:
+        findings.append(f"Both starts save to {saved.save_folders[0]}, but the second one takes no file from there.")
     elif saved.save_folders:
         places = [f"the first start saves to {saved.save_folders[0]}"]
         places += [f"the second one saves to {folder}" for folder in records[0].save_folders[:1]]

@@ -16,7 +16,7 @@ from types import FrameType
 from typing import Any
 from unittest.mock import patch
 
-from restrike.compat.silencing import LOGGER_MODULES, silenced
+from restrike.compat.silencing import LOGGER_MODULES, silenced, wandb_disabled
 from restrike.imports import on_import
 from restrike.interceptor import Interceptor, intercepting
 from restrike.testing.run import Job, Record, Run, RunIsOver, explain
@@ -68,6 +68,7 @@ def _isolated(job: Job) -> Iterator[None]:
         stack.enter_context(patch.dict(os.environ, variables))
         silence = partial(silenced, next_version=int(job.searches))  # the stopped run has taken version 0
         stack.enter_context(on_import(LOGGER_MODULES, lambda module: stack.enter_context(silence(module))))
+        stack.enter_context(on_import(["wandb"], lambda module: stack.enter_context(wandb_disabled(module))))
         yield
 
 
@@ -82,7 +83,7 @@ def _trace(run: Run, frame: FrameType, event: str, argument: object) -> None:
     name = frame.f_code.co_name
     if name == "fit" and frame.f_globals.get("__name__") in _STOCK_TRAINERS:
         if not run.record.random_state_at_fit and not hasattr(frame.f_locals["self"], "is_resuming"):
-            run.end("It calls `fit` on Lightning's own Trainer. Use `from restrike import Trainer`.")
+            run.end("It calls `fit` on Lightning's own Trainer. Use restrike.Trainer, or call restrike.install().")
     elif name == "save" and frame.f_globals.get("__name__") == "torch.serialization":
         file = frame.f_locals["f"]
         if isinstance(file, str | os.PathLike):

@@ -1,6 +1,7 @@
 """The set-up under the check: how to run it, and what all its runs have shown so far."""
 
 import os
+import re
 import shutil
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
@@ -22,10 +23,10 @@ class Subject:
     stops: list[str] = field(default_factory=list)
     unstable: set[str] = field(default_factory=set)  # attributes that differ even between unbroken runs
     failed: Record = field(default_factory=Record)  # the latest unbroken run that did
+    warnings: dict[str, str] = field(default_factory=dict)  # by their words, since each stop gives other numbers
     # Sets that keep their order.
     not_restored: dict[str, None] = field(default_factory=dict)
     clocks: dict[str, None] = field(default_factory=dict)  # logged values that differ even between unbroken runs
-    warnings: dict[str, None] = field(default_factory=dict)
 
     def run(self, job: Job) -> list[Record]:
         if job.resumes:
@@ -33,7 +34,8 @@ class Subject:
         job.outputs.mkdir(exist_ok=True)
         records = self.perform(job)
         shutil.rmtree(job.outputs)
-        self.warnings.update({text: None for record in records for text in record.warnings})
+        for text in (text for record in records for text in record.warnings):
+            self.warnings.setdefault(re.sub(r"\b\d[\d,]* ", "", text), text)
         return records
 
     def run_unbroken(self, job: Job) -> list[Record]:
@@ -50,7 +52,7 @@ class Subject:
         notes = [
             *report.names(heading, others),
             *report.names("Not compared, as they differ even between unbroken runs", list(map(repr, self.clocks))),
-            *self.warnings,
+            *self.warnings.values(),
         ]
         findings, notes = ([self._without_scratch(text) for text in texts] for texts in (findings, notes))
         return Report(verdict=verdict, findings=findings, stops=self.stops, causes=causes, notes=notes)
