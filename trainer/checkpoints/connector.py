@@ -15,7 +15,15 @@ from restrike.checkpoints.retention import SIGNAL_FILE
 from restrike.checkpoints.safety import unsafe_objects
 from restrike.compat.callbacks import FINDERS, all_callbacks, callbacks_of
 from restrike.compat.compiler import reached_recompile_limit, uncompiled
-from restrike.compat.lightning import CheckpointDict, CheckpointPath, TrainerFn, WarningCache, pl, rank_zero_info
+from restrike.compat.lightning import (
+    CheckpointDict,
+    CheckpointPath,
+    TrainerFn,
+    WarningCache,
+    is_overridden,
+    pl,
+    rank_zero_info,
+)
 from restrike.compat.trackers import starts_run_at_launch
 from restrike.compat.trainer import BaseCheckpointConnector
 from restrike.data.errors import ResumeError, ResumeWarning
@@ -23,7 +31,7 @@ from restrike.data.sources.cursor import ResumeData
 from restrike.state.component import Restore
 from restrike.state.data import check_resume_data
 from restrike.state.fit_state import LoadedCheckpoint
-from restrike.state.log_files import continue_versions, prepare_logs
+from restrike.state.log_files import continue_versions, hold_csv_files, prepare_logs
 from restrike.state.manager import StateManager
 from restrike.state.migrations import migrate
 from restrike.state.schema import FORMAT, KEY, RankState, RunState
@@ -84,15 +92,26 @@ class CheckpointConnector(BaseCheckpointConnector):
         return ckpt_path
 
     def _search(self, fitting: bool) -> str | None:
-        found = self.folders.search(self._explicit_folders)
+        found = self._search_in(self._explicit_folders, fitting)
+        # The module's own callbacks come second, since their folder may be that of the logger's earlier version.
+        if is_overridden("configure_callbacks", self.trainer.lightning_module):
+            if found and fitting:
+                hold_csv_files(self.trainer)
+            earlier, self._explicit_folders = self._explicit_folders, self.folders.attach_module_callbacks()
+            if self._explicit_folders not in (earlier, [found and found.folder]):
+                self.folders.refuse_if_in_use(self._explicit_folders, searches=True)
+                found = self._search_in(self._explicit_folders, fitting) or found
         if found is None and not fitting:
             raise FileNotFoundError('ckpt_path="auto" found no checkpoint to evaluate. Pass the path of one.')
         if found is None:
             rank_zero_info('ckpt_path="auto" found no checkpoint, so training starts afresh.')
             return None
-        if fitting:
-            continue_versions(self.trainer, found.logs)
         return found.path
+
+    def _search_in(self, explicit: list[str], fitting: bool) -> discovery.Candidate | None:
+        if (found := self.folders.search(explicit)) and fitting:
+            continue_versions(self.trainer, found.logs)
+        return found
 
     def save_on_signal(self) -> None:
         trainer, signals = self.trainer, self._state.fit.facade.signals

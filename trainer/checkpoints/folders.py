@@ -10,7 +10,7 @@ from restrike.checkpoints.claim import Claim, refuse_if_in_use
 from restrike.checkpoints.discovery import Candidate, Search
 from restrike.checkpoints.retention import Retention
 from restrike.checkpoints.store import Checkpoint
-from restrike.compat.callbacks import ModelCheckpoint, callbacks_of, knows_default_folder
+from restrike.compat.callbacks import ModelCheckpoint, callbacks_of, knows_default_folder, module_callbacks_attached
 from restrike.compat.lightning import SpawnLauncher, TrainerFn, pl
 from restrike.compat.overrides import overriding
 from restrike.durable import full_name, is_inside
@@ -64,6 +64,11 @@ class Folders:
         if found and self._writes and not explicit:
             refuse_if_in_use(found.folder)
         return found
+
+    def attach_module_callbacks(self) -> list[str]:
+        """On rank 0. Returns the explicit folders, with those of the module's `configure_callbacks`."""
+        self._until_end.enter_context(module_callbacks_attached(self._trainer))
+        return discovery.explicit_folders(self._trainer)
 
     def raise_once_connected(self, error: Exception | None) -> None:
         """Every rank will raise rank 0's error, before a logger is opened. Raised now, it would hang the others."""

@@ -30,6 +30,16 @@ def callbacks_of(trainer: pl.Trainer, kind: type[C] | tuple[type[C], ...]) -> li
     return [callback for callback in all_callbacks(trainer) if isinstance(callback, kind)]
 
 
+@contextmanager
+def module_callbacks_attached(trainer: pl.Trainer) -> Iterator[None]:
+    """Calls the module's `configure_callbacks` now, in place of Lightning's next call."""
+    connector = trainer._callback_connector
+    connector._attach_model_callbacks()
+    with ExitStack() as once:
+        once.enter_context(overriding(connector, _attach_model_callbacks=lambda _: once.close()))
+        yield
+
+
 def unsaved_attributes(trainer: pl.Trainer, callback: ModelCheckpoint, saving_from: str | None) -> dict[str, object]:
     """What `state_dict` omits. If the callback is saving from a hook, the values that it will have after that save."""
     values = {name: getattr(callback, name) for name in _UNSAVED if hasattr(callback, name)}

@@ -5,11 +5,15 @@ import re
 import sys
 import warnings
 import weakref
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from restrike.checkpoints.connector import AUTO
-from restrike.compat.callbacks import FINDERS, ModelCheckpoint, callbacks_of
-from restrike.compat.lightning import SpawnLauncher, pl
+from restrike.compat.callbacks import FINDERS, ModelCheckpoint, all_callbacks, callbacks_of
+from restrike.compat.compiler import uncompiled
+from restrike.compat.lightning import SpawnLauncher, is_overridden, pl
+from restrike.compat.overrides import overriding
 from restrike.data.sources import ResumeWarning, random_state
 from restrike.interceptor import FilePath, Fit, Flags, Interceptor
 from restrike.loops.hooks import only_displays
@@ -78,7 +82,7 @@ class ShortFit(Interceptor):
             logger.start()
         results = (Recorder if job.span == "brief" else LongRecorder)(job, run.record)
         trainer.callbacks = [InputRecorder(run.record, results, self._move_checkpoints), *trainer.callbacks, results]
-        with warnings.catch_warnings(record=True) as caught:
+        with warnings.catch_warnings(record=True) as caught, self._moving_module_checkpoints(model):
             warnings.simplefilter("ignore")
             warnings.simplefilter("always", ResumeWarning)
             try:
@@ -89,7 +93,8 @@ class ShortFit(Interceptor):
                 run.record.error = explain(error)
         run.record.resumed_from = trainer.ckpt_path and str(trainer.ckpt_path)
         run.record.save_folders = [str(saver.dirpath) for saver in self._savers if _saves_whole_state(saver)]
-        run.record.warnings = [str(warning.message) for warning in caught if warning.category is ResumeWarning]
+        texts = [str(warning.message) for warning in caught if warning.category is ResumeWarning]
+        run.record.warnings = [text.replace(SilentLogger.__name__, "logger") for text in texts]
         run.end()
 
     def _refuse_what_cannot_be_checked(self, trainer: pl.Trainer, model: pl.LightningModule) -> None:
@@ -118,8 +123,22 @@ class ShortFit(Interceptor):
 
     def _move_checkpoints(self, trainer: pl.Trainer) -> None:
         self._savers = callbacks_of(trainer, ModelCheckpoint)
-        for saver in callbacks_of(trainer, pl.callbacks.Checkpoint):
-            if folder := getattr(saver, "dirpath", None):
+        self._move(all_callbacks(trainer))
+
+    def _moving_module_checkpoints(self, model: pl.LightningModule) -> AbstractContextManager[None]:
+        """At once, because "auto" searches their folders before any other hook is called."""
+        if not is_overridden("configure_callbacks", module := uncompiled(model)):
+            return nullcontext()
+        return overriding(module, configure_callbacks=self._configure_callbacks)
+
+    def _configure_callbacks(self, configure: Callable[[], object]) -> object:
+        callbacks = configure()
+        self._move(callbacks if isinstance(callbacks, Sequence) else [callbacks])
+        return callbacks
+
+    def _move(self, callbacks: Sequence[object]) -> None:
+        for saver in callbacks:
+            if isinstance(saver, pl.callbacks.Checkpoint) and (folder := getattr(saver, "dirpath", None)):
                 saver.dirpath = self.save_path(folder)  # type: ignore[attr-defined]
 
 
