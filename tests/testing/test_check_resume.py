@@ -371,12 +371,7 @@ def test_real_checkpoints_logs_and_trackers_are_left_alone(tmp_path):
     def script(*trackers):
         seed_everything(0)
         loggers = [CSVLogger("real", version=0), *trackers]
-        flags = {
-            "default_root_dir": "real",
-            "callbacks": ModelCheckpoint("real/checkpoints"),
-            "async_checkpoints": True,
-        }
-        trainer = Trainer(**QUIET, **flags, max_steps=7, logger=loggers)
+        trainer = Trainer(**QUIET, max_steps=7, logger=loggers, default_root_dir="real", async_checkpoints=True)
         trainer.fit(Saving(), ckpt_path="auto")
         happened.append("the rest")
 

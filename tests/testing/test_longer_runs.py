@@ -139,7 +139,7 @@ def test_a_warning_that_every_stop_gives_is_shown_once():
 
 def restarting(flags):
     seed_everything(0)
-    Trainer(**QUIET, **{"logger": False, **flags()}, max_epochs=1).fit(Model(), ckpt_path="auto")
+    Trainer(**QUIET, **{"logger": False, "max_epochs": 1, **flags()}).fit(Model(), ckpt_path="auto")
 
 
 def slow(*values):
@@ -168,8 +168,8 @@ def test_a_job_whose_auto_finds_nothing(flags, message):
 @pytest.mark.parametrize(
     "flags",
     [
-        lambda: {"logger": CSVLogger("logs")},
-        slow(dict),
+        lambda: {"logger": CSVLogger("logs"), "max_epochs": 2},
+        slow(lambda: {"max_epochs": 2}),
         slow(lambda: {"callbacks": ModelCheckpoint("saved", every_n_train_steps=1000)}),
     ],
     ids=["logger", "defaults", "no save yet"],

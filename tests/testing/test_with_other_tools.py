@@ -51,9 +51,12 @@ def test_a_job_is_checked_while_it_trains():
             waits.set()
             goes_on.wait()
 
+    class Saving(Model):
+        def configure_callbacks(self):
+            return ModelCheckpoint("saved", every_n_train_steps=2)
+
     def job(*on_step):
-        saver = ModelCheckpoint("saved", every_n_train_steps=2)
-        Trainer(**QUIET, logger=False, max_epochs=1, callbacks=saver).fit(Model(*on_step), ckpt_path="auto")
+        Trainer(**QUIET, logger=False, max_epochs=1).fit(Saving(*on_step), ckpt_path="auto")
 
     (real := threading.Thread(target=job, args=[wait])).start()
     try:

@@ -77,6 +77,7 @@ def wandb_disabled(wandb: Any) -> Iterator[None]:
             yield
         finally:
             if wandb.run and wandb.run.disabled:  # or the next logger in this process would join it
+                wandb.finish()
                 wandb.teardown()
 
 
