@@ -11,7 +11,7 @@ from torch.utils.data import get_worker_info
 from restrike.data.errors import warn_resume
 from restrike.data.sources import methods, random_state, sequences
 from restrike.data.sources.changes import same
-from restrike.data.sources.kinds import SCALARS, attributes_of, is_blank, members_of
+from restrike.data.sources.kinds import SCALARS, attributes_of, is_blank, length_of, members_of
 from restrike.data.sources.long_collections import LONG
 from restrike.data.sources.parts import Found, Reach, Search, owner_roots
 from restrike.data.sources.random_state import Generator
@@ -133,7 +133,8 @@ class _Place:
     def present_mark(self) -> object:
         value = attributes_of(self.owner).get(self.name)
         if isinstance(value, list | dict):
-            return len(value), list(map(id, members_of(value))) if len(value) <= 16 * LONG else None
+            length = length_of(value)
+            return length, list(map(id, members_of(value))) if length <= 16 * LONG else None
         return None if type(value) in SCALARS else id(value)
 
 

@@ -131,7 +131,7 @@ def is_blank(value: object) -> bool:
         return True
     if kind_of(type(value)) is not Kind.CONTAINER or not isinstance(value, list | dict):
         return False
-    return all(member is None for member in (value.values() if isinstance(value, dict) else value))
+    return all(member is None for member in (dict.values(value) if isinstance(value, dict) else list.__iter__(value)))
 
 
 def is_process_id(name: object, value: object) -> bool:
