@@ -29,7 +29,8 @@ def write_durably(path: str, write: Callable[[IO[bytes]], object]) -> None:
         if not isinstance(error, Exception) or not isinstance(cause, OSError):
             raise
         advice = "Any earlier file there is unchanged. Free some space, or choose a folder that can be written."
-        raise OSError(cause.errno, f"Could not write {path}: {cause.strerror or cause}. {advice}") from error
+        number = cause.errno or errno.EIO
+        raise OSError(number, f"Could not write {path}: {cause.strerror or cause}. {advice}") from error
 
 
 def list_folder(folder: str) -> dict[str, bool]:

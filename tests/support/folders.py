@@ -72,5 +72,6 @@ def at_step(step, action):
 
 
 def steps_in(folder="run"):
-    """By name, for every file that is there."""
-    return {name: torch.load(f"{folder}/{name}", weights_only=True)["global_step"] for name in os.listdir(folder)}
+    """By name, for every file that is there but the self-check's notes."""
+    names = set(os.listdir(folder)) - {".restrike-self-check.json"}
+    return {name: torch.load(f"{folder}/{name}", weights_only=True)["global_step"] for name in names}

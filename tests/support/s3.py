@@ -48,7 +48,7 @@ def serving():
         "key": "dummy",
         "secret": "dummy",
         "client_kwargs": {"region_name": "eu-west-1"},
-        "config_kwargs": {"retries": {"total_max_attempts": 1}, "proxies": {}},
+        "config_kwargs": {"retries": {"total_max_attempts": 1}, "proxies": {}, "read_timeout": 240},
     }
     try:
         yield server

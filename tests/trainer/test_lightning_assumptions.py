@@ -90,6 +90,14 @@ def test_methods_that_we_override_exist_in_lightning():
     assert [name for owner, names in overridden.items() for name in names if not hasattr(owner, name)] == []
 
 
+def test_model_checkpoint_has_the_names_through_which_we_keep_its_files(tmp_path):
+    saver = pl.callbacks.ModelCheckpoint(tmp_path, enable_version_counter=False)
+    assert (saver._enable_version_counter, saver._last_global_step_saved) == (False, 0)
+    assert "_enable_version_counter" in inspect.getsource(saver._save_last_checkpoint)
+    assert list(inspect.signature(saver._link_checkpoint).parameters) == ["trainer", "filepath", "linkpath"]
+    assert list(inspect.signature(saver._should_remove_checkpoint).parameters) == ["trainer", "previous", "current"]
+
+
 def test_our_results_take_what_self_log_passes():
     stock = type(pl.Trainer(**BARE).fit_loop.epoch_loop._results)
     assert list(inspect.signature(Results.log).parameters) == list(inspect.signature(stock.log).parameters)

@@ -9,12 +9,15 @@ import signal
 from pathlib import Path
 
 import pytest
+import pytorch_lightning as pl
 import torch
 from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.loggers import CSVLogger
 
 from support import sweeps
 from support.folders import Killed, Tiny, at_step, every, fit, steps_in
+from support.ranks import ddp, on_ranks
+from support.runs import QUIET
 
 
 def best(k, folder="run", **options):
@@ -49,15 +52,20 @@ def killed_at(monkeypatch, change):
         yield counter
 
 
-@pytest.mark.parametrize("ckpt_path", ["auto", "last"])
-@pytest.mark.parametrize("savers", SAVERS.values(), ids=SAVERS)
-def test_a_kill_at_any_change_of_the_folder_leaves_the_unbroken_runs_files(savers, ckpt_path, monkeypatch):
-    if ckpt_path == "last" and not any(saver.save_last for saver in savers("run")):
-        return pytest.skip("there is no last.ckpt")
+@pytest.mark.parametrize(
+    ("name", "ckpt_path"),
+    [
+        *((name, "auto") for name in SAVERS),
+        ("newest and a link", "last"),
+        *(sweeps.slow(name, "last") for name in ("newest and a copy", "best two and a link", "best and newest")),
+    ],
+)
+def test_a_kill_at_any_change_of_the_folder_leaves_the_unbroken_runs_files(name, ckpt_path, monkeypatch):
+    savers = SAVERS[name]
     with killed_at(monkeypatch, None) as counter:
         fit(12, *savers("unbroken"))
     changes = range(0 if ckpt_path == "auto" else 4, next(counter))  # at first there is no last.ckpt
-    for change in changes if sweeps.exhaustive() else sweeps.spread(changes, 4 if ckpt_path == "auto" else 2):
+    for change in sweeps.sample(changes):
         with killed_at(monkeypatch, change), pytest.raises(Killed):
             fit(12, *savers(f"run{change}"), ckpt_path=ckpt_path)
         assert fit(12, *savers(f"run{change}"), ckpt_path=ckpt_path).warnings == []
@@ -111,7 +119,7 @@ def test_a_numbered_last_file_of_an_earlier_release_is_replaced():
 
 
 def finite_steps():
-    files = [torch.load(path, weights_only=True) for path in Path("run").iterdir()]
+    files = [torch.load(path, weights_only=True) for path in Path("run").glob("*.ckpt")]
     return {file["global_step"] for file in files if file["state_dict"]["layer.weight"].isfinite().all()}
 
 
@@ -135,6 +143,31 @@ def test_the_last_finite_file_is_kept_and_preferred(options, background):
     assert set(steps_in().values()) == finite_steps() == {8} and not any("-v1" in name for name in steps_in())
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("save_last", [True, "link"])
+def test_two_ranks_keep_the_same_files_as_one(save_last):
+    def job(ranks):
+        os.chdir(here)
+        for steps, nan_at, ckpt_path in ((2, None, "auto"), (8, 4, "auto"), (10, None, "auto"), (12, None, "last")):
+            saver = every(2, f"run{ranks}", save_last=save_last)
+            last = fit(steps, saver, nan_at=nan_at, ckpt_path=ckpt_path, **ddp(ranks))
+            yield last.steps, steps_in(f"run{ranks}") if last.trainer.is_global_zero else None
+
+    here = os.getcwd()
+    assert on_ranks(2, lambda: list(job(2)))[0] == list(job(1))
+
+
+@pytest.mark.filterwarnings("ignore:Checkpoint directory")
+def test_a_folder_of_stock_lightning_is_taken_over():
+    for steps in (2, 4):  # the second start saves to last-v1.ckpt
+        saver = every(2, filename="{epoch}/{step}", save_last=True)
+        pl.Trainer(callbacks=[saver], max_steps=steps, **{**QUIET, "logger": False}).fit(Tiny())
+    assert fit(8, every(2, filename="{epoch}/{step}", save_last=True)).steps == [4, 5, 6, 7]
+    steps = {path.name: torch.load(path, weights_only=True)["global_step"] for path in Path("run").rglob("*.ckpt")}
+    assert steps["last.ckpt"] == steps["step=8.ckpt"] == 8 and not {"last-v1.ckpt", "step=6.ckpt"} & steps.keys()
+
+
+@pytest.mark.filterwarnings("ignore:Checkpoint directory")
 def test_a_second_fit_of_one_trainer_keeps_the_first_ones_finite_file():
     trainer = fit(4, every(2)).trainer
     trainer.fit_loop.epoch_loop.max_steps, trainer.model.nan_at = 8, 4

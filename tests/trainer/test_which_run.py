@@ -40,6 +40,18 @@ def test_a_trial_does_not_overwrite_the_only_file_of_a_longer_run():
     assert steps_in()["last.ckpt"] == 8 and sorted(steps_in().values()) == [2, 8]
 
 
+def test_going_back_to_an_earlier_file_starts_another_run():
+    def start(steps, lr, ckpt_path="auto"):
+        savers = every(1, save_top_k=0, save_last=True), every(4, save_top_k=-1)
+        return fit(steps, *savers, module=Tiny(lr), ckpt_path=ckpt_path)
+
+    start(7, 0.1)
+    assert "last.ckpt was another run's, at step 7" in start(5, 0.01, "run/step=4.ckpt").warnings[-1]
+    again = start(6, 0.01)
+    assert again.steps == [5] and "at step 7, which is another run's" in again.warnings[0]
+    assert start(8, 0.1).steps == [7]
+
+
 def test_an_interrupted_trial_does_not_overwrite_an_interrupted_run():
     for step, ckpt_path in ((5, "auto"), (1, None)):
         with pytest.raises(SystemExit):

@@ -179,6 +179,8 @@ class CheckpointConnector(BaseCheckpointConnector):
             super().restore_model()
 
     def restore_callbacks(self) -> None:
+        if not self._tuning and self.folders.starts_branch(self.loaded):
+            self._run = uuid.uuid4().hex
         with self.folders.restoring_callbacks(self._run, self.loaded) if not self._tuning else contextlib.nullcontext():
             super().restore_callbacks()
         if self._state.fit.checkpoint:

@@ -9,7 +9,7 @@ from restrike.checkpoints.files import FileStore
 from restrike.checkpoints.finite import FiniteCheck
 from restrike.checkpoints.logger_folders import logger_folders
 from restrike.checkpoints.logger_folders import save_folder as save_folder
-from restrike.checkpoints.store import CheckpointStore, DamagedCheckpointError, NoIntactCheckpointError
+from restrike.checkpoints.store import Checkpoint, CheckpointStore, DamagedCheckpointError, NoIntactCheckpointError
 from restrike.compat.callbacks import ModelCheckpoint, callbacks_of
 from restrike.compat.lightning import pl
 from restrike.data.errors import warn_resume
@@ -96,6 +96,18 @@ class Search:
         self.read_folders()
         files = self._resumable(self._this_run())
         return max(files, key=_preference).logs if files else []
+
+    def has_gone_on_from(self, path: str, checkpoint: Checkpoint) -> bool:
+        """Whether the folders hold a later, finite file of the run that saved `checkpoint` at `path`."""
+        start = _describe(path, checkpoint)
+        times = {file: time for folder in self._explicit for file, time in self._checkpoints_in(folder).items()}
+        since = next((time for file, time in times.items() if os.path.basename(file) == os.path.basename(path)), 0)
+        for file in sorted((file for file in times if times[file] >= since), key=times.__getitem__, reverse=True):
+            with suppress(DamagedCheckpointError):
+                other = read_candidate(self._store, file)
+                if other.run == start.run and other.progress[0] > start.progress[0] and not _flaw(other):
+                    return True
+        return False
 
     def read_folders(self, *, keeps_only_file: bool = False) -> None:
         self._folders = self._explicit or logger_folders(self._trainer, self._checkpoints_in, self._logs_of)

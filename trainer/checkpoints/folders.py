@@ -14,6 +14,7 @@ from restrike.compat.callbacks import ModelCheckpoint, callbacks_of, knows_defau
 from restrike.compat.lightning import SpawnLauncher, TrainerFn, pl
 from restrike.compat.overrides import overriding
 from restrike.durable import full_name, is_inside
+from restrike.state.schema import KEY
 
 
 class Folders:
@@ -96,6 +97,17 @@ class Folders:
             error = raised
         self._raise_everywhere(error)
 
+    def starts_branch(self, loaded: Checkpoint) -> bool:
+        """On every rank. To go back to an earlier file is to start another run, which must not replace the first."""
+        trainer, path = self._trainer, str(self._trainer.ckpt_path)
+        if not self._writes or KEY not in loaded:
+            return False
+        answer = trainer.is_global_zero and not self._search and not self._is_last_file(path)
+        with suppress(OSError):  # if in doubt, it is another run
+            search = Search(trainer, trainer.lightning_module, [os.path.dirname(path) or "."])
+            answer = answer and search.has_gone_on_from(path, loaded)
+        return trainer.strategy.broadcast(answer)
+
     @contextmanager
     def restoring_callbacks(self, run: str, loaded: Checkpoint) -> Iterator[None]:
         """On every rank. `loaded` is empty in a fresh run."""
@@ -115,14 +127,17 @@ class Folders:
 
     def _search_beside(self, path: str) -> Search | None:
         """To resume from `last.ckpt` is to go on from the newest file, as "auto" does."""
-        for saver in callbacks_of(self._trainer, ModelCheckpoint):
-            if os.path.basename(path).startswith(saver.CHECKPOINT_NAME_LAST) and is_inside(path, str(saver.dirpath)):
-                search = Search(
-                    self._trainer, self._trainer.lightning_module, discovery.explicit_folders(self._trainer)
-                )
-                search.read_folders()
-                return search
-        return None
+        if not self._is_last_file(path):
+            return None
+        search = Search(self._trainer, self._trainer.lightning_module, discovery.explicit_folders(self._trainer))
+        search.read_folders()
+        return search
+
+    def _is_last_file(self, path: str) -> bool:
+        return any(
+            os.path.basename(path).startswith(saver.CHECKPOINT_NAME_LAST) and is_inside(path, str(saver.dirpath))
+            for saver in callbacks_of(self._trainer, ModelCheckpoint)
+        )
 
     def _raise_everywhere(self, error: Exception | None) -> None:
         if self._trainer.world_size > 1:

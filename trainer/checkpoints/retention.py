@@ -189,7 +189,7 @@ class Retention:
             file = discovery.read_candidate(self._store, path)
             if file.run != self._run if file.run else path not in self._own:
                 kept = self._set_aside(path, file.progress[0], file.run or uuid.uuid4().hex)
-                tell = warn_resume if file.progress[0] > self._trainer.global_step else rank_zero_info
+                tell = warn_resume if file.progress[0] >= self._trainer.global_step else rank_zero_info
                 tell(f"{path} was another run's, at step {file.progress[0]}. That file is now {kept}.")
 
     def _set_aside(self, path: str, step: int, run: str) -> str:

@@ -59,7 +59,8 @@ class FitLoop:
         outer, is_nested, self._is_running = self._check, self._is_running, True  # the Tuner starts runs from hooks
         try:
             with self.components.new_run():
-                self._check = SelfCheck(self.components, takes_notes=self.state.is_auto and not is_nested)
+                takes_notes = self.state.is_auto and not is_nested and not self.trainer.fast_dev_run  # type: ignore[attr-defined]
+                self._check = SelfCheck(self.components, takes_notes=takes_notes)
                 self._run()
                 self._check.finish()
         except Preempted:
