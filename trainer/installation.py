@@ -96,7 +96,8 @@ def _combined(subclass: type, ours: type) -> type:
     """A library's own subclass keeps its methods, and `super()` in them reaches ours."""
 
     def __reduce__(self: object) -> tuple[Callable[..., object], tuple[type, type], object]:
-        return _new_combined, (subclass, ours), self.__getstate__()  # pickle cannot find this class by its name
+        state = getattr(self, "__getstate__", lambda: vars(self))()  # `object` has none before Python 3.11
+        return _new_combined, (subclass, ours), state  # pickle cannot find this class by its name
 
     return type(subclass.__name__, (subclass, ours), {"__reduce__": __reduce__, "__module__": subclass.__module__})
 

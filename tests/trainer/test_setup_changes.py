@@ -155,6 +155,16 @@ def test_a_refused_trial_leaves_the_logs_of_the_first():
     assert before and {path: path.read_bytes() for path in Path("logs").rglob("*.*")} == before
 
 
+def test_the_step_at_which_a_job_stops_itself_is_a_limit_like_max_steps():
+    class Stopping(Model):
+        def __init__(self, stop_at):
+            super().__init__()
+            self.stop_at = stop_at
+
+    fit(Stopping(4))
+    assert fit(Stopping(-1), epochs=3)[1] == []
+
+
 def test_a_requeued_job_is_never_refused_over_times_and_paths():
     def labels(number):
         now = datetime.datetime(2025, 3, 4, 5, 6, 7) + datetime.timedelta(hours=number)
@@ -164,8 +174,10 @@ def test_a_requeued_job_is_never_refused_over_times_and_paths():
     fit(Model(**labels(0)))
     model, (said,) = fit(Model(**labels(1)), epochs=3)
     assert len(model.rates) == 2 and "hparams.e was '/scratch/0/data' and is now '/scratch/1/data'" in said
-    model, (said,) = fit(Model(**labels(2)), epochs=3)
-    assert model.rates == [] and "trained nothing" in said and "hparams.job_id was 1 and is now 2" in said
+    model, trainer = Model(**labels(2)), Trainer(**QUIET, logger=False, max_epochs=3, callbacks=ModelCheckpoint("run"))
+    with pytest.warns(ResumeWarning, match=r"(?s)trained nothing.*hparams\.job_id was 1 and is now 2"):
+        trainer.fit(model, DataLoader(Rows(ROWS), 6), ckpt_path="auto")
+    assert model.rates == []
 
 
 @pytest.mark.parametrize("limit", [{"epochs": 2}, {"max_steps": 5, "epochs": 9}], ids=["epoch's end", "inside"])
@@ -186,7 +198,7 @@ def test_a_requeued_job_is_never_refused_over_times_and_paths():
 )
 def test_the_rates_are_those_of_a_run_that_had_the_new_schedule_all_along(before, after, limit):
     done = len(fit(Model(**before), **limit)[0].rates)
-    model, (said,) = fit(Model(**after), epochs=4)
+    model, (said,) = fit(Model(**after), epochs=4, weights_only=False)  # torch 2.0's OneCycleLR saves a method
     expected = fit(Model(**after), epochs=4, kind=pl.Trainer)[0].rates[done:]
     assert model.rates == pytest.approx(expected) and f"The learning rate is {expected[0]:g} at" in said
 
@@ -279,9 +291,10 @@ def test_a_rate_that_was_searched_for_stays(by):
             warnings.simplefilter("ignore")
             trainer.fit(model, data)
         assert trainer.global_step == 16 * epochs and (epochs == 1 or trainer.ckpt_path.endswith("step=16.ckpt"))
-        return model.rates[-1]
+        return model
 
-    assert search_and_fit(1, 0.5) == search_and_fit(2, 0.05) != 0.1
+    first, resumed = search_and_fit(1, 0.5), search_and_fit(2, 0.05)
+    assert first.hparams.lr != 0.1 and resumed.rates[-16:] == first.rates[-16:]
 
 
 def test_an_object_that_refuses_to_be_looked_at_does_not_stop_the_run():

@@ -48,6 +48,10 @@ class _AppendingWriter(lightning.CSVWriter):
     def _check_log_dir_exists(self) -> None:
         """Lightning's deletes `metrics.csv` here."""
 
+    def save(self) -> None:
+        if self.hparams or self.metrics:  # else Lightning 2.3 would empty `hparams.yaml` when a resume is refused
+            super().save()
+
 
 def keep_history(logger: FileLogger) -> None:
     if isinstance(logger, TensorBoardLogger):
@@ -59,7 +63,7 @@ def keep_history(logger: FileLogger) -> None:
 
 def read_columns(writer: lightning.CSVWriter) -> None:
     """Have the rows that wait to be saved follow the file's header."""
-    if writer.metrics and type(writer).save is CSVWriter.save:
+    if writer.metrics and type(writer).save in (CSVWriter.save, _AppendingWriter.save):
         writer.metrics_keys = []
         with suppress(FileNotFoundError), writer._fs.open(writer.metrics_file_path, "rb") as file:
             writer.metrics_keys = next(csv.reader(io.TextIOWrapper(file, newline="")), [])

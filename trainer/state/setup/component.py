@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from restrike.compat.callbacks import FINDERS, all_callbacks, callbacks_of
 from restrike.compat.lightning import CheckpointDict, MisconfigurationException, TrainerFn, is_overridden, pl
-from restrike.data.errors import ResumeError, warn_resume
+from restrike.data.errors import ResumeError, ResumeWarning, warn_resume
 from restrike.state.component import Component
 from restrike.state.data import has_data_left
 from restrike.state.fit_state import FitState, Stage
@@ -259,11 +259,12 @@ class Setup(Component[SetupState]):
             )
 
     def _say_that_nothing_was_trained(self) -> None:
-        """No ResumeWarning, since the result is exact."""
+        """It is a ResumeWarning only if the result may be another run's."""
         if self.trainer.is_global_zero:
             despite = f" It was taken for this run in spite of this:{listed(self._found)}\n" if self._found else " "
             warnings.warn(
                 f"This fit trained nothing: the run in {self._path} had no batch left to train on, at step "
                 f"{self.trainer.global_step}.{despite}To train on, raise `max_epochs` or `max_steps`. {_OWN_FOLDER}",
+                ResumeWarning if any(one.weight is Weight.LABEL for one in self._found) else UserWarning,
                 stacklevel=1,
             )

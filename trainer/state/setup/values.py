@@ -43,6 +43,7 @@ _INCIDENTAL_NAME = re.compile(
     |(?:.*_)?(?:job|run|slurm|wandb|process|node)_?(?:id|name)|(?:started|created|launched|submitted)_\w+|resume\w*
     |(?:local_|global_|node_)rank|world_size|num_replicas|(?:num_|n_)?(?:devices?|gpus?|nodes)|accelerator|strategy
     |(?:max_|num_|n_)?epochs|max_steps|pin_memory\w*|prefetch\w*|verbose|foreach|fused|capturable
+    |(?:stop|kill|die|crash|fail|interrupt|preempt)(?:_at|_after)?(?:_step|_batch|_epoch)?s?
     |timeout|worker_init_fn|multiprocessing_context""",
     re.VERBOSE | re.IGNORECASE,
 )
