@@ -39,11 +39,11 @@ def _digest(module):
 
 
 def _fit(setting, make, watcher, path=None):
-    seed_everything(2 if path else 1)  # a resume must not depend on its process's seed
+    seed_everything(1 if path in (None, "auto") else 2)  # a resume must not depend on its process's seed
     module, loaders, flags = make()
     flags = {**BARE, **setting.hardware, "enable_checkpointing": True, "deterministic": True, **flags}
-    callbacks = [*flags.pop("callbacks", []), watcher]
-    trainer = Trainer(max_epochs=2, accumulate_grad_batches=2, gradient_clip_val=1, callbacks=callbacks, **flags)
+    flags |= {"callbacks": [*flags.get("callbacks", []), watcher], "default_root_dir": watcher.folder}
+    trainer = Trainer(max_epochs=2, accumulate_grad_batches=2, gradient_clip_val=1, **flags)
     with warnings.catch_warnings():
         warnings.simplefilter("error", ResumeWarning)
         trainer.fit(module, *loaders, ckpt_path=path)
@@ -58,7 +58,8 @@ def resumes(setting, name, make):
     """
     folder = setting.folder / hashlib.sha256(name.encode()).hexdigest()[:12]
     if not setting.resuming:
-        trainer = _fit(setting, make, watcher := Watcher(folder, setting.size(SAVES, SAVES[-1:])))
+        watcher = Watcher(folder, setting.size(SAVES, SAVES[-1:]))
+        trainer = _fit(setting, make, watcher, "auto")  # under which the steps after a save are noted, as in a real job
         trainer.save_checkpoint(folder / "final.ckpt")  # the module is back on the CPU by now
         assert len(watcher.saves) == len(watcher.due), f"It saved {len(watcher.saves)} times."
         assert all(math.isfinite(value) for _, value in watcher.trace[:-1]), f"It diverged: {watcher.trace}"

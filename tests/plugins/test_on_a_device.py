@@ -210,7 +210,8 @@ def syncs_in_ordinary_steps(module, data, **flags):
     """From the end of the third batch to the end of the eighth, in which nothing is saved or written to a logger."""
     marks = []
     marking = LambdaCallback(on_train_batch_end=lambda *args: marks.append(len(standin.syncs)))
-    Trainer(max_epochs=1, callbacks=[marking], **{**DEVICE, **flags}).fit(module, data)
+    trainer = Trainer(max_epochs=1, callbacks=[marking], default_root_dir=type(data).__name__, **{**DEVICE, **flags})
+    trainer.fit(module, data, ckpt_path="auto")
     return Counter(standin.syncs[marks[2] : marks[7]])
 
 
