@@ -38,7 +38,7 @@ class Launcher:
         self.environment = {
             **(dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo") if sys.platform == "linux" else {}),
             **{name: value for name, value in os.environ.items() if not name.startswith(JOB_VARIABLES)},
-            **({"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"} if rehearse else {}),
+            **({"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu", "OMP_NUM_THREADS": "1"} if rehearse else {}),
             "PYTHONPATH": os.pathsep.join([str(package.parent), str(ROOT / "benchmarks"), *given]),
             "RESTRIKE_LIGHTNING": "pytorch_lightning",
         }

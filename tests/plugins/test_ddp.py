@@ -230,7 +230,10 @@ def test_lightning_habits_survive_uneven_shards():
     class Gathering(Plain):
         def __init__(self):
             super().__init__(lambda: DataLoader(loaders.Fixed(11), batch_size=4))
-            self.auroc, self.rows = torchmetrics.AUROC("multiclass", num_classes=2), [torch.empty(0)]
+            self.auroc = torchmetrics.AUROC("multiclass", num_classes=2)
+
+        def on_validation_start(self):
+            self.rows = [torch.empty(0, device=self.device)]
 
         def training_step(self, batch, batch_idx):
             assert self.trainer.train_dataloader.batch_sampler.batch_size == 4

@@ -50,23 +50,49 @@ def test_the_stand_in_is_as_strict_as_a_gpu():
     on_device(work)
 
 
+class Labels(torchmetrics.Metric):
+    """Keeps one of its lists on the host, to save the device's memory."""
+
+    def __init__(self):
+        super().__init__()
+        self.add_state("here", [], "cat")
+        self.add_state("on_host", [], "cat")
+
+    def update(self, labels):
+        self.here.append(labels)
+        self.on_host.append(labels.cpu())
+
+    def compute(self):
+        return torch.cat(self.here).tolist(), torch.cat(self.on_host).numpy().tolist()
+
+
 class Normalised(Recorder):
     def __init__(self, *args):
         super().__init__(*args)
         self.net.insert(1, nn.BatchNorm1d(8))
         self.register_buffer("centre", torch.zeros(4), persistent=False)
         self.scores = torchmetrics.CatMetric(compute_on_cpu=True)
+        self.labels = Labels()
 
     def training_step(self, batch, batch_idx):
         self.scores.update(batch["x"][:, 0])
+        self.labels.update(batch["y"])
+        self.trace.append(("devices", {name: one.device.type for name, one in self.trainer.callback_metrics.items()}))
         self.log("on_host", torch.tensor(float(batch_idx)), on_epoch=True)
         return super().training_step({**batch, "x": batch["x"] - self.centre}, batch_idx)
 
     def on_train_epoch_end(self):
         scores = self.scores.compute()
-        self.trace.append(("scores", scores.device.type, scores.tolist()))
+        self.trace.append(("scores", scores.device.type, scores.tolist(), self.labels.compute()))
         self.scores.reset()
+        self.labels.reset()
         self.trace.append(("mean", self.trainer.callback_metrics["on_host"].device.type))
+
+
+class OneScheduler(Recorder):
+    def configure_optimizers(self):
+        optimizers, schedulers = super().configure_optimizers()
+        return optimizers, schedulers[1:]
 
 
 def watchers():
@@ -82,14 +108,24 @@ SETUPS = {
     "pipeline": (loaders.pipeline, {"gradient_clip_val": 0.5}),
     "scaler": (loaders.shuffled, {"plugins": scaled, "accumulate_grad_batches": 3}),
     "averaging": (loaders.shuffled, {"callbacks": lambda: [StochasticWeightAveraging(0.01, 1, device=None)]}),
-    "inside validation": (loaders.shuffled, {"hooks": ["on_validation_batch_end"]}),
 }
 
 
 @pytest.mark.parametrize("name", ["callbacks", "pipeline", *map(sweeps.slow, list(SETUPS)[2:])])
 def test_it_resumes_bit_for_bit(name, tmp_path):
     source, options = SETUPS[name]
-    resumes(partial(Recorder if name == "averaging" else Normalised, source), tmp_path, **options)
+    resumes(partial(OneScheduler if name == "averaging" else Normalised, source), tmp_path, **options)
+
+
+@pytest.mark.slow
+def test_a_save_inside_validation_repeats_it_and_goes_on_exactly(tmp_path):
+    def work():
+        unbroken = run(Normalised, tmp_path, hooks=["on_validation_batch_end"], **DEVICE)
+        path, done = unbroken.saves[1]
+        resumed = run(Normalised, tmp_path, resume=path, hooks=["on_validation_batch_end"], most=0, **DEVICE)
+        assert resumed.trace == unbroken.trace[done - 2 :] and resumed.ending == unbroken.ending
+
+    on_device(work)
 
 
 def test_every_stage_gives_what_lightning_gives():

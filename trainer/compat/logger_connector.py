@@ -8,6 +8,7 @@ import torch
 
 from restrike.compat import lightning, ranks
 from restrike.compat.lightning import pl
+from restrike.compat.placement import host_names, placed
 from restrike.compat.results import EntryState, Results
 
 _VIEWS = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
@@ -16,7 +17,11 @@ _MAX_PENDING = 100
 Metrics = dict[str, torch.Tensor]
 
 
-class LoggedState(TypedDict):
+class _Placement(TypedDict, total=False):
+    on_host: dict[str, list[str]]  # for each view, see `host_names`
+
+
+class LoggedState(_Placement):
     results: dict[str, dict[str, EntryState]]  # for training, and for validation
     views: dict[str, Metrics]
     first_batch: bool | None
@@ -136,18 +141,22 @@ class LoggerConnector(lightning.StockLoggerConnector):
     def state_dict(self) -> LoggedState:
         self.flush_training_step()
         _as_numbers(self._progress_bar_metrics)
-        return {
+        state: LoggedState = {
             "results": {stage: results.state_dict() for stage, results in self._fit_results().items()},
             "views": {name: dict(getattr(self, name)) for name in _VIEWS},
             "first_batch": self._first_loop_iter,
             "hook": self._current_fx,
         }
+        on_host = {name: host_names(view, self.trainer.strategy.root_device) for name, view in state["views"].items()}
+        if any(on_host.values()):
+            state["on_host"] = on_host
+        return state
 
     def load_state_dict(self, state: LoggedState) -> None:
         for stage, results in self._fit_results().items():
             results.load_state_dict(state["results"][stage])
         for name, view in state["views"].items():
-            setattr(self, name, lightning.move_data_to_device(dict(view), self.trainer.strategy.root_device))
+            setattr(self, name, placed(view, state.get("on_host", {}).get(name, []), self.trainer.strategy.root_device))
         self._first_loop_iter, self._current_fx = state["first_batch"], state["hook"]
 
     def _log_pending(self, *, wait: bool = True) -> None:

@@ -15,6 +15,7 @@ from restrike.compat.lightning import (
     extract_batch_size,
     pl,
 )
+from restrike.compat.placement import host_names, placed
 
 NEUTRAL = {"mean": 0.0, "sum": 0.0, "max": -math.inf, "min": math.inf}
 _REDUCTIONS: dict[object, str] = {
@@ -41,7 +42,7 @@ class Options(NamedTuple):
 
 
 class _Placement(TypedDict, total=False):
-    on_host: bool  # present if the sum is on the CPU, in a run on another device
+    on_host: list[str]  # see `host_names`
 
 
 class EntryState(_Placement):
@@ -189,21 +190,17 @@ class Results(dict[str, Entry]):
 
     def state_dict(self) -> dict[str, EntryState]:
         states = {key: entry.state_dict() for key, entry in self.items() if not entry.has_reset}
-        if self._trainer.strategy.root_device.type != "cpu":
-            for state in states.values():
-                if state["total"] is not None and state["total"].device.type == "cpu":
-                    state["on_host"] = True
+        for state in states.values():
+            if names := host_names(state, self._trainer.strategy.root_device):
+                state["on_host"] = names
         return states
 
     def load_state_dict(self, state: dict[str, EntryState]) -> None:
         self.clear()
         for key, saved in state.items():
-            # A GPU divides by a number in another way, so a mean that moved there would round differently.
-            device = "cpu" if saved.get("on_host") else self._trainer.strategy.root_device
             if entry := self._add_placeholder(key, Options(**saved["meta"])):
-                for name, value in saved.items():
-                    if name not in ("meta", "on_host"):
-                        setattr(entry, name, value.to(device) if isinstance(value, torch.Tensor) else value)
+                values = {name: value for name, value in saved.items() if name not in ("meta", "on_host")}
+                vars(entry).update(placed(values, saved.get("on_host", []), self._trainer.strategy.root_device))
 
     def active_options(self) -> dict[str, Options]:
         return {key: entry.meta for key, entry in self.items() if not entry.has_reset and entry.shared}

@@ -12,15 +12,17 @@ from torchmetrics.utilities.data import dim_zero_cat
 
 from restrike.compat import ranks
 from restrike.compat.callbacks import all_callbacks
-from restrike.compat.lightning import move_data_to_device, pl
+from restrike.compat.lightning import pl
 from restrike.compat.logger_connector import LoggedState
 from restrike.compat.metrics import clear_cached_result, reductions, state_names
+from restrike.compat.placement import host_names, placed
 from restrike.compat.results import EntryState
 from restrike.data.errors import warn_resume
 from restrike.state.component import Component
 
 MetricState = dict[str, Any]  # by attribute: a tensor, a list of them, or a counter
 MetricStates = dict[str, MetricState]  # by the metric's path in the module or a callback
+_ON_HOST = "on host"  # beside a metric's attributes, if `host_names` gives any
 
 
 class LoggedValues(Component[LoggedState]):
@@ -55,9 +57,12 @@ class TorchMetrics(Component[MetricStates]):
     def load_state_dict(self, state: MetricStates) -> None:
         for name, metric in _metrics(self.trainer).items():
             if name in state:
-                for attribute, value in state[name].items():
-                    device = "cpu" if metric.compute_on_cpu and isinstance(value, list) else metric.device
-                    setattr(metric, attribute, move_data_to_device(copy.deepcopy(value), device))
+                values = copy.deepcopy(state[name])
+                on_host = values.pop(_ON_HOST, [])
+                if metric.compute_on_cpu:  # the saved run may have been on the CPU, and noted nothing
+                    on_host += [key for key, value in values.items() if isinstance(value, list)]
+                for attribute, value in placed(values, on_host, metric.device).items():
+                    setattr(metric, attribute, value)
                 clear_cached_result(metric)
 
     def reshard(self, states: list[MetricStates]) -> MetricStates:
@@ -78,10 +83,11 @@ class TorchMetrics(Component[MetricStates]):
         for _, collection in _modules(self.trainer):
             if isinstance(collection, MetricCollection):
                 collection.values(copy_state=False)  # brings the members of a compute group up to date
-        states = {
-            name: {attribute: getattr(metric, attribute) for attribute in state_names(metric)}
-            for name, metric in _metrics(self.trainer).items()
-        }
+        states: MetricStates = {}
+        for name, metric in _metrics(self.trainer).items():
+            states[name] = {attribute: getattr(metric, attribute) for attribute in state_names(metric)}
+            if on_host := host_names(states[name], metric.device):
+                states[name][_ON_HOST] = on_host
         return apply_to_collection(states, torch.Tensor, lambda tensor: tensor.detach().clone())
 
 
@@ -107,7 +113,7 @@ def _summed(entry: EntryState, parts: list[EntryState | None]) -> EntryState:
 
 
 def _merged(name: str, metric: Metric, parts: list[MetricState]) -> MetricState:
-    state = dict(parts[0])
+    state = {**parts[0], _ON_HOST: [key for part in parts for key in part.get(_ON_HOST, [])]}
     for key, reduce in reductions(metric).items():
         values = [part[key] for part in parts]
         if isinstance(values[0], list):
