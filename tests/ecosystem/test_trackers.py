@@ -128,6 +128,33 @@ def test_two_crashes_leave_one_run_with_each_step_once(service, tmp_path):
     assert {path.parents[1].name for path in root.rglob("*.ckpt")} == set(starts[0].ids)
 
 
+def test_rows_that_wandb_had_only_buffered_at_a_kill_are_sent_again(tmp_path):
+    _, expected = unbroken(Wandb, tmp_path / "unbroken")
+    root = tmp_path / "broken"
+    for stop_at, kept in ((5, 0.6), (8, 0)):
+        fit(root, Wandb.make(root), stop_at)
+        latest = max(root.glob("wandb/offline-run-*/*.wandb"))
+        os.truncate(latest, int(kept * latest.stat().st_size))
+    fit(root, Wandb.make(root))
+    (run,) = Wandb.history(root).values()
+    assert curves(run) == expected
+
+
+def test_a_retry_in_the_open_wandb_run_logs_each_step_once(tmp_path):
+    def fail_first(trainer, module):
+        flags = {"max_epochs": 2, "log_every_n_steps": 1, "num_sanity_val_steps": 0, **QUIET}
+        first = Trainer(
+            logger=Wandb.make(tmp_path), callbacks=ModelCheckpoint(None, "{step}", every_n_train_steps=3), **flags
+        )
+        with pytest.raises(MemoryError):
+            first.fit(Model(5))
+        Model.stop_at = None
+
+    assert fit(tmp_path, Wandb.make(tmp_path), before=fail_first).began == 3
+    (run,) = Wandb.history(tmp_path).values()
+    assert [step for step, _ in run["loss_step"]] == list(range(10))
+
+
 @services
 def test_another_projects_or_names_run_is_never_taken(service, tmp_path):
     kinds = [{}, {service.named: "a"}, {service.named: "b"}, {service.named: "a", service.project: "second"}]
@@ -361,12 +388,14 @@ import sys, wandb
 from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.loggers import WandbLogger
 from restrike import Trainer
-from support.runs import QUIET, Recorder
+from support.job import Model, Noisy
+from support.runs import QUIET
+from torch.utils.data import DataLoader
 
 if __name__ == "__main__":
     saver, flags = ModelCheckpoint(every_n_train_steps=3), {"devices": 2, "strategy": "ddp_spawn", **QUIET}
     trainer = Trainer(logger=WandbLogger(), callbacks=[saver], max_steps=int(sys.argv[1]), log_every_n_steps=1, **flags)
-    trainer.fit(Recorder(), ckpt_path="auto")
+    trainer.fit(Model(0), DataLoader(Noisy(40), 2), ckpt_path="auto")
     wandb.finish()
 """
 

@@ -43,8 +43,8 @@ class Tracker(ABC):
     def start(self) -> None: ...
 
     @abstractmethod
-    def skip_repeats(self) -> None:
-        """From now on, leave out each value that the run already has at the same step."""
+    def begin_fit(self, *, may_repeat: bool) -> None:
+        """With `may_repeat`, leave out from now on each value that the run already has at the same step."""
 
 
 class WandbTracker(Tracker):
@@ -109,8 +109,11 @@ class WandbTracker(Tracker):
     def start(self) -> None:
         self._logger.experiment  # noqa: B018
 
-    def skip_repeats(self) -> None:
-        vars(self._logger).setdefault("log_metrics", WandbRows(self._logger))
+    def begin_fit(self, *, may_repeat: bool) -> None:
+        if isinstance(vars(self._logger).get("log_metrics"), WandbRows | None):  # or the user has replaced it
+            rows = vars(self._logger)["log_metrics"] = WandbRows(self._logger)
+            if may_repeat:
+                rows.recall()
 
 
 class MlflowTracker(Tracker):
@@ -178,7 +181,9 @@ class MlflowTracker(Tracker):
             self._draws_name = False
             _generate_random_name()
 
-    def skip_repeats(self) -> None:
+    def begin_fit(self, *, may_repeat: bool) -> None:
+        if not may_repeat:
+            return
         run = self._client.get_run(str(self.id))
         if run.info.status != "RUNNING":
             self._client.update_run(run.info.run_id, "RUNNING")

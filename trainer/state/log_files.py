@@ -142,8 +142,7 @@ def prepare_logs(fit: FitState, *, fitting: bool, resuming: bool, searched: bool
     trainer = fit.facade.trainer
     for tracker in _trackers(trainer) if fitting else []:
         tracker.start()
-        if resuming or (searched and tracker.is_chosen):
-            tracker.skip_repeats()
+        tracker.begin_fit(may_repeat=resuming or (searched and tracker.is_chosen))
     for logger in _file_loggers(trainer):
         guard_writes(logger)
         held = vars(logger).pop(_HELD, None) if fitting else None
