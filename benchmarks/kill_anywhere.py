@@ -120,7 +120,8 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--ranks", type=int, default=1)
     options = parser.parse_args()
-    settings = SETTINGS | ({"devices": options.ranks, "strategy": "ddp_fork"} if options.ranks > 1 else {})
+    several = {"devices": options.ranks, "strategy": "ddp_fork", "samples": SETTINGS["samples"] * options.ranks}
+    settings = SETTINGS | (several if options.ranks > 1 else {})
     rng, kills, in_saves, resumes, finished = random.Random(options.seed), 0, 0, 0, 0
     root = Path(tempfile.mkdtemp())  # it stays after a failure
     warm_up(root / "warm-up")
