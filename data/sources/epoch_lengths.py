@@ -33,6 +33,7 @@ class EpochLengths:
             self._epochs_left = 0
             warn_resume(
                 f"After the resume, {self._name} ran out after {self._short[0]} batches in an epoch, and earlier "
-                f"epochs had {usual}. If its data has not changed, its saved position is being applied to the wrong "
-                'epoch, or is incomplete. Resume with Trainer(resume_data="replay"), or mend its load_state_dict().'
+                f"epochs had {usual}. Unless its data has changed or its length varies by itself, its saved position "
+                'is incomplete or is being applied to the wrong epoch. Resume with Trainer(resume_data="replay"), or '
+                "mend its load_state_dict()."
             )

@@ -133,7 +133,7 @@ OTHERS = {
     "shuffled, no set_epoch": case(shuffled, epochs=None),
     "shuffled, limited": case(shuffled, flags={"limit_train_batches": 4}),
     "shuffled, workers": case(shuffled, **WORKERS),
-    "shuffled, quick": replace(case(shuffled, "not exactly", flags={"resume_data": "quick"}), exact=False),
+    "shuffled, quick": replace(case(shuffled, ("not exactly", "ran out"), flags={"resume_data": "quick"}), exact=False),
     "interleaved": case(interleaved),
     "interleaved, workers": case(interleaved, **WORKERS),
     "alternating": case(alternating, None),

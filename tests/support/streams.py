@@ -1,11 +1,13 @@
 """Trains on many streams in three processes: unbroken, resumed, and resumed a second time."""
 
+import atexit
 import gc
 import logging
 import multiprocessing
 import os
 import traceback
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -114,7 +116,7 @@ def _assert_resume(cases, data, folder, ranks):
         for path, done in stops:
             rest = fit(case, data, folder / name / f"from {path.stem}", resume=path, saves=not later, **flags)
             assert not case.exact or rest.trace == whole.trace[done:], (path.stem, rest.trace, whole.trace[done:])
-            said += rest.warnings
+            said += [one for one in rest.warnings if not _names_a_shorter_epoch(one, whole)]
             later = later or [(again, done + more) for again, more in rest.saves]
         assert bool(said) == bool(case.says) and all(any(map(one.count, _texts(case))) for one in said), said
         assert all(any(text in one for one in said) for text in _texts(case)), said
@@ -136,6 +138,12 @@ def _assert_resume(cases, data, folder, ranks):
 
 def torch_rank():
     return int(os.environ["LOCAL_RANK"])
+
+
+def _names_a_shorter_epoch(warning, whole):
+    """Whether the warning is of an epoch that is shorter than the first in the unbroken run too."""
+    first, *later = Counter(step[0] for step in whole.trace).values()
+    return any(f"ran out after {length} batches" in warning for length in later if length < first)
 
 
 def _texts(case):
@@ -170,6 +178,7 @@ def _for_each(cases, work, ranks):
     def all_cases():
         logging.disable(logging.INFO)
         gc.freeze()  # litdata collects garbage before it starts workers, which takes half a second each time
+        atexit._clear()  # the parent's
         results, failures = {}, []
         for name, case in cases.items():
             try:
@@ -178,6 +187,7 @@ def _for_each(cases, work, ranks):
                 if ranks > 1:  # the other ranks would wait
                     raise
                 failures.append(f"{name}, {work.__name__}: {traceback.format_exc(-4)}")
+        atexit._run_exitfuncs()  # a fork skips them, and Mosaic would leave its shared memory behind
         return results, failures
 
     if not cases:
