@@ -30,7 +30,7 @@ class Watcher(Checkpoint):
 
     def on_train_epoch_end(self, trainer, module):
         metrics = sorted(trainer.callback_metrics.items())
-        self.trace += [[f"{name} after epoch {trainer.current_epoch}", float(value)] for name, value in metrics]
+        self.trace.extend([f"{name} after epoch {trainer.current_epoch}", float(value)] for name, value in metrics)
 
 
 def _digest(module):

@@ -128,6 +128,7 @@ def test_a_save_inside_validation_repeats_it_and_goes_on_exactly(tmp_path):
     on_device(work)
 
 
+@pytest.mark.slow
 def test_every_stage_gives_what_lightning_gives():
     class Staged(Recorder):
         test_step = Recorder.validation_step
@@ -323,6 +324,7 @@ def test_cudnns_dropout_resumes_exactly_or_warns(tmp_path):
     on_device(work)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_moves_between_kinds_of_device(tmp_path):
     def work():
         options = {"hooks": ["on_train_batch_end"], "max_epochs": 1, "accumulate_grad_batches": 2, "most": 1}
