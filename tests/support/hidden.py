@@ -3,7 +3,7 @@
 import torch
 
 from restrike import LightningModule
-from support.runs import run
+from support.runs import NOTED, assert_self_check_matched, run
 
 EACH_BATCH = {"hooks": ["on_train_batch_end", "on_train_epoch_end"], "logger": False}
 
@@ -42,7 +42,7 @@ class Traces(LightningModule):
 def assert_resumes(make_module, folder, saves, **options):
     """From the saves with these numbers, and from the next save of the first resumed run. Returns the unbroken run."""
     options = {**EACH_BATCH, **options}
-    unbroken = run(make_module, folder / "unbroken", **options)
+    unbroken = run(make_module, folder / "unbroken", resume=NOTED, **options)
     assert unbroken.warnings == []
     waiting = [unbroken.saves[number] for number in saves]
     for number, (path, done) in enumerate(waiting):
@@ -50,6 +50,7 @@ def assert_resumes(make_module, folder, saves, **options):
         resumed = run(make_module, folder / str(number), resume=path, most=int(number == 0), **options)
         assert resumed.trace and resumed.trace == unbroken.trace[done:], f"from {path}"
         assert resumed.warnings == []
+        assert_self_check_matched(path, resumed.self_check)
         if number == 0:
             waiting.append((resumed.saves[0][0], done + resumed.saves[0][1]))
     return unbroken

@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -92,6 +93,7 @@ class Result(Callback):
 def train(
     folder, trouble=None, save_every=None, workers=0, samples=40, ballast=0, columns=None, ckpt_path="auto", **flags
 ):
+    warnings.filterwarnings("error", "Self-check")  # this job is exact, so any alarm is false
     seed_everything(0)
     callbacks = [Result(folder), ModelCheckpoint(every_n_train_steps=save_every)]
     callbacks += [Trouble(folder, **trouble)] if trouble else []

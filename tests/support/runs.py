@@ -4,7 +4,7 @@ import functools
 import os
 import random
 import warnings
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from unittest import mock
@@ -155,22 +155,31 @@ class Run:
 
 
 @contextmanager
-def keeping_notes(folder):
-    """The self-check keeps its notes on every save, and they end up in `folder`, beside the saves."""
+def noting(folder, resume):
+    """Gives the `ckpt_path` for a `fit`, and a list that fills with what its self-check prints.
+
+    With `resume=NOTED`, the notes on every save are kept, and they end up in `folder`, beside the saves.
+    """
 
     def move(file):
         if os.path.exists(file.path):
             os.replace(file.path, Path(folder) / step_notes.NAME)
 
-    with mock.patch.object(step_notes, "KEPT", 1000), mock.patch.object(step_notes.NotesFile, "remove", move):
-        yield
+    lines = []
+    with ExitStack() as patches:
+        for module in (verdict, self_check):
+            patches.enter_context(mock.patch.object(module, "rank_zero_info", lines.append))
+        if resume == NOTED:
+            patches.enter_context(mock.patch.object(step_notes, "KEPT", 1000))
+            patches.enter_context(mock.patch.object(step_notes.NotesFile, "remove", move))
+        yield "auto" if resume == NOTED else resume, lines
 
 
 def assert_self_check_matched(path, lines):
     """A run that resumed from `path` must have said that it matched, if any step after that save was noted."""
-    mark = torch.load(path, weights_only=True)["restrike"]["ranks"][0]["components"]["self_check"]
     notes = step_notes.NotesFile(str(Path(path).parent))
     notes.read()
+    mark = notes.saves and torch.load(path, weights_only=True)["restrike"]["ranks"][0]["components"]["self_check"]
     assert ["matched" in line for line in lines] == [True] * bool(mark and mark["id"] in notes.saves), (path, lines)
 
 
@@ -188,17 +197,19 @@ def run(
     module, saving = make_module(), saver(folder, hooks, most)
     flags = {**QUIET, "max_epochs": 2, "log_every_n_steps": 1, "logger": TraceLogger(module.trace), **flags}
     trainer = Trainer(callbacks=[*callbacks(), saving], plugins=plugins(), default_root_dir=folder, **flags)
-    lines = []
-    with (
-        warnings.catch_warnings(record=True) as caught,
-        keeping_notes(folder) if resume == NOTED else nullcontext(),
-        mock.patch.object(verdict, "rank_zero_info", lines.append),
-        mock.patch.object(self_check, "rank_zero_info", lines.append),
-    ):
+    with warnings.catch_warnings(record=True) as caught, noting(folder, resume) as (ckpt_path, lines):
         warnings.simplefilter("always", ResumeWarning)
-        trainer.fit(module, ckpt_path="auto" if resume == NOTED else resume)
+        trainer.fit(module, ckpt_path=ckpt_path)
     said = [str(w.message) for w in caught if w.category is ResumeWarning]
     return Run(trainer, module, saving.saves, said, lines)
+
+
+def assert_goes_on_exactly(make_module, folder, unbroken, save, **options):
+    """From one save of a run with `resume=NOTED`: the same trace and ending, no warning, and a self-check's match."""
+    path, done = unbroken.saves[save]
+    resumed = run(make_module, folder / f"from {path.stem}", resume=path, **{"most": 0, **options})
+    assert (resumed.trace, resumed.ending, resumed.warnings) == (unbroken.trace[done:], unbroken.ending, [])
+    assert_self_check_matched(path, resumed.self_check)
 
 
 def assert_resumes_from_everywhere(make_module, folder, *, warns=None, **options):

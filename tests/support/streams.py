@@ -16,7 +16,7 @@ import torch
 
 from restrike import LightningModule, ResumeWarning, Trainer, seed_everything
 from support.ranks import ddp, on_ranks
-from support.runs import QUIET, Saver, scramble
+from support.runs import NOTED, QUIET, Saver, assert_self_check_matched, noting, scramble
 
 FAST_FORWARD = "resumes by fast-forward"
 
@@ -73,15 +73,17 @@ class FirstEpochsSaver(Saver):
 
 
 def fit(case, data, folder, *, resume=None, trainer=Trainer, saves=True, **flags):
-    seed_everything(7) if resume is None else scramble()
+    seed_everything(7) if resume in (None, NOTED) else scramble()
     module = Reader(case, data)
     saver = FirstEpochsSaver(folder, ("on_train_batch_end", "on_train_epoch_end") if saves else ())
     flags = {**QUIET, "max_epochs": 3, "logger": False, **case.flags, **flags}
     if trainer is not Trainer:
         flags.pop("resume_data", None)
-    with warnings.catch_warnings(record=True) as caught:
+    with warnings.catch_warnings(record=True) as caught, noting(folder, resume) as (ckpt_path, lines):
         warnings.simplefilter("always", ResumeWarning)
-        trainer(callbacks=[saver], default_root_dir=folder, **flags).fit(module, ckpt_path=resume)
+        trainer(callbacks=[saver], default_root_dir=folder, **flags).fit(module, ckpt_path=ckpt_path)
+    if case.exact and resume not in (None, NOTED) and flags.get("resume_data") != "quick":
+        assert_self_check_matched(resume, lines)
     return Fit(module.trace, saver.saves, [str(one.message) for one in caught if one.category is ResumeWarning])
 
 
@@ -101,7 +103,7 @@ def _assert_resume(cases, data, folder, ranks):
     flags = ddp(ranks)
 
     def unbroken(name, case):
-        ours = fit(case, data, folder / name / "unbroken", **flags)
+        ours = fit(case, data, folder / name / "unbroken", resume=NOTED if case.exact else None, **flags)
         assert ours.trace and not ours.warnings, ours.warnings
         if case.like_stock and ranks == 1:
             stock = fit(case, data, folder / name / "stock", trainer=pl.Trainer, saves=False, max_epochs=2)

@@ -15,7 +15,7 @@ from support import sweeps
 from support.dali import Model
 from support.loaders import Wrapper
 from support.ranks import ddp, on_ranks
-from support.runs import BARE, assert_resumes_from_everywhere, run
+from support.runs import BARE, NOTED, assert_goes_on_exactly, assert_resumes_from_everywhere, run
 from support.runs import samples as trained_on
 
 dali = pytest.importorskip("nvidia.dali")
@@ -38,13 +38,11 @@ class MeanId(LightningModule):
 
 
 def resumes_mid_epoch_and_at_the_last_batch(make_module, folder, **options):
-    unbroken = run(make_module, folder / "unbroken", hooks=["on_train_batch_end"], **options)
+    unbroken = run(make_module, folder / "unbroken", resume=NOTED, hooks=["on_train_batch_end"], **options)
     unbroken.trainer.strategy.barrier()
     length = unbroken.trainer.num_training_batches
-    for path, done in (unbroken.saves[0], unbroken.saves[length - 1]):
-        resumed = run(make_module, folder / path.stem, resume=path, hooks=[], **options)
-        assert (resumed.trace, resumed.ending) == (unbroken.trace[done:], unbroken.ending)
-        assert not resumed.warnings
+    for save in (0, length - 1):
+        assert_goes_on_exactly(make_module, folder, unbroken, save, hooks=[], **options)
     return unbroken
 
 

@@ -8,7 +8,7 @@ from torch.utils.data import BatchSampler, RandomSampler, default_collate
 
 from restrike.plugins import IPUPlugin
 from support import loaders
-from support.runs import assert_resumes_from_everywhere, run
+from support.runs import NOTED, assert_goes_on_exactly, assert_resumes_from_everywhere, run
 
 
 class OwnBatchSampler(BatchSampler):
@@ -67,10 +67,7 @@ def test_resumes_bit_for_bit_from_everywhere(executor, tmp_path):
 
 
 def assert_resumes_mid_epoch(make, folder, **flags):
-    unbroken = run(make, folder / "unbroken", **flags)
-    path, done = unbroken.saves[1]
-    resumed = run(make, folder / "resumed", resume=path, most=0, **flags)
-    assert (resumed.trace, resumed.ending, resumed.warnings) == (unbroken.trace[done:], unbroken.ending, [])
+    assert_goes_on_exactly(make, folder, run(make, folder / "unbroken", resume=NOTED, **flags), 1, **flags)
 
 
 @pytest.mark.parametrize("kind", DATA)
