@@ -64,7 +64,8 @@ def test_a_kill_at_any_change_of_the_folder_leaves_the_unbroken_runs_files(name,
     savers = SAVERS[name]
     with killed_at(monkeypatch, None) as counter:
         fit(12, *savers("unbroken"))
-    changes = range(0 if ckpt_path == "auto" else 4, next(counter))  # at first there is no last.ckpt
+    # At first there is no last.ckpt, or only a file of weights.
+    changes = range(4 if ckpt_path == "last" else 2 if "weights" in name else 0, next(counter))
     for change in sweeps.sample(changes):
         with killed_at(monkeypatch, change), pytest.raises(Killed):
             fit(12, *savers(f"run{change}"), ckpt_path=ckpt_path)

@@ -23,6 +23,13 @@ def test_a_short_trial_does_not_displace_a_longer_run(folder):
     assert start(10).warnings == []
 
 
+@pytest.mark.parametrize("root", ["logs", "."])
+def test_a_restart_expects_files_in_a_loggers_relative_folder(root, recwarn):
+    for steps in (2, 4):
+        trainer_with(every(2, None), logger=CSVLogger(root), max_steps=steps).fit(Tiny(), ckpt_path="auto")
+    assert not [one for one in recwarn if "is not empty" in str(one.message)]
+
+
 def test_a_later_run_with_this_set_up_goes_on_and_names_the_longer_one():
     fit(6, every(2))
     fit(2, every(2), ckpt_path=None, module=Tiny(lr=0.01))

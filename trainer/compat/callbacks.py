@@ -169,9 +169,14 @@ def without_folder_warning(ckpt_path: CheckpointPath) -> Iterator[None]:
     if not isinstance(ckpt_path, str | os.PathLike):
         yield
         return
-    folder = os.path.dirname(ckpt_path if "://" in str(ckpt_path) else os.path.realpath(ckpt_path))
+    spellings = [os.path.dirname(ckpt_path)]
+    if "://" not in str(ckpt_path):  # a logger's folder keeps the user's spelling
+        spellings += [os.path.dirname(full(ckpt_path)) for full in (os.path.abspath, os.path.realpath)]
+        with suppress(ValueError):  # on another drive
+            spellings.append(os.path.relpath(spellings[1]))
+    folder = "|".join(map(re.escape, spellings))
     # Not `catch_warnings`, which would also undo the filters that users' hooks set.
-    warnings.filterwarnings("ignore", re.escape(f"Checkpoint directory {folder} exists"))
+    warnings.filterwarnings("ignore", rf"Checkpoint directory (\./)?({folder}) exists")
     ours = warnings.filters[0]
     try:
         yield
