@@ -111,11 +111,11 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 (model := Stuck()).net = torch.nn.Linear(1, 1)
 try:
     Trainer(accelerator="cpu", devices=2, strategy="ddp_fork", barebones=True).fit(model, [torch.ones(1)])
-except KeyboardInterrupt:
-    print("interrupted")
+except SystemExit as stop:  # which Lightning makes of a KeyboardInterrupt
+    print("status", stop.code)
 """
     status, output = python("-c", script)  # it returns only once the ranks, which hold the pipe, are gone
-    assert status == 0 and "interrupted" in output, output
+    assert status == 0 and "Detected KeyboardInterrupt" in output and "status 1" in output, output
 
 
 @pytest.mark.slow
