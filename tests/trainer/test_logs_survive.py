@@ -143,11 +143,10 @@ def test_a_kill_at_any_moment_of_a_fit_or_a_resume_loses_nothing(kind, tmp_path)
 
     widen(CSVLogger(tmp_path / "unbroken", version="fixed"))
     expected, root = files(tmp_path / "unbroken"), tmp_path / "run"
+    crash = LambdaCallback(on_train_batch_start=lambda trainer, *_: 1 / (trainer.global_step - 3))
     with states_of(root) as states:
         with pytest.raises(ZeroDivisionError):
-            widen(
-                kind(root, version="fixed"), LambdaCallback(on_train_batch_start=lambda t, *_: 1 / (t.global_step - 3))
-            )
+            widen(kind(root, version="fixed"), crash)
         widen(kind(root, version="fixed"))
     saved = [state for state in states.values() if any(path.suffix == ".ckpt" for path in state)]
     assert len(saved) > 8
