@@ -1,4 +1,5 @@
 import copy
+import io
 import runpy
 import shutil
 import sys
@@ -114,6 +115,8 @@ def states_of(folder):
 
     def on_call(frame, event, function):
         if event == "c_return" and function.__name__ in ("open", "write", "flush", "close", "replace", "remove"):
+            if isinstance(function.__self__, str | bytes | list | set | io.StringIO | io.BytesIO):
+                return
             files = {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
             logs = tuple(sorted((path, content) for path, content in files.items() if "checkpoints" not in path.parts))
             states.setdefault(logs, files)
