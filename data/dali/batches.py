@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from nvidia.dali.tensors import TensorListCPU, TensorListGPU
 
 Samples: TypeAlias = "TensorListCPU | TensorListGPU"  # one output of a graph, for a whole batch
+_PINNED_HOST = 3  # DLPack's kDLCUDAHost. DALI pins a host output that a GPU operator reads too.
 
 
 def as_batch(
@@ -52,7 +53,10 @@ def as_batch(
 def _to_torch(samples: Samples, device: Any, reused: bool) -> object:
     import torch
 
-    shared = torch.from_dlpack(samples.as_tensor())
+    tensor: Any = samples.as_tensor()
+    if tensor.__dlpack_device__()[0] == _PINNED_HOST:  # torch refuses it, and NumPy's view is read-only
+        tensor = np.from_dlpack(tensor).copy()
+    shared = torch.from_dlpack(tensor)
     result = _on_device(shared, device or shared.device, copy=reused)
     if reused and shared.is_cuda:
         torch.cuda.current_stream(shared.device).synchronize()  # DALI does not wait for torch's stream
