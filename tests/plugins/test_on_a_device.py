@@ -17,6 +17,8 @@ from torch.utils.data import DataLoader
 
 from restrike import Callback, LightningModule, Trainer, seed_everything
 from restrike.accelerators import CPUAccelerator
+from restrike.checkpoints.snapshot import SnapshotBuffers
+from restrike.compat import cuda
 from restrike.data import Pipeline, readers
 from restrike.plugins import SingleDevicePlugin
 from support import loaders, standin, sweeps
@@ -357,3 +359,33 @@ def test_a_background_save_pins_its_own_size_and_gives_it_back(tmp_path):
         torch.testing.assert_close(torch.load(saver.best_model_path)["state_dict"], model.state_dict(), rtol=0, atol=0)
 
     on_device(work)
+
+
+def test_a_snapshot_of_a_device_without_pinned_memory_is_on_the_host():
+    """As on Apple's MPS, which the writing thread must not use."""
+
+    def work():
+        cuda.DEVICE_TYPES.remove(standin.NAME)
+        weights = torch.arange(2000.0).to(standin.NAME)
+        snapshot = SnapshotBuffers().take([weights, weights[1::2], weights])
+        weights.zero_()
+        expected = torch.arange(2000.0)
+        torch.testing.assert_close(snapshot.load(), [expected, expected[1::2], expected], rtol=0, atol=0)
+
+    on_device(work)
+
+
+def test_a_learning_rate_on_the_device_returns_there(tmp_path):
+    class Scheduled(Recorder):
+        def configure_optimizers(self):
+            optimizer = torch.optim.SGD(self.parameters(), torch.tensor(0.1, device=self.device))
+            schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 9)
+            return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+        def training_step(self, batch, batch_idx):
+            loss = super().training_step(batch, batch_idx)
+            rates = [*self.trace.pop()[-1], *self.lr_schedulers().base_lrs]
+            self.trace.append([(rate.device.type, rate.item()) for rate in rates])
+            return loss
+
+    resumes(Scheduled, tmp_path, hooks=["on_train_batch_end"], max_epochs=1)

@@ -34,6 +34,7 @@ from restrike.state.fit_state import LoadedCheckpoint
 from restrike.state.log_files import continue_versions, hold_csv_files, prepare_logs
 from restrike.state.manager import StateManager
 from restrike.state.migrations import migrate
+from restrike.state.optimizers import place_settings
 from restrike.state.schema import FORMAT, KEY, RankState, RunState
 from restrike.state.setup import Setup
 
@@ -192,6 +193,7 @@ class CheckpointConnector(BaseCheckpointConnector):
     def restore_training_state(self) -> None:
         self.trainer.callbacks[:0], self._finders = self._finders, []  # type: ignore[attr-defined]
         self._state[Setup].before_loading_optimizers(self.loaded)
+        place_settings(self.trainer, self.loaded)
         with self._state[Setup].loading():
             super().restore_training_state()
 

@@ -63,14 +63,19 @@ class _Pickled(pickle.Pickler):
         self._file = io.BytesIO()
         super().__init__(self._file, pickle.HIGHEST_PROTOCOL)
         self._tensors: dict[int, tuple[int, torch.Tensor]] = {}
+        self._seen: list[torch.Tensor] = []  # so that their ids are not used again
         self.dump(checkpoint)
         self._blocks = {_address(tensor): _block_of(tensor) for _, tensor in self._tensors.values()}
         self.large = [block for block in self._blocks.values() if len(block) > _SMALL]
 
     def persistent_id(self, value: object) -> int | None:
-        if not is_memory_view(value):
+        if not _is_plain(value):
             return None  # pickle copies it, or takes it apart into simpler tensors
-        return self._tensors.setdefault(id(value), (len(self._tensors), value))[0]
+        if id(value) not in self._tensors:
+            # A pickle would put it back on its device, from the writing thread. Apple's MPS is not thread-safe.
+            self._tensors[id(value)] = len(self._tensors), value if is_memory_view(value) else value.cpu()
+            self._seen.append(value)
+        return self._tensors[id(value)][0]
 
     def snapshot_in(self, buffers: list[torch.Tensor]) -> Snapshot:
         large = iter(buffers)
@@ -89,11 +94,14 @@ class _Pickled(pickle.Pickler):
 
 def is_memory_view(tensor: object) -> TypeGuard[torch.Tensor]:
     """Whether it is a tensor that its memory, shape and strides describe in full."""
-    if type(tensor) is not torch.Tensor:
+    return _is_plain(tensor) and (tensor.device.type == "cpu" or tensor.device.type in cuda.DEVICE_TYPES)
+
+
+def _is_plain(tensor: object) -> TypeGuard[torch.Tensor]:
+    if type(tensor) is not torch.Tensor or tensor.is_meta:
         return False
     marked = tensor.requires_grad or tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg()
-    addressable = tensor.device.type == "cpu" or tensor.device.type in cuda.DEVICE_TYPES
-    return tensor.layout is torch.strided and addressable and not marked and not vars(tensor)
+    return tensor.layout is torch.strided and not marked and not vars(tensor)
 
 
 def _address(tensor: torch.Tensor) -> tuple[torch.device, int, int, torch.dtype]:

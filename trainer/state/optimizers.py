@@ -6,9 +6,9 @@ from typing import TypedDict
 
 import torch
 
-from restrike.compat.lightning import pl
+from restrike.compat.lightning import CheckpointDict, pl
 from restrike.state.component import Component
-from restrike.state.tensors import same_values
+from restrike.state.tensors import on_devices_of, same_values
 
 Settings = dict[str, object]  # one of an optimizer's `param_groups`, without the parameters
 
@@ -110,6 +110,17 @@ class OptimizerSnapshot:
         """Each dict that may hold modes, and the modes in it."""
         holders = [(one, holder) for one in self._trainer.optimizers for holder in (vars(one), *one.param_groups)]
         return [(holder, _modes(optimizer, holder)) for optimizer, holder in holders]
+
+
+def place_settings(trainer: pl.Trainer, checkpoint: CheckpointDict) -> None:
+    """A learning rate may be a tensor on the device. Loading would leave it on the CPU, where it rounds otherwise."""
+    if trainer.strategy.root_device.type == "cpu":
+        return
+    present = {
+        "optimizer_states": [{"param_groups": optimizer.param_groups} for optimizer in trainer.optimizers],
+        "lr_schedulers": [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs],
+    }
+    checkpoint.update({key: on_devices_of(checkpoint[key], like) for key, like in present.items() if key in checkpoint})
 
 
 def _schedule(trainer: pl.Trainer) -> ScheduleState:
