@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from support import standin
+
 ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.slow
 
@@ -34,6 +36,27 @@ def test_the_whole_rehearsal_passes():
     nets, precisions = ("ResNet", "Transformer", "LSTM"), ("32-true", "16-mixed", "bf16-mixed")
     assert exact == [(net, precision) for net in nets for precision in precisions]
     assert re.findall(r"\d\.\d\d x ([\w ]+) \(", done.stdout) == ["Lightning", "Lightning", "a DataLoader", "DALI"]
+
+
+def test_the_nccl_group_passes_with_a_single_device(tmp_path):
+    """The rehearsal has two ranks, and neither SyncBatchNorm nor a communication hook."""
+
+    def work():
+        sys.path.insert(0, str(ROOT / "benchmarks"))
+        from gpu_check.groups import nccl
+        from gpu_check.setting import Setting
+
+        class OneDevice(Setting):
+            hardware = property(lambda self: {"accelerator": standin.StandInAccelerator(), "devices": 1})
+
+            def size(self, on_gpu, in_rehearsal):
+                return "deviceonly" if on_gpu == "nccl" else in_rehearsal
+
+        torch.distributed.is_nccl_available = lambda: True
+        settings = [OneDevice("cuda", tmp_path, resuming, 0, 1) for resuming in (False, True)]
+        return [check() for setting in settings for check in nccl.checks(setting).values()]
+
+    assert standin.on_device(work) == [None] * 4 + ["bit for bit from 1 save(s), in a new process"] * 4
 
 
 def test_what_is_missing_is_skipped_by_name_and_a_crash_costs_only_its_group(tmp_path, monkeypatch):

@@ -18,7 +18,9 @@ def checks(setting):
     def make(net, last_rows, flags=None, **options):
         train = loader(7 * rows * ranks + last_rows, rows, shuffle=True)
         strategy = DDPPlugin(process_group_backend=backend, **options)
-        return Classifier(net(width)), [train, loader(rows * ranks + 1, rows)], {"strategy": strategy, **(flags or {})}
+        # A single rank would get Lightning's sampler, whose order follows the seed, and a resume has another seed.
+        flags = {"strategy": strategy, "use_distributed_sampler": ranks > 1, **(flags or {})}
+        return Classifier(net(width)), [train, loader(rows * ranks + 1, rows)], flags
 
     def compressed():
         state = PowerSGDState(None, start_powerSGD_iter=2)

@@ -1,5 +1,6 @@
 """Rates as ratios to a peer. The two take turns, so that a change in the machine's load falls on both."""
 
+import gc
 import statistics
 import time
 from contextlib import closing
@@ -87,6 +88,7 @@ class Photos(torch.utils.data.Dataset):
 
 
 def loader_batches(setting, folder, rows, threads):
+    gc.collect()  # a forked worker may abort if it frees an earlier check's GPU tensors
     photos = Photos(folder)
     endless = torch.utils.data.RandomSampler(photos, num_samples=10**9)
     options = {"sampler": endless, "num_workers": threads, "pin_memory": setting.on_gpu}
