@@ -49,7 +49,8 @@ def _set_up(facade: LoopFacade, request: LoaderRequest, saved_kinds: list[str]) 
     prefix, training = str(stage.dataloader_prefix), stage == RunningStage.TRAINING
     given = lightning.request_loaders(facade.data_source)
     combined = facade.loaders = _combined(facade, given)
-    loaders = combined.flattened = [reshaped(facade, loader) for loader in combined.flattened]
+    originals = list(combined.flattened)
+    loaders = combined.flattened = [reshaped(facade, loader) for loader in originals]
     names = [_name(loader, prefix, number if len(loaders) > 1 else None) for number, loader in enumerate(loaders)]
     lengths = [_lengths(trainer, loader, name, training) for loader, name in zip(loaders, names, strict=True)]
     # Training ends where the shortest rank's data does. Evaluation goes on until the longest has been seen.
@@ -87,7 +88,7 @@ def _set_up(facade: LoopFacade, request: LoaderRequest, saved_kinds: list[str]) 
         min_lengths = [math.inf] * len(loaders)
     elif mode_of(combined) != "sequential":
         min_lengths = [min(min_lengths)]
-    return Loaders(fetcher=fetcher, limits=limits, min_lengths=min_lengths, request=request)
+    return Loaders(fetcher=fetcher, originals=originals, limits=limits, min_lengths=min_lengths, request=request)
 
 
 def _combined(facade: LoopFacade, given: object) -> CombinedLoader:

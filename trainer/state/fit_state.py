@@ -48,6 +48,7 @@ class Loaders:
     """The loaders of one stage, once they are set up."""
 
     fetcher: BatchFetcher
+    originals: list[object]  # as the user gave them, before sharding and the reset hook
     limits: list[int | float]  # the same on every rank
     min_lengths: list[int | float]  # how many batches of each loader every rank is sure to have
     request: LoaderRequest

@@ -91,7 +91,8 @@ def test_gradients_half_accumulated_by_the_cpu_plugin_are_used_or_named(poptorch
     host = run(make, tmp_path / "host", resume=path, **layout("host", 1, 1), **flags)
     assert_close(host.module.net.state_dict(), net.state_dict())
     device = run(make, tmp_path / "device", resume=path, **layout("poptorch", 1, 1), **flags)
-    assert ["half-accumulated gradients" in message for message in device.warnings] == [True]
+    changed, lost = device.warnings
+    assert "accumulate_grad_batches was 2 and is now 1" in changed and "half-accumulated gradients" in lost
 
 
 def test_a_poptorch_optimizer_resumes(executor, poptorch, tmp_path):
@@ -138,4 +139,5 @@ def test_weights_and_position_move_between_executors(before, after, warning, pop
     second = run(make, tmp_path / "second", resume=first.saves[0][0], max_epochs=1, most=0, **after)
     assert second.module.samples() == list(range(8, 24)) and second.trainer.global_step == 6
     assert_close(second.module.state_dict(), first.module.state_dict())
-    assert [warning in message for message in second.warnings] == [True]
+    expected = [warning] + ["accumulate_grad_batches was 1 and is now 2"] * ("accumulate_grad_batches" in after)
+    assert all(words in message for words, message in zip(expected, second.warnings, strict=True))

@@ -53,10 +53,11 @@ def describe_optimizers(trainer: pl.Trainer) -> Texts:
 
 
 def describe_data(fit: FitState) -> Texts:
-    """The training loaders, with their data sets and samplers."""
+    """The training loaders, with their data sets and samplers. What a plugin makes of them is not the user's setting."""
     texts: Texts = {}
-    for number, source in enumerate(fit.loaders.fetcher.sources if fit.loaders else []):
-        texts |= texts_of(f"loader{number}", source.loader)
+    pairs = zip(fit.loaders.originals, fit.loaders.fetcher.sources, strict=True) if fit.loaders else ()
+    for number, (loader, source) in enumerate(pairs):
+        texts |= texts_of(f"loader{number}", loader)
         texts |= texts_of(f"loader{number}.fingerprint", source.fingerprint() or {})
     return texts
 

@@ -127,7 +127,6 @@ def _parts(value: object, *, wide: bool) -> tuple[str | None, Mapping[object, ob
     if isinstance(value, types.FunctionType):
         cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
         return value.__name__, {key: one.cell_contents for key, one in cells if type(one.cell_contents) in (int, float)}
-    value = getattr(value, "__dict__", {}).get("unsharded", value)  # sharding adds a layer to a sampler
     return _brief(value), _settings(value, wide=wide)
 
 
