@@ -4,7 +4,7 @@
     python -m released.checkpoints check FOLDER                resumes them all, and compares bit for bit
     python -m released.checkpoints pack FOLDER                 keeps a few as released/VERSION.tar.xz, for the tests
 
-Further words select the set-ups whose names contain one of them.
+Further words select the set-ups whose names contain one of them. Set OMP_NUM_THREADS=1, as the tests do.
 """
 
 import argparse
@@ -141,7 +141,7 @@ def write(name, folder):
     ]
 
 
-def first_difference(found, expected, where="", close=lambda found, expected: False):
+def first_difference(found, expected, where="", close=lambda found, expected, where: False):
     """Says where two JSON values first differ. Floats may differ if `close` allows it."""
     if isinstance(found, dict) and isinstance(expected, dict) and found.keys() == expected.keys():
         inner = (first_difference(found[key], expected[key], f"{where}[{key!r}]", close) for key in expected)
@@ -153,7 +153,7 @@ def first_difference(found, expected, where="", close=lambda found, expected: Fa
             len(found) != len(expected) and f"{where} has {len(found)} entries, not {len(expected)}: {found!s:.300}"
         )
         return next(filter(None, inner), unequal or None)
-    if repr(found) == repr(expected) or (type(found) is type(expected) is float and close(found, expected)):
+    if repr(found) == repr(expected) or (type(found) is type(expected) is float and close(found, expected, where)):
         return None
     return f"{where} is {found!r:.400}, not {expected!r:.400}"
 
@@ -169,10 +169,10 @@ def check(name, folder, **tolerance):
     return differences
 
 
-def pack(folder):
+def pack(folder, names):
     """Keeps each set-up's third save, which is mostly amid an accumulation, and another, or a short run's last two."""
     files = {}
-    for name in (name for name, setup in SETUPS.items() if setup.portable):
+    for name in (name for name in names if SETUPS[name].portable):
         record = json.loads((folder / name / RECORD).read_text())
         numbers = list(next(iter(record["resumed"].values())))
         others = numbers[-2:] if SETUPS[name].when_saved else [random.Random(name).choice(numbers[3:] or numbers[:1])]
@@ -194,11 +194,11 @@ def main():
     parser.add_argument("folder", type=lambda text: Path(text).resolve())
     parser.add_argument("words", nargs="*")
     options = parser.parse_args()
+    names, failed = [name for name in SETUPS if any(word in name for word in options.words or [""])], []
     if options.action == "pack":
-        return pack(options.folder)
+        return pack(options.folder, names)
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    names, failed = [name for name in SETUPS if any(word in name for word in options.words or [""])], []
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         os.environ.update(JAX_NUM_CPU_DEVICES="4", JAX_COMPILATION_CACHE_DIR=scratch)

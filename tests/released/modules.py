@@ -126,9 +126,9 @@ class Distributed(Recorder):
 class OnIPU(LightningModule):
     """An IPU traces a step once, so the record is made in a hook."""
 
-    def __init__(self, train):
+    def __init__(self, train, bias=True):
         super().__init__()
-        self.net = nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Dropout(0.3), nn.Linear(6, 2))
+        self.net = nn.Sequential(nn.Linear(4, 6, bias), nn.BatchNorm1d(6), nn.Dropout(0.3), nn.Linear(6, 2))
         self.train_dataloader, self.val_dataloader = train, lambda: DataLoader(loaders.Fixed(11), batch_size=2)
         self.trace = []
 

@@ -28,6 +28,7 @@ class Setup:
     needs: str | None = None  # an optional library
     exact: bool = True  # whether the release promised the unbroken run from these saves
     portable: bool = True  # whether its files suit the repository, and other machines
+    noise: tuple = ()  # names of values that are only rounding errors, and so compare only on the same processor
 
 
 BUSY = {"accumulate_grad_batches": 2, "val_check_interval": 3}
@@ -146,9 +147,13 @@ def _plugins():
         "pipeline": partial(loaders.pipeline, 24, batch_size=2),
         "shuffled": partial(loaders.shuffled, partial(loaders.Fixed, 24), batch_size=2),
     }
+    # The gradient of a bias before BatchNorm is a rounding error, which Adam scales up to whole steps.
+    noise = "net.0.bias", "net.1.running_mean", "val_mean"
     for executor, needs in [("host", None), ("poptorch", "poptorch")]:
+        setup = partial(Setup, options=on_ipu(executor), needs=needs)
         for name, source in data.items():
-            yield f"IPU, {executor}, {name}", Setup(partial(OnIPU, source), on_ipu(executor), needs=needs)
+            yield f"IPU, {executor}, {name}", setup(partial(OnIPU, source), noise=noise)
+        yield f"IPU, {executor}, no bias", setup(partial(OnIPU, data["shuffled"], bias=False))
     yield "JAX", Setup(modules.in_jax, {**BUSY, "devices": 1}, needs="optax")
     yield "JAX, 4 devices", Setup(modules.in_jax, {"devices": 4, "max_epochs": 1}, needs="optax", portable=False)
 

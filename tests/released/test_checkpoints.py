@@ -1,9 +1,8 @@
-"""Checkpoints that 0.1.1 wrote go on as they did under 0.1.1. See checkpoints.py for how they were made."""
+"""Checkpoints that a release wrote go on as they did under it. See checkpoints.py for how they were made."""
 
 import json
 import math
 import tarfile
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,10 +11,19 @@ import torch
 from released.checkpoints import RECORD, arithmetic, check
 from released.setups import SETUPS
 
-QUICK = ["cycled", "torchdata", "first in on_validation_epoch_end", "ended by max_steps", "IPU, host, shuffled"]
-CASES = [
-    pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in SETUPS if SETUPS[name].portable
-]
+ARCHIVES = {path.name.removesuffix(".tar.xz"): path for path in sorted(Path(__file__).parent.glob("*.tar.xz"))}
+QUICK = {
+    "0.1.1": ["cycled", "torchdata", "first in on_validation_epoch_end", "ended by max_steps", "IPU, host, shuffled"],
+    "0.1.2": ["IPU, host, no bias", "stateful stream"],
+}
+
+
+def cases():
+    for version, path in ARCHIVES.items():
+        with tarfile.open(path) as archive:
+            for name in (one.removesuffix(f"/{RECORD}") for one in archive.getnames() if one.endswith(RECORD)):
+                yield pytest.param(version, name, marks=() if name in QUICK[version] else pytest.mark.slow)
+
 
 pytestmark = [
     pytest.mark.skipif(
@@ -25,13 +33,17 @@ pytestmark = [
 ]
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_a_released_checkpoint_resumes_as_it_did(name, tmp_path):
+@pytest.mark.parametrize(("version", "name"), list(cases()))
+def test_a_released_checkpoint_resumes_as_it_did(version, name, tmp_path):
     if SETUPS[name].needs not in (None, "poptorch"):
         pytest.importorskip(SETUPS[name].needs)
-    with tarfile.open(Path(__file__).with_name("0.1.1.tar.xz")) as archive:
+    with tarfile.open(ARCHIVES[version]) as archive:
         archive.extractall(tmp_path, (one for one in archive if one.name.startswith(f"{name}/")), filter="data")
-    # Another processor may round differently.
+
+    def close(found, expected, where):  # another processor may round differently
+        is_noise = any(repr(key) in where for key in SETUPS[name].noise)
+        return is_noise or math.isclose(found, expected, rel_tol=1e-4, abs_tol=1e-5)
+
     rounds_alike = json.loads((tmp_path / name / RECORD).read_text())["arithmetic"] == arithmetic()
-    tolerance = {} if rounds_alike else {"close": partial(math.isclose, rel_tol=1e-4, abs_tol=1e-5)}
+    tolerance = {} if rounds_alike else {"close": close}
     assert check(name, tmp_path, **tolerance) == []
