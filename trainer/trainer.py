@@ -27,6 +27,7 @@ from restrike.loops.fit import FitLoop
 from restrike.loops.optimization import taken_over_by
 from restrike.loops.prediction import PredictionLoop
 from restrike.state.log_files import hold_csv_files
+from restrike.state.lost_attributes import LostAttributes
 from restrike.state.setup import Setup
 
 
@@ -160,6 +161,9 @@ class Trainer(BaseTrainer):
             kwargs["weights_only"] = self._files.weights_only
         with relaying_signals(self), self._checkpoints.folders.during_call():
             return stock(*args, **kwargs)
+
+    def _before_any_step(self) -> None:
+        self._training.components[LostAttributes].watch()
 
     @contextmanager
     def _around_run(self, model: pl.LightningModule, path: CheckpointPath) -> Iterator[CheckpointPath]:

@@ -114,10 +114,10 @@ class _ArrayWatch(Watch):
         if not len(places := np.flatnonzero(differs)):
             return None
         elements = now.reshape(-1)[places]
-        return Change(in_place=now is self.original, first=_checksum(first), places=places, elements=elements)
+        return Change(in_place=now is self.original, first=checksum(first), places=places, elements=elements)
 
     def _rebuilt(self, change: Change) -> Any:
-        if change.get("first", _checksum(self._first)) != _checksum(self._first):
+        if change.get("first", checksum(self._first)) != checksum(self._first):
             raise OtherStart
         flat = _copied(self._first).reshape(-1)
         if "places" in change:
@@ -131,10 +131,10 @@ class _DataWatch(Watch):
     """For an array that is taken to be data. A few of its elements are watched, to tell if that is wrong."""
 
     def _remember(self, value: Any) -> int:
-        return _checksum(value)
+        return checksum(value)
 
     def change(self, now: Any) -> Change | None:
-        if now is self.original and _checksum(now) != self._first:
+        if now is self.original and checksum(now) != self._first:
             raise NotSaved
         return None
 
@@ -151,7 +151,7 @@ class _CollectionWatch(Watch):
         share = max(self._budget // (len(places) or 1), 1024)
         inner = {place: watch(members[place], self._limit, budget=share) for place in places}
         self._inner = {place: one for place, one in inner.items() if one and not _is_table(one.original)}
-        self._start = _checksum(members)
+        self._start = checksum(members)
         self._latest: tuple[list[Any], np.ndarray | None] = (members, None)
         return members
 
@@ -281,7 +281,7 @@ def _spread(size: int, count: int) -> Sequence[int]:
     return range(size) if size <= count else sorted({*range(count // 8), *range(0, size, size // count + 1), size - 1})
 
 
-def _checksum(value: Any) -> int:
+def checksum(value: Any) -> int:
     """Of some elements of an array, or of some plain members of a list."""
     if isinstance(value, list):
         members = [value[place] for place in _spread(len(value), 64)]

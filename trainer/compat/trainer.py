@@ -57,7 +57,12 @@ class BaseTrainer(pl.Trainer):
         with self._around_run(model, ckpt_path) as path:
             return super()._run(model, path, *args, **kwargs)  # type: ignore[arg-type]
 
+    def _before_any_step(self) -> None:
+        """In `fit`, after `on_fit_start` and before the sanity check."""
+        raise NotImplementedError
+
     def _run_sanity_check(self) -> None:
+        self._before_any_step()
         if not self.is_resuming:  # the saved run has had its own
             super()._run_sanity_check()
 

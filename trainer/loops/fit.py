@@ -25,6 +25,7 @@ from restrike.loops.training_hooks import TrainingHooks, epoch_start, train_star
 from restrike.loops.validation_schedule import set_validation_interval, validation_is_due
 from restrike.state.data import TrainData
 from restrike.state.fit_state import FitState, Stage
+from restrike.state.lost_attributes import LostAttributes
 from restrike.state.manager import StateManager
 from restrike.state.metrics import TorchMetrics
 from restrike.state.progress import StopReasons
@@ -155,6 +156,7 @@ class FitLoop:
             self.facade.set_sampler_epochs()
             self.facade.epoch_ready()
             self.components[StartHookRNG].record("on_train_epoch_start")
+            self.components[LostAttributes].watch()
             if self.components.truncation:
                 self._check.stop()  # a resume would have gone on where the last epoch was cut
             self.components.truncation = None

@@ -9,6 +9,7 @@ from restrike.state.buffers import Buffers
 from restrike.state.component import Capture, Restore, Row, Scope
 from restrike.state.epoch_outputs import EpochOutputs
 from restrike.state.log_files import LogFiles
+from restrike.state.lost_attributes import LostAttributes
 from restrike.state.metrics import LoggedValues, TorchMetrics
 from restrike.state.plugin import PluginState
 from restrike.state.randomness import RNG, StartHookRNG
@@ -42,6 +43,8 @@ COMPONENTS = [
     Row("early_stopping", callbacks.EarlyStoppingStates, PER_RANK, Restore.AFTER_HOOKS, Capture.TRUNCATION),
     Row("model_checkpoints", callbacks.ModelCheckpoints, PER_RANK, Restore.AFTER_HOOKS, Capture.SAVE),
     Row("plugin", PluginState, PER_RANK, Restore.AFTER_HOOKS, Capture.SAVE),
+    # This phase keeps the instance, which has noted the attributes before the sanity check.
+    Row("lost_attributes", LostAttributes, PER_RANK, Restore.WITH_CALLBACKS, Capture.SAVE),
     Row("self_check", SaveMark, REPLICATED, Restore.AFTER_HOOKS, Capture.SAVE),
     Row("log_files", LogFiles, REPLICATED, Restore.AFTER_HOOKS),
 ]
