@@ -5,7 +5,6 @@ import copy
 import os
 import pickle
 import signal
-import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,12 +13,12 @@ from pathlib import Path
 import pytest
 from pytorch_lightning.callbacks import LambdaCallback
 from pytorch_lightning.loggers import CSVLogger
-from torch.utils.data import DataLoader
 
 from restrike import ResumeError
 from restrike.checkpoints import claim
 from support.folders import Tiny, at_step, every, fit, steps_in, trainer_with
-from support.ranks import context, on_ranks
+from support.live_job import live_job
+from support.ranks import on_ranks
 
 IN_USE = r"Another job \(process \d+ on .+\) is training into .*"
 
@@ -33,38 +32,6 @@ def quick_claims(monkeypatch):
 def contents(folder):
     files = [path for path in Path(folder).rglob("*") if path.is_file()]
     return {path: "claim" if "claim" in path.name else (path.read_bytes(), path.stat().st_mtime_ns) for path in files}
-
-
-class WithWorker(Tiny):
-    def train_dataloader(self):
-        return DataLoader([0, 1, 1, 0], batch_size=2, num_workers=1, multiprocessing_context="fork")
-
-
-def pausing_job(folder, host, paused, go_on):
-    os.setsid()
-    os.chdir(folder)
-    claim.RENEW_SECONDS = 0.05
-    if host:
-        socket.gethostname = lambda: host
-    try:
-        fit(6, every(2), at_step(3, lambda: (paused.send(0), go_on.recv())), module=WithWorker())
-    except ResumeError as error:
-        paused.send(str(error))
-
-
-@contextlib.contextmanager
-def live_job(host=None):
-    """In another process. It has saved step 2, and waits for a message."""
-    ours, theirs = context.Pipe()
-    process = context.Process(target=pausing_job, args=(os.getcwd(), host, theirs, theirs))
-    process.start()
-    try:
-        assert ours.poll(120) and ours.recv() == 0
-        yield process, ours
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.join()
 
 
 @pytest.mark.parametrize("host", [None, "elsewhere"])

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import logging
 import os
 import re
 import signal
@@ -17,6 +16,7 @@ from unittest import mock
 import fsspec
 import pytest
 import torch
+from lightning_utilities.core import rank_zero
 from pytorch_lightning.callbacks import LambdaCallback, LearningRateFinder, ModelCheckpoint, OnExceptionCheckpoint
 from torch.utils.data import DataLoader
 
@@ -122,10 +122,9 @@ def fit(folder, model=Model, loader=data, *, dies=None, by=None, every=10, ckpt_
     saver = ModelCheckpoint(str(folder), every_n_train_steps=every)
     callbacks = [LambdaCallback(on_train_batch_start=die), saver, *callbacks()]
     trainer = Trainer(callbacks=callbacks, **{"max_epochs": 2, "logger": False, **QUIET, **flags})
-    logger = logging.getLogger("pytorch_lightning.utilities.rank_zero")
     with (
         warnings.catch_warnings(record=True) as caught,
-        mock.patch.object(logger, "info", lambda line, **_: lines.append(line)),
+        mock.patch.object(rank_zero.log, "info", lambda line, **_: lines.append(line)),  # either namespace's logger
         contextlib.suppress(Death, *([SystemExit] if by else [])),
     ):
         warnings.simplefilter("always", ResumeWarning)
