@@ -3,6 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PHOTOS ?= build/photos
 SOURCES := trainer plugins accelerators data
+# These libraries are in the dev extra.
+LIGHT_TESTS := $(foreach name,albumentations datasets schedulefree trackers webdataset,tests/ecosystem/test_$(name).py)
+HEAVY_TESTS := $(filter-out $(LIGHT_TESTS),$(wildcard tests/ecosystem/test_*.py))
 # pip compiles nothing, which saves a minute. So Python must keep the bytecode of what is really imported.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -20,7 +23,7 @@ test-all: $(VENV)/.dev test-ecosystem
 
 # The heavy third-party libraries. Several need torchvision, which brings the torch that it was built for.
 test-ecosystem: $(VENV)-ecosystem/.installed
-	$(VENV)-ecosystem/bin/pytest -n auto --dist worksteal --all tests/ecosystem $(ARGS)
+	$(VENV)-ecosystem/bin/pytest -n auto --dist worksteal --all $(HEAVY_TESTS) $(ARGS)
 
 # The oldest supported versions, which are the ones that poptorch needs. torch 2.0.1 runs on Python 3.10 and 3.11.
 test-oldest: $(VENV)-oldest/.installed

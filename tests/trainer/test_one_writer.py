@@ -17,7 +17,7 @@ from pytorch_lightning.loggers import CSVLogger
 from restrike import ResumeError
 from restrike.checkpoints import claim
 from support.folders import Tiny, at_step, every, fit, steps_in, trainer_with
-from support.live_job import live_job
+from support.live_job import WithWorker, live_job
 from support.ranks import on_ranks
 
 IN_USE = r"Another job \(process \d+ on .+\) is training into .*"
