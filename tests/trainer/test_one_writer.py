@@ -149,3 +149,13 @@ def test_a_saver_that_is_copied_during_a_fit_is_an_ordinary_one():
     for steps, copied in zip((4, 6), copies, strict=True):
         fit(steps, copied)
         assert steps_in() == {f"step={steps}.ckpt": steps, "last.ckpt": steps}
+
+
+def test_a_fit_in_a_hook_of_another_is_the_same_job_but_may_not_resume_it():
+    def probe():
+        assert fit(1, every(1, None, "probe"), ckpt_path=None).steps == [0]
+        with pytest.raises(ResumeError, match=IN_USE):
+            fit(1, every(1, None))
+
+    fit(4, every(2, None), at_step(3, probe))
+    assert steps_in("checkpoints") == {"probe.ckpt": 1, "step=4.ckpt": 4}

@@ -63,6 +63,22 @@ class Rows(Dataset):
         return self.table[index]
 
 
+class Holding:
+    """A data set with no base class, which keeps something under a name that is not its argument's."""
+
+    def __init__(self, name, value):
+        setattr(self, name, value)
+
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        return ROWS[index]
+
+
+HELD = ["private array", "columns", "records", "pairs of tensors", "files", "inner data set", "set"]
+
+
 def fit(model=None, data=None, *, epochs=2, callbacks=(), kind=Trainer, **flags):
     """Two steps an epoch, in one folder for the whole test. Returns the model, and the warnings about the resume."""
     model, callbacks = model or Model(), [*callbacks, ModelCheckpoint("run")]
@@ -94,9 +110,17 @@ def test_the_same_set_up_goes_on_quietly_and_a_finished_run_says_so():
     assert model.rates == [] and "trained nothing" in said and "step 6" in said and "max_epochs" in said
 
 
+def with_frozen_bias():
+    model = Model()
+    model.net[0].bias.requires_grad = False
+    return model
+
+
 CHANGES = {
     "hparams.lr was 0.1 and is now 0.01": lambda: {"model": Model(0.01)},
     "hparams.kind was not set and is now 'wide'": lambda: {"model": Model(kind="wide")},
+    "hparams.drop_path was not set and is now 0.1": lambda: {"model": Model(drop_path=0.1)},
+    "module.frozen_parameters was 0 and is now 1": lambda: {"model": with_frozen_bias()},
     "module was Model and is now Other": lambda: {"model": Other()},
     "module.scale was 1.0 and is now 2.0": lambda: {"model": Model(scale=2.0)},
     r"layers.net.1 was Dropout\(p=0.0.* Dropout\(p=0.5": lambda: {"model": Model(dropout=0.5)},
@@ -131,13 +155,28 @@ def test_a_change_is_an_error_with_nothing_left_to_train_and_else_one_warning(ch
         lambda number: DataLoader(Subset(Rows(ROWS), fold(number)), 3),
         lambda number: DataLoader(ROWS[fold(number)], 3),
         lambda number: DataLoader(Rows(ROWS), 4 + number),
+        lambda number: DataLoader(Holding("_x", ROWS[fold(number)]), 3),
+        lambda number: DataLoader(Holding("columns", {"x": ROWS[fold(number)]}), 3),
+        lambda number: DataLoader(Holding("records", [{"id": row + number} for row in range(40)]), 3),
+        lambda number: DataLoader(Holding("pairs", [(ROWS[number], 0)] * 40), 3),
+        lambda number: DataLoader(Holding("paths", [f"images/{row + number}.png" for row in range(40)]), 3),
+        lambda number: DataLoader(Holding("inner", Subset(Rows(ROWS), fold(number))), 3),
+        lambda number: DataLoader(Holding("ids", set(fold(number))), 3),
     ],
-    ids=["sampler", "array as sampler", "subset", "tensor", "batch size"],
+    ids=["sampler", "array as sampler", "subset", "tensor", "batch size", *HELD],
 )
 def test_the_next_fold_does_not_take_the_result_of_the_first(make):
     fit(data=make(0))
     with pytest.raises(ResumeError, match=r"(?s)train nothing.*loader0"):
         fit(data=make(1))
+
+
+def test_moved_files_and_a_filled_cache_are_the_same_data():
+    for epochs in (1, 2):
+        data = Holding("paths", [f"/scratch/{epochs}/{row}.png" for row in range(40)])
+        data._cache = {row: ROWS[row] for row in range(epochs)}
+        data._slots = [ROWS[0]] * epochs + [None] * (40 - epochs)
+        assert fit(data=DataLoader(data, 3), epochs=epochs)[1] == []
 
 
 @pytest.mark.parametrize("limit", [{"max_steps": 3}, {"callbacks": [EarlyStopping("score", patience=1)]}], ids=list)
@@ -169,6 +208,7 @@ def test_a_requeued_job_is_never_refused_over_times_and_paths():
     def labels(number):
         now = datetime.datetime(2025, 3, 4, 5, 6, 7) + datetime.timedelta(hours=number)
         times = {"a": time.time() + number, "b": now.isoformat(), "c": f"try-{now:%Y%m%d-%H%M%S}", "d": now.ctime()}
+        times["slurm_restart_count"] = number
         return {**times, "e": f"/scratch/{number}/data", "f": {"g": [f"out/{number}"]}, "job_id": number}
 
     fit(Model(**labels(0)))

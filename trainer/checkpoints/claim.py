@@ -18,7 +18,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from restrike.compat.lightning import rank_zero_info
 from restrike.data.errors import ResumeError
-from restrike.durable import list_folder
+from restrike.durable import full_name, list_folder
 
 _PREFIX = ".restrike-claim-"  # then the machine, the process, its start time and a random part
 RENEW_SECONDS = 2.0
@@ -26,7 +26,7 @@ PATIENCE_SECONDS = 10.0  # a claim that stays the same for so long is a dead job
 _LONG_AGO_SECONDS = 120.0  # more than two hosts' clocks differ by
 _EXITING = 0x4  # among the flags in /proc/PID/stat
 
-_held: set[str] = set()  # the names of this process's claims
+_held: dict[str, tuple[str, int, int]] = {}  # this process's claims by name: the folder, the process and the thread
 _undeletable: set[str] = set()  # the paths of dead jobs' claims that this one may not delete
 
 
@@ -48,7 +48,7 @@ class Claim:
         self._thread = threading.Thread(target=self._keep_renewing, name="restrike-claim", daemon=True)
 
     def __enter__(self) -> "Claim":
-        _held.add(self._name)
+        _held[self._name] = full_name(self._folder), self._pid, threading.get_ident()
         try:
             while not self._take():
                 time.sleep(random.SystemRandom().uniform(0, 0.5))  # two came at once, and both have stepped back
@@ -64,7 +64,7 @@ class Claim:
         self._released.set()
         if self._thread.is_alive():
             self._thread.join()
-        _held.discard(self._name)
+        _held.pop(self._name, None)
         with contextlib.suppress(Exception):  # a claim that is left behind blocks nobody
             self._filesystem.rm_file(self._path)
             if self._made_folder:
@@ -100,7 +100,7 @@ class Claim:
     def _renew(self) -> None:
         with contextlib.suppress(Exception):  # an outage must not end the training
             if _read(self._filesystem.unstrip_protocol(self._path)) is None and (others := self._others()):
-                self._rival = _holder(_read(others[0]))
+                self._rival = _holder(_read_whole(others[0]))
             if not self._rival:
                 self._write()
 
@@ -112,13 +112,17 @@ class Claim:
         self._renewed = now
 
 
+def is_held_by_this_thread(folder: str) -> bool:
+    return (full_name(folder), os.getpid(), threading.get_ident()) in list(_held.values())
+
+
 def refuse_if_in_use(folder: str) -> None:
     """Raises if a live job has claimed `folder`, and deletes the claims of dead ones."""
     for path in _claims_in(folder):
         if (text := _read(path)) is not None:
             if _is_alive(path, text):
                 raise FolderInUseError(
-                    f"Another job ({_holder(_read(path) or text)}) is training into {folder}. Stop it first, or give "
+                    f"Another job ({_holder(_read_whole(path) or text)}) is training into {folder}. Stop it first, or give "
                     "this job a folder of its own: ModelCheckpoint(dirpath=...), or Trainer(default_root_dir=...)."
                 )
             try:
@@ -162,6 +166,14 @@ def _read(path: str) -> str | None:
         return None
     except PermissionError:  # another user's
         return str(filesystem.modified(name))
+
+
+def _read_whole(path: str) -> str | None:
+    """A local file is empty for a moment each time that it is rewritten."""
+    deadline = time.monotonic() + RENEW_SECONDS
+    while (text := _read(path)) == "" and time.monotonic() < deadline:
+        time.sleep(RENEW_SECONDS / 100)
+    return text
 
 
 def _holder(text: str | None) -> str:

@@ -13,9 +13,9 @@ from restrike.checkpoints.store import Checkpoint, CheckpointStore, DamagedCheck
 from restrike.compat.callbacks import ModelCheckpoint, callbacks_of
 from restrike.compat.lightning import pl
 from restrike.data.errors import warn_resume
-from restrike.durable import full_name
+from restrike.durable import full_name, is_inside
 from restrike.state.schema import KEY, LoggerVersion
-from restrike.state.setup import may_be_same
+from restrike.state.setup import early_differences
 
 STORES: list[CheckpointStore] = [FileStore()]  # one of each kind, for reading without a Trainer
 _ATTEMPTS = 10
@@ -110,7 +110,10 @@ class Search:
         return False
 
     def read_folders(self, *, keeps_only_file: bool = False) -> None:
-        self._folders = self._explicit or logger_folders(self._trainer, self._checkpoints_in, self._logs_of)
+        self._folders = list(self._explicit)
+        if not self._explicit or not all(saver.dirpath for saver in callbacks_of(self._trainer, ModelCheckpoint)):
+            defaults = logger_folders(self._trainer, self._checkpoints_in, self._logs_of)
+            self._folders += [one for one in defaults if full_name(one) not in map(full_name, self._explicit)]
         listed = [(folder, *file) for folder in self._folders for file in self._checkpoints_in(folder).items()]
         self.files, self.damaged = [], {}
         for folder, path, written in listed:
@@ -118,9 +121,28 @@ class Search:
                 self._keep_open(path)
             with self._noting_damage(path):
                 self.files.append(replace(read_candidate(self._store, path), folder=folder, written=written))
+        if self._explicit:
+            self._leave_out_other_experiments()
 
     def file_at(self, path: str) -> Candidate | None:
         return next((file for file in self.files if full_name(file.path) == full_name(path)), None)
+
+    def _leave_out_other_experiments(self) -> None:
+        """Experiments may share the logger's folders, and be told apart only by another callback's `dirpath`."""
+        runs = {file.run for file in self.files if file.run and file.folder in self._explicit}
+        others = {(file.folder, file.run): file for file in self.files if file.can_resume and file.run not in runs}
+        folders = {*self._explicit, *(file.folder for file in self.files if file.run in runs)}
+        folders |= {one.folder for one in others.values() if one.folder not in folders and self._names_our_folder(one)}
+        self.files = [file for file in self.files if file.folder in folders]
+        self.damaged = {
+            path: problem for path, problem in self.damaged.items() if any(is_inside(path, one) for one in folders)
+        }
+
+    def _names_our_folder(self, file: Candidate) -> bool:
+        with suppress(DamagedCheckpointError), self._store.open(file.path) as contents:
+            states = [one for one in contents.checkpoint.get("callbacks", {}).values() if isinstance(one, dict)]
+            return any(state.get("dirpath") in self._explicit for state in states)
+        return False
 
     def _checkpoints_in(self, folder: str) -> dict[str, float]:
         listed = self._store.list_checkpoints(folder, endings=self._endings, depth=depth_of(self._trainer))
@@ -154,20 +176,24 @@ class Search:
         return None
 
     def _this_run(self) -> str | None:
-        """The most advanced one, unless it had another set-up and a run with this one has written since."""
+        """The most advanced one, unless it had another set-up and a run with this one has written since.
+
+        If it had another module class, an earlier run with this set-up will do too.
+        """
         files = sorted((file for file in self.files if file.can_resume), key=_preference)
         if not files:
             return None
         first, *others = sorted({file.run: file for file in files}.values(), key=_preference, reverse=True)
-        later = [file for file in others if file.written >= first.written and not file.after_evaluation]
-        if later and not self._has_this_setup(first):
-            first = next(filter(self._has_this_setup, later), first)
+        others = [file for file in others if not file.after_evaluation]
+        if others and (differences := self._differences(first)):
+            rivals = (file for file in others if file.written >= first.written or "module" in differences)
+            first = next((file for file in rivals if not self._differences(file)), first)
         return first.run
 
-    def _has_this_setup(self, file: Candidate) -> bool:
+    def _differences(self, file: Candidate) -> set[str]:
         with suppress(DamagedCheckpointError), self._store.open(file.path) as contents:
-            return may_be_same(self._module, contents.checkpoint)
-        return True
+            return early_differences(self._module, contents.checkpoint)
+        return set()
 
     def _keep_open(self, path: str) -> None:
         if path != self._kept_path:

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 
 from restrike.checkpoints import discovery
 from restrike.checkpoints.best_files import following_moved_files
-from restrike.checkpoints.claim import Claim, refuse_if_in_use
+from restrike.checkpoints.claim import Claim, is_held_by_this_thread, refuse_if_in_use
 from restrike.checkpoints.discovery import Candidate, Search
 from restrike.checkpoints.retention import Retention
 from restrike.checkpoints.store import Checkpoint
@@ -56,13 +56,14 @@ class Folders:
         trainer = self._trainer
         if self._writes and (searches or callbacks_of(trainer, ModelCheckpoint)):
             for folder in explicit or ([discovery.save_folder(trainer, [])] if knows_default_folder(trainer) else []):
-                refuse_if_in_use(folder)
+                if searches or not self._is_shared_with_outer_fit(folder, explicit):
+                    refuse_if_in_use(folder)
 
     def search(self, explicit: list[str]) -> Candidate | None:
         """On rank 0."""
         self._search = Search(self._trainer, self._trainer.lightning_module, explicit)
         found = self._search.choose(self._until_loaded)
-        if found and self._writes and not explicit:
+        if found and self._writes and found.folder not in explicit:
             refuse_if_in_use(found.folder)
         return found
 
@@ -90,6 +91,8 @@ class Folders:
             folders = [discovery.save_folder(trainer, explicit)]  # a signal saves there
         try:
             for folder in sorted(set(map(full_name, folders))):
+                if not self._search and self._is_shared_with_outer_fit(folder, explicit):
+                    continue
                 self._claims.append(self._until_end.enter_context(Claim(folder)))
                 with suppress(PermissionError):  # a job may be allowed only to write there
                     discovery.store_of(trainer).remove_unfinished(folder, depth=discovery.depth_of(trainer))
@@ -124,6 +127,10 @@ class Folders:
                 self.retention.start(run, path, loaded)
                 if (search := self._search or self._search_beside(path)) and (resumed := search.file_at(path)):
                     self.retention.repair(resumed, search.files, list(search.damaged), was_named=not self._search)
+
+    def _is_shared_with_outer_fit(self, folder: str, explicit: list[str]) -> bool:
+        """With no logger and no `dirpath`, a fit in a hook, such as a linear probe, gets the outer one's folder."""
+        return not explicit and self._trainer.logger is None and is_held_by_this_thread(folder)
 
     def _search_beside(self, path: str) -> Search | None:
         """To resume from `last.ckpt` is to go on from the newest file, as "auto" does."""

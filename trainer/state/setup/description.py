@@ -27,6 +27,7 @@ def describe_model(trainer: pl.Trainer) -> Texts:
     for name, layer in module.named_modules():
         if not isinstance(layer, torchmetrics.Metric | torchmetrics.MetricCollection) and (text := _layer_text(layer)):
             texts[f"layers.{name}"] = text
+    texts["module.frozen_parameters"] = str(sum(not one.requires_grad for one in module.parameters()))
     if data is not None:
         texts |= texts_of("datamodule.hparams", getattr(data, "hparams", {})) | _describe_owner("datamodule", data)
     for callback in filter(_is_described, all_callbacks(trainer)):
@@ -53,7 +54,7 @@ def describe_optimizers(trainer: pl.Trainer) -> Texts:
 
 
 def describe_data(fit: FitState) -> Texts:
-    """The training loaders, with their data sets and samplers. What a plugin makes of them is not the user's setting."""
+    """The training loaders, with their data sets and samplers. What a plugin makes of them is no setting."""
     texts: Texts = {}
     pairs = zip(fit.loaders.originals, fit.loaders.fetcher.sources, strict=True) if fit.loaders else ()
     for number, (loader, source) in enumerate(pairs):

@@ -94,11 +94,11 @@ def files_differ(first: CheckpointDict, second: CheckpointDict) -> bool:
     return any(found.makes_another_run for found in differences)
 
 
-def may_be_same(module: pl.LightningModule, checkpoint: CheckpointDict) -> bool:
-    """Whether the file's run had this class and these hyperparameters, which are known before any hook has run."""
+def early_differences(module: pl.LightningModule, checkpoint: CheckpointDict) -> set[str]:
+    """The names of those in the class and the hyperparameters, which are known before any hook has run."""
     saved, given = _description_in(checkpoint), {"module": type(module).__name__, **texts_of("hparams", module.hparams)}
     differences = compare(saved, given) if saved else []
-    return not any(found.makes_another_run for found in differences if found.name in given)
+    return {found.name for found in differences if found.makes_another_run and found.name in given}
 
 
 def listed(lines: Iterable[object]) -> str:
@@ -120,5 +120,6 @@ def _description_in(checkpoint: CheckpointDict) -> SetupState | None:
 
 
 def _is_incidental(name: str, text: str) -> bool:
-    is_exact = name.startswith("layers.") or ".fingerprint." in name
+    is_listing = name.startswith("loader") and " #x" in text  # its digest leaves out the files' folders
+    is_exact = name.startswith("layers.") or ".fingerprint." in name or is_listing
     return name in ("seed", "torch") or (not is_exact and is_incidental(name, text))

@@ -38,13 +38,13 @@ _SCHEDULER_STATE = ("optimizer", "base_lrs", "last_lr", "last_epoch", "step_coun
 
 # Where and how a job runs, and for how long. None of these makes it another experiment.
 _INCIDENTAL_NAME = re.compile(
-    r"""(?:.*_)?(?:dir|dirs|directory|dirpath|folder|path|paths|root|file|files|filename|url|uri|ckpt|checkpoint
+    r"""(?:.*_)?(?:(?P<place>dirs?|directory|dirpath|folder|paths?|root|files?|filename|url|uri)|ckpt|checkpoint
         |timestamp|stamp|datetime|date|time|started|created|now|host|hostname|pid|port|uuid|workers|threads|rank_id)
     |(?:.*_)?(?:job|run|slurm|wandb|process|node)_?(?:id|name)|(?:started|created|launched|submitted)_\w+|resume\w*
     |(?:local_|global_|node_)rank|world_size|num_replicas|(?:num_|n_)?(?:devices?|gpus?|nodes)|accelerator|strategy
     |(?:max_|num_|n_)?epochs|max_steps|pin_memory\w*|prefetch\w*|verbose|foreach|fused|capturable
     |(?:stop|kill|die|crash|fail|interrupt|preempt)(?:_at|_after)?(?:_step|_batch|_epoch)?s?
-    |timeout|worker_init_fn|multiprocessing_context""",
+    |(?:slurm_|torchelastic_)?(?:restart|requeue)_count|attempt|timeout|worker_init_fn|multiprocessing_context""",
     re.VERBOSE | re.IGNORECASE,
 )
 _INCIDENTAL_TEXT = re.compile(
@@ -84,7 +84,10 @@ def arguments_of(owner: object) -> dict[str, object]:
 def is_incidental(name: str, text: str) -> bool:
     """Whether this is a path, a time, an id or the like, which may differ each time that one job is started."""
     last = re.sub(r"(\.\d+)+$", "", name).rpartition(".")[2]  # the members of a list go by its name
-    if _INCIDENTAL_NAME.fullmatch(last) or ".worker_init_fn." in name or _INCIDENTAL_TEXT.search(text):
+    by_name = _INCIDENTAL_NAME.fullmatch(last)
+    if by_name and by_name["place"] and re.fullmatch(r"[\d.]{1,6}", text):  # such as `drop_path` or `num_files`
+        return False
+    if by_name or ".worker_init_fn." in name or _INCIDENTAL_TEXT.search(text):
         return True
     clocks = (float(number[:10]) for number in re.findall(r"(?<![\d.])\d{10}(?:\d{3}){0,3}(?!\d)", text))
     if any(_EARLIEST_CLOCK < clock < time.time() + 10**7 for clock in clocks):
@@ -135,11 +138,12 @@ def _settings(owner: object, *, wide: bool) -> Mapping[str, object]:
         return {}
     if isinstance(getattr(owner, "__dict__", {}).get("optimizer"), torch.optim.Optimizer):  # a scheduler
         return {name: value for name, value in _attributes(owner).items() if name not in _SCHEDULER_STATE}
+    if _is_dataset(owner):  # its samples, under whatever name
+        samples = {name: value for name, value in _attributes(owner).items() if _holds_samples(name, value)}
+        return {**arguments_of(owner), **samples}
     if dataclasses.is_dataclass(owner):
         return {field.name: getattr(owner, field.name) for field in dataclasses.fields(owner) if field.init}
     public = {name: value for name, value in getattr(owner, "__dict__", {}).items() if not name.startswith("_")}
-    if isinstance(owner, Dataset):  # its samples, under whatever name
-        return {**arguments_of(owner), **{name: value for name, value in public.items() if _holds_samples(value)}}
     kind: type = type(owner)
     is_config = wide and not isinstance(owner, torch.nn.Module) and "**" in _argument_names(kind)
     return public if is_config else arguments_of(owner)
@@ -184,14 +188,23 @@ def _collection_parts(values: Collection[object]) -> tuple[str | None, dict[obje
 
 def _digest(values: Sequence[object]) -> str:
     def parts(value: object) -> list[object]:
-        row = value[:8] if isinstance(value, list | tuple) else [value]
-        # A list of files is the same wherever their folder is.
-        return [os.path.basename(one) if isinstance(one, str | os.PathLike) else _number(one) for one in row]
+        if isinstance(value, dict):
+            value = [value[key] for key in sorted(itertools.islice(value, _MAX_MEMBERS), key=_brief)]
+        return [_field(one) for one in (value[:8] if isinstance(value, list | tuple) else [value])]
 
     return f"#x{listing_digest(map(parts, values))[:8]}"  # the x keeps it from looking like a random id
 
 
-def _number(value: object) -> object:
+def _field(value: object) -> object:
+    """What stands for one field of a sample."""
+    if isinstance(value, str | os.PathLike):  # a list of files is the same wherever their folder is
+        return os.path.basename(value)
+    is_dense = type(value) is torch.Tensor and value.is_cpu and value.layout == torch.strided
+    if isinstance(value, np.ndarray | torch.Tensor) and (is_dense or type(value) is np.ndarray):
+        middle = value[tuple(size // 2 for size in value.shape)].item() if all(value.shape) else None
+        return list(value.shape), _field(middle)
+    if isinstance(value, list | tuple):
+        return len(value), [one for one in value[:8] if isinstance(one, Number)]
     return value if isinstance(value, Number) else type(value).__name__
 
 
@@ -213,7 +226,21 @@ def _is_collection(value: object) -> bool:
     return isinstance(value, list | tuple | Set) or type(value).__name__ == "ListConfig"
 
 
-def _holds_samples(value: object) -> bool:
+def _is_dataset(value: object) -> bool:
+    """A DataLoader asks for no base class."""
+    is_indexed = hasattr(type(value), "__getitem__") and hasattr(type(value), "__len__")
+    return isinstance(value, Dataset) or (is_indexed and not isinstance(value, (*_SCALARS, Mapping, torch.nn.Module)))
+
+
+def _holds_samples(name: str, value: object) -> bool:
+    if "cache" in name or (isinstance(value, list) and any(value[place] is None for place in _spaced(len(value)))):
+        return False  # it is filled as samples are read, which may have begun before `fit`
+    if isinstance(value, dict):  # columns by their names. With other keys it is likely a cache.
+        return 0 < len(value) <= 32 and all(isinstance(key, str) and _is_column(one) for key, one in value.items())
+    return _is_column(value) or isinstance(value, Dataset | Set)
+
+
+def _is_column(value: object) -> bool:
     return isinstance(value, list | tuple | np.ndarray | torch.Tensor) or hasattr(type(value), "iloc")
 
 
