@@ -9,9 +9,10 @@ from functools import partial, wraps
 from typing import Any
 
 from restrike.checkpoints.background import check_can_save_in_background, wait_for_files
-from restrike.checkpoints.connector import CheckpointConnector
+from restrike.checkpoints.connector import AUTO, CheckpointConnector
 from restrike.checkpoints.files import FileStore
 from restrike.checkpoints.safety import has_own_rules
+from restrike.checkpoints.saved_config import replacing_config
 from restrike.compat.callbacks import without_folder_warning
 from restrike.compat.compiler import uncompiled
 from restrike.compat.lightning import CheckpointPath, check_namespace, flags_from_environment, is_overridden, pl
@@ -121,6 +122,8 @@ class Trainer(BaseTrainer):
         if not self._is_called_by_tuner:
             ckpt_path = self.resume_from_checkpoint if ckpt_path is None else ckpt_path
             self.resume_from_checkpoint = None
+        if self.fast_dev_run and ckpt_path == AUTO:  # type: ignore[attr-defined]
+            ckpt_path = None  # any checkpoint is past its limits, so it would try no batch
         self._training.reset()
         self._checkpoints.before_launch(model, ckpt_path)
         fit_from = partial(
@@ -171,8 +174,12 @@ class Trainer(BaseTrainer):
             self.fit_loop.ignore_validation_data(model)  # or Lightning would warn that the step is missing
         try:
             with self._checkpoints.folders.during_run():
-                path = self._checkpoints.prepare(path)
-                with without_folder_warning(path), self._training.components[Setup].around_run():
+                is_auto, path = path == AUTO, self._checkpoints.prepare(path)
+                with (
+                    without_folder_warning(path),
+                    replacing_config(self, is_auto=is_auto, resumes=bool(path)),
+                    self._training.components[Setup].around_run(),
+                ):
                     yield path
         finally:
             # After an error Lightning tears down only the active loop, and in a spawned rank none at all.

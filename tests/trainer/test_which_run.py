@@ -2,11 +2,14 @@
 
 import os
 import signal
+from pathlib import Path
 
 import pytest
 import torch
+from pytorch_lightning.cli import LightningCLI
 from pytorch_lightning.loggers import CSVLogger
 
+from restrike import ResumeError, Trainer
 from support.folders import Tiny, at_step, every, fit, steps_in, trainer_with
 
 
@@ -84,3 +87,51 @@ def test_a_file_saved_after_validating_the_trained_weights_counts():
     trainer.save_checkpoint("run/final.ckpt")
     again = fit(6, every(2))
     assert (again.steps, again.warnings) == ([5], [])
+
+
+@pytest.mark.parametrize("weights_only", [False, True])
+@pytest.mark.parametrize("has_logger", [False, True])
+def test_the_default_folder_is_searched_beside_another_callbacks_dirpath(weights_only, has_logger):
+    def start(steps, best="best"):
+        savers = every(4, best, save_weights_only=weights_only), every(1, None)
+        return fit(steps, *savers, logger=has_logger and CSVLogger("logs"))
+
+    start(2)
+    assert start(6).steps == [2, 3, 4, 5]
+    again = start(7)
+    assert (again.steps, again.warnings) == ([6], [])
+    assert steps_in("logs/lightning_logs/version_0/checkpoints" if has_logger else "checkpoints") == {"step=7.ckpt": 7}
+    assert start(1, "another experiment").steps == [0]
+
+
+def test_fast_dev_run_tries_a_batch_whatever_the_folder_holds():
+    fit(6, every(2))
+    assert fit(6, every(2), fast_dev_run=True).steps == [0] and steps_in() == {"step=6.ckpt": 6}
+
+
+def test_a_lightning_cli_script_restarts_and_its_config_is_that_of_the_run(monkeypatch):
+    class Script(LightningCLI):
+        def after_fit(self):
+            self.trainer.validate(self.model, verbose=False)
+
+    def start(epochs, lr):
+        args = ["fit", "--ckpt_path=auto", f"--trainer.max_epochs={epochs}", f"--model.lr={lr}"]
+        flags = {"logger": False, "enable_progress_bar": False}
+        return Script(Tiny, trainer_class=Trainer, trainer_defaults=flags, args=args).model.steps
+
+    monkeypatch.setattr("sys.argv", ["script"])
+    assert start(1, 0.1) == [0, 1] and start(2, 0.1) == [2, 3]
+    with pytest.warns(UserWarning, match="trained nothing"):
+        assert start(2, 0.1) == []
+    with pytest.raises(ResumeError, match="train nothing"):
+        start(2, 0.5)
+    assert {"max_epochs: 2", "lr: 0.1"} <= set(map(str.strip, Path("config.yaml").read_text().splitlines()))
+
+
+def test_a_later_and_longer_run_of_another_module_does_not_displace_this_one():
+    class Probe(Tiny):
+        pass
+
+    fit(2, every(2))
+    fit(6, every(2), ckpt_path=None, module=Probe())
+    assert fit(4, every(2)).steps == [2, 3]

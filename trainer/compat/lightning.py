@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     import pytorch_lightning.overrides.distributed
     import pytorch_lightning.trainer.connectors  # noqa: F401
     from pytorch_lightning.cli import LightningCLI as LightningCLI
+    from pytorch_lightning.cli import SaveConfigCallback as SaveConfigCallback
 else:
     pl = importlib.import_module(NAMESPACE)
 
