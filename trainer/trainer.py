@@ -176,7 +176,7 @@ class Trainer(BaseTrainer):
             with self._checkpoints.folders.during_run():
                 is_auto, path = path == AUTO, self._checkpoints.prepare(path)
                 with (
-                    without_folder_warning(path),
+                    without_folder_warning(path, in_any_folder=is_auto),
                     replacing_config(self, is_auto=is_auto, resumes=bool(path)),
                     self._training.components[Setup].around_run(),
                 ):

@@ -124,7 +124,7 @@ def test_a_failed_upload_leaves_the_earlier_object(server, folder):
 
 def test_a_live_job_on_another_host_is_refused_and_a_dead_one_is_not(folder, monkeypatch):
     def second():
-        monkeypatch.setattr(claim, "_held", set())
+        monkeypatch.setattr(claim, "_held", {})
         monkeypatch.setattr(claim, "_machine", lambda: "another")
         with pytest.raises(ResumeError, match=r"Another job \(process .* into s3://.*lr=\[0\.1\]"):
             fit(4, every(2, folder))

@@ -174,6 +174,7 @@ def test_the_next_fold_does_not_take_the_result_of_the_first(make):
 def test_moved_files_and_a_filled_cache_are_the_same_data():
     for epochs in (1, 2):
         data = Holding("paths", [f"/scratch/{epochs}/{row}.png" for row in range(40)])
+        data.shards = [f"/scratch/{epochs}/{'long' * 9}/{row}.tar" for row in range(9)]
         data._cache = {row: ROWS[row] for row in range(epochs)}
         data._slots = [ROWS[0]] * epochs + [None] * (40 - epochs)
         assert fit(data=DataLoader(data, 3), epochs=epochs)[1] == []

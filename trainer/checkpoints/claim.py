@@ -121,8 +121,9 @@ def refuse_if_in_use(folder: str) -> None:
     for path in _claims_in(folder):
         if (text := _read(path)) is not None:
             if _is_alive(path, text):
+                holder = _holder(_read_whole(path) or text)
                 raise FolderInUseError(
-                    f"Another job ({_holder(_read_whole(path) or text)}) is training into {folder}. Stop it first, or give "
+                    f"Another job ({holder}) is training into {folder}. Stop it first, or give "
                     "this job a folder of its own: ModelCheckpoint(dirpath=...), or Trainer(default_root_dir=...)."
                 )
             try:

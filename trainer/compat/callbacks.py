@@ -164,7 +164,7 @@ def counting_pending_writes(trainer: pl.Trainer, will_exist: Callable[[str], boo
 
 
 @contextmanager
-def without_folder_warning(ckpt_path: CheckpointPath) -> Iterator[None]:
+def without_folder_warning(ckpt_path: CheckpointPath, *, in_any_folder: bool) -> Iterator[None]:
     """ModelCheckpoint warns that its folder is not empty, which a run that resumes from there expects."""
     if not isinstance(ckpt_path, str | os.PathLike):
         yield
@@ -174,7 +174,7 @@ def without_folder_warning(ckpt_path: CheckpointPath) -> Iterator[None]:
         spellings += [os.path.dirname(full(ckpt_path)) for full in (os.path.abspath, os.path.realpath)]
         with suppress(ValueError):  # on another drive
             spellings.append(os.path.relpath(spellings[1]))
-    folder = "|".join(map(re.escape, spellings))
+    folder = ".*" if in_any_folder else "|".join(map(re.escape, spellings))
     # Not `catch_warnings`, which would also undo the filters that users' hooks set.
     warnings.filterwarnings("ignore", rf"Checkpoint directory (\./)?({folder}) exists")
     ours = warnings.filters[0]

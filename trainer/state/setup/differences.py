@@ -120,6 +120,7 @@ def _description_in(checkpoint: CheckpointDict) -> SetupState | None:
 
 
 def _is_incidental(name: str, text: str) -> bool:
-    is_listing = name.startswith("loader") and " #x" in text  # its digest leaves out the files' folders
+    # The digest of a long list leaves out the files' folders.
+    is_listing = name.startswith("loader") and bool(re.match(r"(?:\d+ items|\[[\d, ]+\] values) #x", text))
     is_exact = name.startswith("layers.") or ".fingerprint." in name or is_listing
     return name in ("seed", "torch") or (not is_exact and is_incidental(name, text))
