@@ -12,11 +12,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
 
 from restrike import Callback, LightningModule, ResumeWarning
 from support import sweeps
-from support.hidden import EACH_BATCH, Traces, assert_resumes, draw
+from support.hidden import EACH_BATCH, DrawsFrom, Lazy, Traces, assert_resumes, draw
 from support.runs import run
 
 rng = np.random.default_rng
@@ -72,16 +72,6 @@ class Wraps:
 class Calls:
     def __init__(self, function):
         self.draw = function
-
-
-class Lazy:
-    def __init__(self):
-        self.generator, self.is_ready = None, False
-
-    def draw(self):
-        if not self.is_ready:
-            self.generator, self.is_ready = torch.Generator().manual_seed(20), True
-        return draw(self.generator)
 
 
 class Undeclared:
@@ -141,15 +131,9 @@ def places():
     }
 
 
-class Draws(Dataset):
+class Draws(DrawsFrom):
     def __init__(self, held=places, size=6):
-        self.places, self.size = held(), size
-
-    def __len__(self):
-        return self.size
-
-    def __getitem__(self, index):
-        return {name: place.draw() for name, place in self.places.items()}
+        super().__init__(held(), size)
 
 
 class Streamed(IterableDataset):
@@ -366,6 +350,6 @@ def test_a_partner_in_a_closure_stays_in_step(workers, tmp_path):
 @pytest.mark.slow
 def test_in_spawned_workers(tmp_path):
     def loader():
-        return DataLoader(Draws(lambda: {"lazy": Lazy()}), 2, num_workers=1, multiprocessing_context="forkserver")
+        return DataLoader(DrawsFrom({"lazy": Lazy()}, 6), 2, num_workers=1, multiprocessing_context="forkserver")
 
     assert_never_repeats(assert_resumes(partial(Traces, loader), tmp_path, [0], max_epochs=1).trace)

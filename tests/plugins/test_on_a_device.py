@@ -384,8 +384,8 @@ def test_a_learning_rate_on_the_device_returns_there(tmp_path):
 
         def training_step(self, batch, batch_idx):
             loss = super().training_step(batch, batch_idx)
-            rates = [*self.trace.pop()[-1], *self.lr_schedulers().base_lrs]
-            self.trace.append([(rate.device.type, rate.item()) for rate in rates])
+            rates = [self.optimizers().param_groups[0]["lr"], *self.lr_schedulers().base_lrs]
+            self.trace[-1] = [(rate.device.type, rate.item()) for rate in rates]
             return loss
 
     resumes(Scheduled, tmp_path, hooks=["on_train_batch_end"], max_epochs=1)

@@ -12,6 +12,29 @@ def draw(generator):
     return torch.rand((), generator=generator).item() if isinstance(generator, torch.Generator) else generator.random()
 
 
+class Lazy:
+    def __init__(self):
+        self.generator, self.is_ready = None, False
+
+    def draw(self):
+        if not self.is_ready:
+            self.generator, self.is_ready = torch.Generator().manual_seed(20), True
+        return draw(self.generator)
+
+
+class DrawsFrom(torch.utils.data.Dataset):
+    """A worker that is not forked can import this, and no class of a test file."""
+
+    def __init__(self, places, size):
+        self.places, self.size = places, size
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        return {name: place.draw() for name, place in self.places.items()}
+
+
 def as_lists(value):
     if hasattr(value, "items"):
         return {key: as_lists(member) for key, member in value.items()}

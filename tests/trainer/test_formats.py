@@ -46,7 +46,7 @@ def write(folder, name):
 @pytest.mark.skipif(
     torch.__version__ < "2.13", reason="the files hold the optimizer state and dropout of a newer torch"
 )
-@pytest.mark.parametrize("name", ["format-1", "format-1-revision-1", "format-2"])
+@pytest.mark.parametrize("name", ["format-1", "format-1-revision-1", "format-2", "format-3"])
 def test_a_released_format_resumes(name, tmp_path):
     resumed = run(MODULE, tmp_path, resume=FORMATS / f"{name}.ckpt", most=0, **OPTIONS)
     found, expected = json.loads(json.dumps(summary(resumed))), json.loads((FORMATS / f"{name}.json").read_text())

@@ -134,6 +134,7 @@ class Harmless(SavedPlateau):
 
     def on_train_batch_end(self, *_):
         self.log("latest", self.latest.sum().float())
+        self.log("records", float(len(self.history) > 0))
         passed = time.time() - self.began
         self.durations.append(passed)
 

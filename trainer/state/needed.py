@@ -28,7 +28,7 @@ _LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 
 
 class Needed(NamedTuple):
-    read: set[str]  # before being set. `self.x += 1` and `self.x.append(y)` alone make no use of `x`
+    read: set[str]  # before being set. `self.x += 1`, `self.x.append(y)` and `len(self.x)` alone make no use of `x`
     set_after_reading: set[str]  # by one function, as in `if self.x is None: self.x = ...`
     in_validation_steps: set[str]
 
@@ -70,6 +70,7 @@ class _Trace:
             places |= {len(loaded) - 1} if any(one.opname == "STORE_SUBSCR" for one in line) else set()
             grown = {name for place, name in enumerate(loaded) if place in places}
             cleared = set(loaded[-2:-1] if loaded[-1:] == ["clear"] else ())
+            places |= _counted(line)
             read = {name for place, name in enumerate(loaded) if place not in places} - stored - cleared
             self.follow(loaded)
             self.is_read_first = {
@@ -84,6 +85,16 @@ class _Trace:
             if not _variables(line, "LOAD").isdisjoint(times | self.times):
                 times |= _variables(line, "STORE")
                 self.times |= stored | grown
+
+
+def _counted(line: list[dis.Instruction]) -> set[int]:
+    """Which of the line's loaded attributes are given to `len`. A list whose members are never read is a record."""
+    loads = [at for at, one in enumerate(line) if one.opname in _LOADS]
+    return {
+        place
+        for place, at in enumerate(loads)
+        if 2 <= at < len(line) - 1 and line[at - 2].argval == "len" and "CALL" in line[at + 1].opname
+    }
 
 
 def _variables(line: list[dis.Instruction], action: str) -> set[str]:
