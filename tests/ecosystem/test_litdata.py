@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 from support.streams import FAST_FORWARD, Case, assert_streams_resume
 
 litdata = pytest.importorskip("litdata")
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]  # litdata takes seconds to start each pass
 
 WORKERS, PERSISTENT = {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}
 LIMITED = {"limit_train_batches": 3}

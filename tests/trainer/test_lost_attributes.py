@@ -114,7 +114,10 @@ class Harmless(SavedPlateau):
     def __init__(self):
         super().__init__()
         self.count, self.latest, self.table, self.cache, self.greeted = 0, None, None, {}, False
-        self.history, self.durations, self.outputs = [], [], []
+        self.history, self.durations, self.outputs, self.first_step = [], [], [], None
+
+    def on_train_start(self):
+        self.first_step = self.global_step
 
     def on_train_epoch_start(self):
         self.began, self.scale = time.time(), self.current_epoch + 1
@@ -134,7 +137,7 @@ class Harmless(SavedPlateau):
 
     def on_train_batch_end(self, *_):
         self.log("latest", self.latest.sum().float())
-        self.log("records", float(len(self.history) > 0))
+        self.log("records", float(len(self.history) > 0 and self.first_step >= 0))
         passed = time.time() - self.began
         self.durations.append(passed)
 

@@ -122,13 +122,15 @@ class FitLoop:
         self._check_loaders_and_module()
         torch.set_grad_enabled(True)
         if resume:
-            resume.restore_rest()
+            with self.components[LostAttributes].around_train_start():
+                resume.restore_rest()
             self.components[Setup].after_restoring()
             self._check.resume()
         else:
             self.validation.set_up_for_bar(self.facade)
             self.components[StartHookRNG].record("on_train_start")
-            train_start(trainer)()
+            with self.components[LostAttributes].around_train_start():
+                train_start(trainer)()
         state.checkpoint = None
         self.facade.end_restart()
         with self._saving():

@@ -7,6 +7,7 @@ not restored, since one may stand for set-up that a new process must do again.
 import zlib
 from collections import deque
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
@@ -44,12 +45,19 @@ class LostAttributes(Component[dict[str, int]]):
 
     def watch(self) -> None:
         """Notes the first value of each new attribute. One that waits to be filled on first use has none yet."""
-        owners = self._owners()
-        needs = [_needed(owners, hook) for hook in (needed.EPOCH, needed.BATCH, needed.VALIDATION)]
-        for path, name, value in _attributes(owners, set().union(*(one.read for one in needs))):
-            waits = type(value) in _BLANKS and name in needs[0].set_after_reading
+        for path, value, is_filled_later in self._watched():
+            waits = is_filled_later and type(value) in _BLANKS
             if path not in self._first and not waits and (summary := self._summary(value)) != {}:
                 self._first[path] = summary
+
+    @contextmanager
+    def around_train_start(self) -> Iterator[None]:
+        """A number that is set there, such as the step at which this process began, is that attribute's first value."""
+        before = {path: value for path, value, _ in self._watched()}
+        yield
+        for path, value, _ in self._watched():
+            if type(value) in SCALARS and value is not before.get(path):
+                self._first[path] = self._summary(value)
 
     def state_dict(self) -> dict[str, int]:
         self.watch()
@@ -78,6 +86,12 @@ class LostAttributes(Component[dict[str, int]]):
                 "and your code reads them, so what depends on them is not as in an unbroken run. Keep each in a buffer "
                 "or in its owner's state_dict(), or save it in `on_save_checkpoint`."
             )
+
+    def _watched(self) -> Iterator[tuple[str, object, bool]]:
+        owners = self._owners()
+        needs = [_needed(owners, hook) for hook in (needed.EPOCH, needed.BATCH, needed.VALIDATION)]
+        for path, name, value in _attributes(owners, set().union(*(one.read for one in needs))):
+            yield path, value, name in needs[0].set_after_reading
 
     def _next_hook(self) -> str:
         if self.fit.stage in (Stage.BETWEEN_EPOCHS, Stage.EPOCH_START, Stage.EPOCH_END):
