@@ -93,6 +93,20 @@ def test_a_config_passes_once_a_flag_has_cured_it(capsys):
     assert capsys.readouterr().out.startswith("OK: run.yaml resumes bit for bit.")
 
 
+@pytest.mark.slow
+def test_a_lightning_cli_script_passes_and_keeps_its_config():
+    script = """
+from pytorch_lightning.cli import LightningCLI
+from model import Model
+from restrike import Trainer
+
+LightningCLI(Model, trainer_class=Trainer, args=["fit", "--trainer.accelerator=cpu", "--trainer.logger=false"])
+"""
+    write(model_py=MODEL.format(namespace="restrike"), train_py=script, config_yaml="mine")
+    assert main(["check-resume", "--epochs=1", "--steps=0", "train.py"]) == 0
+    assert Path("config.yaml").read_text() == "mine"
+
+
 def test_a_module_is_run_as_python_runs_it(capsys):
     Path("project").mkdir()
     script = "import sys\nfrom . import NAME\nsys.exit(f'{NAME} {__name__} {sys.argv[1:]}')"

@@ -13,13 +13,17 @@ if TYPE_CHECKING:
     from restrike.compat.lightning import SaveConfigCallback
 
 
+def config_savers(trainer: pl.Trainer) -> list["SaveConfigCallback"]:
+    cli = sys.modules.get(f"{NAMESPACE}.cli")  # which is slow to import
+    return callbacks_of(trainer, cli.SaveConfigCallback) if cli else []
+
+
 @contextmanager
 def replacing_config(trainer: pl.Trainer, *, is_auto: bool, resumes: bool) -> Iterator[None]:
     """Every rank enters it. Rank 0 must know whether the fit `resumes`."""
-    cli = sys.modules.get(f"{NAMESPACE}.cli")  # which is slow to import
     with ExitStack() as stack:
-        if cli and is_auto and trainer.state.fn == TrainerFn.FITTING:
-            for saver in callbacks_of(trainer, cli.SaveConfigCallback):
+        if is_auto and trainer.state.fn == TrainerFn.FITTING:
+            for saver in config_savers(trainer):
                 stack.enter_context(_replacing(trainer, saver, resumes=resumes))
         yield
 

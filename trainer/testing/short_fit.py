@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from restrike.checkpoints.connector import AUTO
+from restrike.checkpoints.saved_config import config_savers
 from restrike.compat.callbacks import FINDERS, ModelCheckpoint, all_callbacks, callbacks_of
 from restrike.compat.compiler import uncompiled
 from restrike.compat.lightning import SpawnLauncher, is_overridden, pl
@@ -80,6 +81,8 @@ class ShortFit(Interceptor):
             run.record.unknown_logger = trainer.logger.unknown_kind
         for logger in trainer.loggers:
             logger.start()
+        for saver in config_savers(trainer):
+            saver.overwrite = True  # as under "auto", though the check resumes by path
         results = (Recorder if job.span == "brief" else LongRecorder)(job, run.record)
         trainer.callbacks = [InputRecorder(run.record, results, self._move_checkpoints), *trainer.callbacks, results]
         with warnings.catch_warnings(record=True) as caught, self._moving_module_checkpoints(model):
