@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from restrike.compat.host_groups import host_channel, host_group
 from restrike.compat.lightning import prepare_for_backward, rank_zero_warn
 from restrike.compat.plugins import DDPBase
 from restrike.data.sources import random_state
@@ -23,20 +24,22 @@ class DDPPlugin(TrainingTypePlugin, DDPBase):
     Trainer(accelerator="cpu", devices=2, strategy=DDPPlugin(find_unused_parameters=True))
     """
 
-    #: A gloo group of all ranks, for flags and objects: a collective on it never waits for a GPU.
-    host_group: "dist.ProcessGroup | None" = None
-
     #: Set by the loop: True in an evaluation step that some rank has no batch for.
     steps_alone = False
 
     #: Saves `ddp_comm_state`. None if there is none, or if it cannot be restored.
     hook_state: HookState | None = None
 
+    @property
+    def host_group(self) -> "dist.ProcessGroup | None":
+        """A gloo group of all ranks, for flags and objects: a collective on it never waits for a GPU."""
+        return host_group(self)
+
     def setup_distributed(self) -> None:
         # Lightning seeds again here. Undoing that makes a script shuffle alike on any number of ranks.
         with random_state.fork_rng():
             super().setup_distributed()
-        self.host_group = dist.group.WORLD if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
+        host_group(self)  # connects, while all ranks are sure to be here
 
     def on_model_wrapped(self, wrapper: DistributedDataParallel) -> None:
         # A hook keeps state for each bucket, and a static graph regroups the buckets at a step that we cannot choose.
@@ -60,15 +63,17 @@ class DDPPlugin(TrainingTypePlugin, DDPBase):
 
     def all_gather(self, tensor: torch.Tensor, group: Any = None, sync_grads: bool = False) -> torch.Tensor:
         """Also works when ranks hold different numbers of rows, on which torch's gather would abort."""
-        if self.host_group is None or group not in (None, dist.group.WORLD) or tensor.ndim == 0:
+        if not dist.is_initialized() or group not in (None, dist.group.WORLD) or tensor.ndim == 0:
             return super().all_gather(tensor, group, sync_grads)
         if self.steps_alone:
             raise RuntimeError(
                 "`all_gather` was called in a last evaluation step that some ranks have no batch for. Gather in the "
                 "epoch-end hook instead, or give the loader a DistributedSampler, which pads."
             )
+        flags, device = host_channel(self)
         with torch.inference_mode(False):
-            dist.all_reduce(extremes := torch.tensor([len(tensor), -len(tensor)]), dist.ReduceOp.MAX, self.host_group)
+            extremes = torch.tensor([len(tensor), -len(tensor)], device=device)
+            dist.all_reduce(extremes, dist.ReduceOp.MAX, flags)
         most, least = int(extremes[0]), -int(extremes[1])
         if most != least:
             rank_zero_warn(
@@ -124,14 +129,12 @@ class DDPPlugin(TrainingTypePlugin, DDPBase):
                 self.global_rank,
             )
 
-    def __getstate__(self) -> dict[str, object]:
-        return {**super().__getstate__(), "host_group": None}
-
     def _from_rank_zero(self, tensor: torch.Tensor) -> torch.Tensor:
-        copy = tensor.detach().clone(memory_format=torch.contiguous_format)
         # After `fit` the module is back on the CPU, and NCCL takes only GPU tensors.
-        dist.broadcast(copy, src=0, group=self.host_group if copy.device.type == "cpu" else None)
-        return copy
+        group, device = host_channel(self) if tensor.device.type == "cpu" else (None, tensor.device)
+        copy = tensor.detach().to(device, copy=True, memory_format=torch.contiguous_format)
+        dist.broadcast(copy, src=0, group=group)
+        return copy.to(tensor.device)
 
 
 def _settle_buckets(wrapper: DistributedDataParallel) -> None:

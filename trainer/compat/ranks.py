@@ -5,6 +5,7 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
+from restrike.compat.host_groups import host_channel, host_group
 from restrike.compat.lightning import pl
 
 T = TypeVar("T")
@@ -16,7 +17,7 @@ def gather(trainer: pl.Trainer, value: T) -> list[T]:
         return [value]
     values = [value] * trainer.world_size
     with torch.inference_mode(False):  # gloo's threads cannot write to inference tensors
-        dist.all_gather_object(values, value, group=getattr(trainer.strategy, "host_group", None))
+        dist.all_gather_object(values, value, group=host_group(trainer.strategy))
     return values
 
 
@@ -24,11 +25,12 @@ def any_rank(trainer: pl.Trainer, *flags: bool) -> list[bool]:
     """For each flag, whether it is set on any rank."""
     if trainer.world_size == 1:
         return list(flags)
+    group, device = host_channel(trainer.strategy)
     with torch.inference_mode(False):
-        if (group := getattr(trainer.strategy, "host_group", None)) is not None:
-            dist.all_reduce(counts := torch.tensor(flags, dtype=torch.int32), group=group)
+        counts = torch.tensor(flags, dtype=torch.int32, device=device)
+        if group is not None:
+            dist.all_reduce(counts, group=group)
         else:
-            counts = torch.tensor(flags, dtype=torch.int32, device=trainer.strategy.root_device)
             counts = trainer.strategy.reduce(counts, reduce_op="sum")
     return [count > 0 for count in counts.tolist()]
 
