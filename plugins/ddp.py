@@ -1,6 +1,7 @@
 import logging
 import re
 import warnings
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -9,10 +10,11 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from restrike.compat.host_groups import host_channel, host_group
-from restrike.compat.lightning import prepare_for_backward, rank_zero_warn
-from restrike.compat.plugins import DDPBase
+from restrike.compat.lightning import rank_zero_warn
+from restrike.compat.plugins import DDPBase, comm_hook_states
 from restrike.data.sources import random_state
 from restrike.plugins.comm_hooks import HookState, has_state
+from restrike.plugins.gradient_sync import GradientSync, SyncState, with_flags
 from restrike.plugins.training_type import StateDict, TrainingTypePlugin
 
 _LOST_PEER = re.compile("Connection (closed|reset) by peer|Broken pipe|remote process exited", re.IGNORECASE)
@@ -30,6 +32,12 @@ class DDPPlugin(TrainingTypePlugin, DDPBase):
     #: Saves `ddp_comm_state`. None if there is none, or if it cannot be restored.
     hook_state: HookState | None = None
 
+    #: True in a run that a stock `DDPStrategy` began in an earlier version. It keeps Lightning's samplers and means.
+    continues_stock_run = False
+
+    _sync: GradientSync | None = None
+    _flags_for_wrapping: dict[str, bool] | None = None
+
     @property
     def host_group(self) -> "dist.ProcessGroup | None":
         """A gloo group of all ranks, for flags and objects: a collective on it never waits for a GPU."""
@@ -41,25 +49,45 @@ class DDPPlugin(TrainingTypePlugin, DDPBase):
             super().setup_distributed()
         host_group(self)  # connects, while all ranks are sure to be here
 
+    def before_resume(self, state: StateDict, *, continues_stock_run: bool) -> None:
+        """Called with what `state_dict` gave, before the model is wrapped and the loaders are set up."""
+        self.continues_stock_run = continues_stock_run
+        if state.get("ranks") == self.world_size and "sync" in state:
+            self._flags_for_wrapping = state["sync"]["flags_when_wrapped"]
+
+    def wrapping(self, model: nn.Module) -> AbstractContextManager[None]:
+        # A load hook may have unfrozen what the saved run's buckets left out.
+        flags, self._flags_for_wrapping = self._flags_for_wrapping, None
+        return with_flags(model, flags or {})
+
     def on_model_wrapped(self, wrapper: DistributedDataParallel) -> None:
+        self._sync = GradientSync(wrapper)
+        if any(map(has_state, comm_hook_states(wrapper))):  # a subclass has registered it, and would see a dummy pass
+            self.hook_state = None
+            return
         # A hook keeps state for each bucket, and a static graph regroups the buckets at a step that we cannot choose.
         # Under local SGD each rank has weights of its own, and a checkpoint has only rank 0's.
         saves_hook = has_state(self.comm_state) and not (wrapper.static_graph or self.averages_weights)
         self.hook_state = HookState(self.comm_state) if saves_hook else None
-        if (self.world_size > 2 or saves_hook) and not (wrapper.find_unused_parameters or wrapper.static_graph):
-            _settle_buckets(wrapper)
+        if self.world_size > 2 or saves_hook:
+            self._sync.settle_buckets(wrapper)
 
     def backward(self, closure_loss: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         assert self.model is not None
-        if not self.share and any(isinstance(layer, nn.SyncBatchNorm) for layer in self.model.modules()):
+        share = 1.0 if self.continues_stock_run else self.share
+        if not share and any(isinstance(layer, nn.SyncBatchNorm) for layer in self.model.modules()):
             warnings.warn(
                 f"The epoch's short last step has no rows for rank {self.global_rank}, which repeats earlier ones "
                 "without gradient. They count in the statistics of SyncBatchNorm. To avoid that, pass drop_last=True "
                 'to the DataLoader, or last_batch="drop" to the Pipeline.',
                 stacklevel=1,
             )
-        # DDP takes the plain mean over ranks; in a short step they hold different numbers of rows.
-        return super().backward(closure_loss if self.share == 1 else closure_loss * self.share, *args, **kwargs)
+        syncing: AbstractContextManager[None] = nullcontext()
+        if self._sync is not None and isinstance(self.model, DistributedDataParallel):
+            syncing = self._sync.around_backward(self.model, self.precision_plugin)
+        with syncing:
+            # DDP takes the plain mean over ranks; in a short step they hold different numbers of rows.
+            return super().backward(closure_loss if share == 1 else closure_loss * share, *args, **kwargs)
 
     def all_gather(self, tensor: torch.Tensor, group: Any = None, sync_grads: bool = False) -> torch.Tensor:
         """Also works when ranks hold different numbers of rows, on which torch's gather would abort."""
@@ -86,11 +114,15 @@ class DDPPlugin(TrainingTypePlugin, DDPBase):
         return super().all_gather(tensor, group, sync_grads)
 
     def on_validation_start(self) -> None:
-        if isinstance(self.model, DistributedDataParallel) and self.model.broadcast_buffers:
+        super().on_validation_start()
+        wrapper = None if self.continues_stock_run else self.model
+        if isinstance(wrapper, DistributedDataParallel) and wrapper.broadcast_buffers:
             for buffer in self.synced_buffers().values():
                 buffer.copy_(self._from_rank_zero(buffer))
 
     def validation_step(self, *args: object, **kwargs: object) -> Any:
+        if self.continues_stock_run or not isinstance(self.model, DistributedDataParallel):
+            return super().validation_step(*args, **kwargs)
         # Not through the wrapper, whose forward would wait for ranks that have no batch.
         assert self.lightning_module is not None
         with self.precision_plugin.val_step_context():
@@ -104,6 +136,8 @@ class DDPPlugin(TrainingTypePlugin, DDPBase):
             "buffers": {name: own for name, own in buffers.items() if not torch.equal(own, self._from_rank_zero(own))},
             "broadcast_is_due": getattr(self.model, "require_forward_param_sync", True),
             **({} if self.hook_state is None else {"comm_state": self.hook_state.state_dict()}),
+            **({} if self._sync is None else {"sync": self._sync.state_dict()}),
+            **({"continues_stock_run": True} if self.continues_stock_run else {}),
         }
 
     def load_state_dict(self, state: StateDict) -> None:
@@ -114,6 +148,13 @@ class DDPPlugin(TrainingTypePlugin, DDPBase):
                 buffers[name].copy_(saved)
             if self.hook_state is not None and "comm_state" in state:
                 self.hook_state.load_state_dict(state["comm_state"], self.root_device)
+            if "sync" in state:
+                self.expect_gradients(state["sync"])
+
+    def expect_gradients(self, state: SyncState | None) -> None:
+        """Have the next reduction take the restored gradients. With None, all of them."""
+        if self._sync is not None:
+            self._sync.load_state_dict(state)
 
     def on_exception(self, exception: BaseException) -> None:
         super().on_exception(exception)
@@ -129,31 +170,12 @@ class DDPPlugin(TrainingTypePlugin, DDPBase):
                 self.global_rank,
             )
 
+    def __getstate__(self) -> dict[str, object]:
+        return {**super().__getstate__(), "_sync": None}
+
     def _from_rank_zero(self, tensor: torch.Tensor) -> torch.Tensor:
         # After `fit` the module is back on the CPU, and NCCL takes only GPU tensors.
         group, device = host_channel(self) if tensor.device.type == "cpu" else (None, tensor.device)
         copy = tensor.detach().to(device, copy=True, memory_format=torch.contiguous_format)
         dist.broadcast(copy, src=0, group=group)
         return copy.to(tensor.device)
-
-
-def _settle_buckets(wrapper: DistributedDataParallel) -> None:
-    """Make DDP settle its gradient buckets before the first step.
-
-    DDP regroups them once, after its first backward pass. From three ranks up that changes the order of sums, so a
-    resumed run's first step would round differently from the unbroken run's. A dummy pass triggers the regrouping.
-    Like a real one, it reaches the parameters from last to first.
-    """
-    sparse = {id(module.weight) for module in wrapper.modules() if getattr(module, "sparse", False) is True}
-    parameters = [parameter for parameter in wrapper.parameters() if parameter.requires_grad]
-    with torch.enable_grad():
-        terms = [
-            nn.functional.embedding(torch.zeros(1, dtype=torch.long, device=one.device), one, sparse=True)
-            if id(one) in sparse
-            else one
-            for one in parameters
-        ]
-        prepare_for_backward(wrapper, None)
-        torch.autograd.backward([term.sum().abs() for term in terms])
-    for parameter in parameters:
-        parameter.grad = None

@@ -13,6 +13,7 @@ from restrike.data import checks
 from restrike.interceptor import Flags
 from restrike.plugins import DDPPlugin, GPUPlugin, IPUPlugin, SingleDevicePlugin
 from restrike.plugins.ipu.plugin import configure_batching
+from restrike.plugins.stock_ddp import adopt_ddp
 
 _GPU_NAMES = ("gpu", "cuda")
 _HOST_HINT = 'To run the same batching without IPUs, pass plugins=[IPUPlugin(executor="host")].'
@@ -52,6 +53,7 @@ def adopt_hardware(trainer: pl.Trainer, flags: Flags) -> None:
         strategy = plugin()
     elif strategy is not flags["strategy"] and type(strategy) is pl.strategies.DDPStrategy:
         strategy = DDPPlugin(**ddp_arguments(strategy))
+    adopt_ddp(strategy)
     devices = install_hardware(trainer, accelerator, strategy)
     if isinstance(accelerator, Accelerator):
         accelerator.training_type_plugin = strategy

@@ -64,9 +64,9 @@ def test_a_stock_ddp_strategy_runs_and_resumes(tmp_path):
         unbroken = assert_resumes_from_everywhere(
             module, tmp_path, plugins=lambda: [strategy()], devices=2, max_epochs=1
         )
-        return type(unbroken.trainer.strategy)
+        return isinstance(unbroken.trainer.strategy, DDPStrategy), type(unbroken.trainer.strategy).__name__
 
-    assert on_ranks(2, work) == [DDPStrategy] * 2
+    assert on_ranks(2, work) == [(True, "DDPStrategy")] * 2
 
 
 class Steady(Synced):

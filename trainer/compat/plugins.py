@@ -1,5 +1,7 @@
 """The private names of Lightning, torch and torchmetrics that the plugins need, to be installed and to run."""
 
+import weakref
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -12,15 +14,38 @@ from restrike.compat.results import Results
 #: A context in which operations on a subclass of `Tensor` give plain tensors.
 disable_tensor_subclasses = torch._C.DisableTorchFunctionSubclass
 
+_ANNOUNCED: "weakref.WeakSet[DistributedDataParallel]" = weakref.WeakSet()
+
 
 class DDPBase(pl.strategies.DDPStrategy):
+    def wrapping(self, model: nn.Module) -> AbstractContextManager[None]:
+        """Around the making of the wrapper and `on_model_wrapped`."""
+        return nullcontext()
+
     def on_model_wrapped(self, wrapper: DistributedDataParallel) -> None:
         """Called before communication hooks are registered. An override of `configure_ddp` would come too late."""
 
     def _setup_model(self, model: nn.Module) -> DistributedDataParallel:
-        wrapper = super()._setup_model(model)
-        self.on_model_wrapped(wrapper)
+        with self.wrapping(model):
+            wrapper = super()._setup_model(model)
+            self._announce(wrapper)
         return wrapper
+
+    @property
+    def model(self) -> nn.Module | None:
+        return super().model
+
+    @model.setter
+    def model(self, model: nn.Module | None) -> None:
+        """A subclass may make the wrapper in its own way."""
+        self._model = model
+        if isinstance(model, DistributedDataParallel):
+            self._announce(model)
+
+    def _announce(self, wrapper: DistributedDataParallel) -> None:
+        if wrapper not in _ANNOUNCED:
+            _ANNOUNCED.add(wrapper)
+            self.on_model_wrapped(wrapper)
 
     @property
     def comm_state(self) -> object:
@@ -39,11 +64,11 @@ class DDPBase(pl.strategies.DDPStrategy):
         return {name: buffer for name, buffer in self.lightning_module.named_buffers() if name not in ignored}
 
 
-def comm_hook_states(strategy: pl.strategies.Strategy) -> list[object]:
+def comm_hook_states(model: nn.Module | None) -> list[object]:
     """The `state` of each communication hook of DDP. torch 2.0 keeps no list of them."""
-    if not isinstance(strategy.model, DistributedDataParallel):
+    if not isinstance(model, DistributedDataParallel):
         return []
-    return [state for _, state in getattr(strategy.model, "_comm_hooks", ())]
+    return [state for _, state in getattr(model, "_comm_hooks", ())]
 
 
 def set_root_device(strategy: pl.strategies.SingleDeviceStrategy, device: torch.device) -> None:

@@ -10,6 +10,7 @@ from restrike.state import encoding
 from restrike.state.component import Capture, Component, Restore, Row, Scope, State
 from restrike.state.fit_state import FitState, Stage
 from restrike.state.log_files import LogFiles, saved_versions
+from restrike.state.plugin import PluginState
 from restrike.state.progress import Progress, StopReasons
 from restrike.state.registry import COMPONENTS
 from restrike.state.schema import FORMAT, ComponentStates, RankState, RunState
@@ -109,6 +110,7 @@ class StateManager:
         """Before anything is loaded: if the run will go on from the truncation, put its values in the checkpoint."""
         checkpoint = self.fit.checkpoint
         assert checkpoint is not None
+        self[PluginState].before_loading(self.saved(PluginState))
         if checkpoint.truncation and self._goes_past_truncation(checkpoint.contents["global_step"]):
             for row in self._rows:
                 if Restore.INTO_CHECKPOINT in row.restore and row.key in checkpoint.truncation:

@@ -3,12 +3,15 @@
 from typing import TypedDict
 
 from restrike.compat import cuda
-from restrike.compat.lightning import takes_dataloader_iter
+from restrike.compat.lightning import pl, takes_dataloader_iter
 from restrike.compat.plugins import comm_hook_states
 from restrike.data.errors import warn_resume
 from restrike.plugins import DDPPlugin, TrainingTypePlugin
 from restrike.plugins.comm_hooks import has_state
+from restrike.plugins.stock_ddp import Adopted
 from restrike.state.component import Component
+
+_STOCK_DDP = ("DDPStrategy", "RayDDPStrategy")
 
 
 class SavedPlugin(TypedDict):
@@ -20,15 +23,30 @@ class PluginState(Component[SavedPlugin]):
     def state_dict(self) -> SavedPlugin:
         plugin = self.trainer.strategy
         state = plugin.state_dict() if isinstance(plugin, TrainingTypePlugin) else {}
-        return SavedPlugin(kind=type(plugin).__name__, state=state)
+        return SavedPlugin(kind=_kind(plugin), state=state)
+
+    def before_loading(self, state: SavedPlugin) -> None:
+        assert self.fit.checkpoint is not None
+        if isinstance(plugin := self.trainer.strategy, DDPPlugin):
+            # Earlier versions left a stock strategy as it was, and so it had no state.
+            was_stock = state["kind"] in (*_STOCK_DDP, isinstance(plugin, Adopted) and type(plugin).__name__)
+            continues = (was_stock and not state["state"]) or "continues_stock_run" in state["state"]
+            plugin.before_resume(
+                state["state"], continues_stock_run=continues and bool(self.fit.checkpoint.resume_data)
+            )
 
     def load_state_dict(self, state: SavedPlugin) -> None:
         assert self.fit.checkpoint is not None
         plugin, path = self.trainer.strategy, self.fit.checkpoint.path
+        is_automatic = self.trainer.lightning_module.automatic_optimization  # else each backward pass usually reduces
+        if isinstance(plugin, DDPPlugin) and "sync" not in state["state"] and is_automatic:
+            plugin.expect_gradients(None)
         if not state["state"]:
             return
-        if isinstance(plugin, TrainingTypePlugin) and state["kind"] == type(plugin).__name__:
+        if isinstance(plugin, TrainingTypePlugin) and state["kind"] == _kind(plugin):
             plugin.load_state_dict(state["state"])
+        elif isinstance(plugin, DDPPlugin) and state["kind"] == DDPPlugin.__name__:  # now a subclass
+            DDPPlugin.load_state_dict(plugin, state["state"])
         elif state["kind"] != DDPPlugin.__name__:  # its state is the other ranks' buffers, which one device lacks
             warn_resume(f"{path} holds the state of a {state['kind']}, which a {type(plugin).__name__} cannot use.")
 
@@ -48,7 +66,7 @@ class PluginState(Component[SavedPlugin]):
         restored = (
             saver.owner if saver and "comm_state" in saved and saved["ranks"] == self.trainer.world_size else None
         )
-        for hook_state in comm_hook_states(plugin):
+        for hook_state in comm_hook_states(plugin.model):
             if has_state(hook_state) and hook_state is not restored:
                 warn_resume(
                     f"The {type(hook_state).__name__} of DDP's communication hook starts afresh. It is restored only "
@@ -59,3 +77,7 @@ class PluginState(Component[SavedPlugin]):
     @classmethod
     def describe(cls, state: SavedPlugin) -> dict[str, str]:
         return {"plugin": state["kind"]}
+
+
+def _kind(plugin: pl.strategies.Strategy) -> str:
+    return DDPPlugin.__name__ if isinstance(plugin, Adopted) else type(plugin).__name__
