@@ -3,15 +3,17 @@
 import contextlib
 import errno
 import os
+import shutil
 import uuid
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 UNFINISHED = ".restrike-unfinished"  # the ending of a file that is being written
+REPLACED = "restrike-replaced-"  # begins the name of a checkpoint while one of another kind takes its place
 _UPLOADS_ATOMICALLY = ("s3", "s3a", "gs", "gcs")  # an object appears only when its upload is complete
 
 
@@ -33,8 +35,40 @@ def write_durably(path: str, write: Callable[[IO[bytes]], object]) -> None:
         raise OSError(number, f"Could not write {path}: {cause.strerror or cause}. {advice}") from error
 
 
+def rename(source: str, target: str) -> None:
+    """On a local disk. No system call swaps a folder with a file or a link, so that has another name for a moment."""
+    folder, name = os.path.split(target)
+    is_swap = os.path.lexists(target) and (is_real_folder(source) or is_real_folder(target))
+    if is_swap:
+        remove_locally(aside := os.path.join(folder, REPLACED + name))
+        os.rename(target, aside)
+    os.replace(source, target)
+    flush_folder(folder)
+    if is_swap:
+        remove_locally(aside)
+
+
+def remove_locally(name: str) -> None:
+    """A file, a link or a folder, which loses its name in one step."""
+    with contextlib.suppress(FileNotFoundError):
+        if not is_real_folder(name):
+            return os.remove(name)
+        if not name.endswith(UNFINISHED):
+            os.rename(name, name := unfinished_name(name))
+        shutil.rmtree(name, ignore_errors=True)  # NFS keeps a file that is open somewhere
+
+
+def is_real_folder(name: str) -> bool:
+    return os.path.isdir(name) and not os.path.islink(name)
+
+
 def list_folder(folder: str) -> dict[str, bool]:
-    """The path of all that is in `folder` now, and whether it is a folder itself. A missing folder is empty.
+    """The path of all that is in `folder` now, and whether it is a folder itself."""
+    return {path: entry["type"] == "directory" for path, entry in list_entries(folder).items()}
+
+
+def list_entries(folder: str) -> dict[str, dict[str, Any]]:
+    """What fsspec knows of all that is in `folder` now, by path. A missing folder is empty.
 
     fsspec's `find`, `isdir` and `isfile` take a server's error for "nothing there". This raises it.
     """
@@ -50,7 +84,7 @@ def list_folder(folder: str) -> dict[str, bool]:
         filesystem.invalidate_cache(root)  # or it would not see what another process writes from now on
     spell = str if isinstance(filesystem, LocalFileSystem) else filesystem.unstrip_protocol
     inside = [entry for entry in entries if entry["name"].rstrip("/") != root.rstrip("/")]
-    return {spell(entry["name"].rstrip("/")): entry["type"] == "directory" for entry in inside}
+    return {spell(entry["name"].rstrip("/")): entry for entry in inside}
 
 
 def read_error(path: str, error: Exception, advice: str = "The file may be intact.") -> OSError:
@@ -63,11 +97,12 @@ def read_error(path: str, error: Exception, advice: str = "The file may be intac
 
 
 def full_name(path: str) -> str:
-    """One spelling for each file or folder. A link keeps its own name."""
+    """One spelling for each file or folder. A link to a file or to a sharded checkpoint keeps its own name."""
     filesystem, name = fsspec.core.url_to_fs(path)
     if not isinstance(filesystem, LocalFileSystem):
         return filesystem.unstrip_protocol(name.rstrip("/"))
-    folder, last = (name, "") if os.path.isdir(name) else os.path.split(name)
+    is_checkpoint = name.endswith(".ckpt") or os.path.exists(f"{name}/.metadata")
+    folder, last = (name, "") if os.path.isdir(name) and not is_checkpoint else os.path.split(name)
     return Path(os.path.realpath(folder), last).as_posix()
 
 
@@ -103,7 +138,7 @@ def _write_and_rename(filesystem: fsspec.AbstractFileSystem, target: str, write:
                 os.fsync(file.fileno())
         if local:
             os.replace(unfinished, target)
-            _flush_folder(os.path.dirname(target))
+            flush_folder(os.path.dirname(target))
         elif type(filesystem).mv is fsspec.AbstractFileSystem.mv:  # which copies too, but reads a name as a pattern
             filesystem.cp_file(unfinished, target)
             filesystem.rm_file(unfinished)
@@ -115,7 +150,7 @@ def _write_and_rename(filesystem: fsspec.AbstractFileSystem, target: str, write:
         raise
 
 
-def _flush_folder(folder: str) -> None:
+def flush_folder(folder: str) -> None:
     """Make the rename durable, before any older checkpoint is deleted. Not every system can."""
     with contextlib.suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)

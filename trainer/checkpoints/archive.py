@@ -7,6 +7,7 @@ import struct
 import zipfile
 from collections.abc import Callable, Iterable
 from functools import cache, partial
+from typing import IO, Any
 
 import torch
 
@@ -64,6 +65,22 @@ def read_start(start: bytes) -> object:
         return None
 
 
+def unpickle_inertly(pickled: bytes) -> Any:
+    """A plain pickle, with a `StoredObject` for each object."""
+    return _InertUnpickler(pickled).load()
+
+
+def start_of_tensor(file: IO[bytes]) -> int:
+    """Where its bytes begin, in the archive of one tensor."""
+    with zipfile.ZipFile(file) as archive:
+        return _start_of(next(record for record in archive.infolist() if "/data/" in record.filename), file)
+
+
+def _start_of(record: zipfile.ZipInfo, file: IO[bytes]) -> int:
+    file.seek(record.header_offset)
+    return record.header_offset + _LOCAL_HEADER.size + sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size)))
+
+
 def _has_checksums(archive: zipfile.ZipFile) -> bool:
     return any(entry.CRC for entry in archive.infolist())  # torch can be told to write none
 
@@ -95,8 +112,7 @@ class _Archive:
         if record.compress_type != zipfile.ZIP_STORED:
             return bytearray(self._zip.read(record)[start : start + length])
         # `zipfile` would read the record from its start, again for each of the tensors that share it.
-        self._file.seek(record.header_offset)
-        self._file.seek(sum(_LOCAL_HEADER.unpack(self._file.read(_LOCAL_HEADER.size))) + start, io.SEEK_CUR)
+        self._file.seek(_start_of(record, self._file) + start)
         content = bytearray(length)
         self._file.readinto(content)
         return content
@@ -108,17 +124,19 @@ class _PlainUnpickler(pickle.Unpickler):
 
 
 class _InertUnpickler(pickle.Unpickler):
-    def __init__(self, pickled: bytes | bytearray, archive: _Archive) -> None:
+    def __init__(self, pickled: bytes | bytearray, archive: _Archive | None = None) -> None:
         super().__init__(io.BytesIO(pickled))
         self._archive = archive
 
     def find_class(self, module: str, name: str) -> type:
         full_name = f"{'builtins' if module == '__builtin__' else module}.{name}"
-        self._archive.classes.add(full_name)
+        if self._archive:
+            self._archive.classes.add(full_name)
         return _stand_in(full_name)
 
     def persistent_load(self, identity: tuple[str, type[StoredObject], str, str, int]) -> StoredTensor:
         _, kind, key, _, count = identity
+        assert self._archive, "only an archive has storages"
         storage = self._archive.storage(key)
         if kind.name in _STORAGE_TYPES:
             return StoredTensor(storage, _STORAGE_TYPES[kind.name], (count,))

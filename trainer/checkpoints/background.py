@@ -12,9 +12,13 @@ import fsspec
 import torch
 
 from restrike.checkpoints.files import FileStore
-from restrike.checkpoints.snapshot import SnapshotBuffers, is_memory_view
+from restrike.checkpoints.sharded import ShardedStore
+from restrike.checkpoints.shards.places import local_part
+from restrike.checkpoints.shards.together import of_all_ranks, together
+from restrike.checkpoints.snapshot import Snapshot, SnapshotBuffers, is_memory_view
 from restrike.checkpoints.store import Checkpoint, CheckpointStore
 from restrike.compat.callbacks import counting_pending_writes, reads_file_after_saving
+from restrike.compat.host_groups import host_group
 from restrike.compat.lightning import is_overridden, pl
 from restrike.compat.loggers import uploads_checkpoints
 
@@ -37,16 +41,10 @@ class BackgroundCheckpointIO(pl.plugins.CheckpointIO):
         return getitem, ([self._store], 0)  # a pickled Trainer gets the store itself, and no thread
 
     def save_checkpoint(self, checkpoint: Checkpoint, path: str | Path, storage_options: object = None) -> None:
-        trainer = self._trainer
-        if reads_file_after_saving(trainer, path) or any(map(uploads_checkpoints, trainer.loggers)):
+        if self._is_read_at_once(path):
             self.wait()
             return self._store.save_checkpoint(checkpoint, path, storage_options=storage_options)
-        # `save_last` and further callbacks save one state several times in a row.
-        again = self._last_job is not None and self._snapshot_step == trainer.global_step
-        snapshot = self._buffers.share(checkpoint) if again else None
-        if snapshot is None:
-            self.wait()
-            snapshot, self._snapshot_step = self._buffers.take(checkpoint), trainer.global_step
+        snapshot = self._snapshot(checkpoint)
         save = partial(self._store.save_checkpoint, storage_options=storage_options)
         self._queue(lambda name: save(snapshot.load(), name), path, exists_after=True)
 
@@ -58,8 +56,7 @@ class BackgroundCheckpointIO(pl.plugins.CheckpointIO):
         return self._store.load_checkpoint(*args, **kwargs)
 
     def after_batch(self) -> None:
-        if self._failure is not None:
-            self.wait()
+        self._raise_failure()
         # The optimizer has its state only after the first update, so the buffers are allocated then.
         if self._step_at_start is not None and self._trainer.global_step > self._step_at_start:
             self._step_at_start = None
@@ -79,10 +76,30 @@ class BackgroundCheckpointIO(pl.plugins.CheckpointIO):
         if failure is not None:
             raise failure
 
+    def wait_together(self) -> None:
+        """As `wait`, where every rank calls it."""
+        self.wait()
+
     def close(self) -> None:
         self._thread.shutdown()
         self._buffers = SnapshotBuffers()  # frees the memory, also if a traceback keeps this object
         self.wait()
+
+    def _raise_failure(self) -> None:
+        if self._failure is not None:
+            self.wait()
+
+    def _is_read_at_once(self, path: str | Path) -> bool:
+        return reads_file_after_saving(self._trainer, path) or any(map(uploads_checkpoints, self._trainer.loggers))
+
+    def _snapshot(self, state: object) -> Snapshot:
+        # `save_last` and further callbacks save one state several times in a row.
+        again = self._last_job is not None and self._snapshot_step == self._trainer.global_step
+        snapshot = self._buffers.share(state) if again else None
+        if snapshot is None:
+            self.wait()
+            snapshot, self._snapshot_step = self._buffers.take(state), self._trainer.global_step
+        return snapshot
 
     def _queue(self, job: Callable[[str], None], path: str | Path, *, exists_after: bool) -> None:
         name = _full_name(path)  # now, since the working directory may change
@@ -97,10 +114,57 @@ class BackgroundCheckpointIO(pl.plugins.CheckpointIO):
             self._failure = error
 
 
+class _BackgroundShards(BackgroundCheckpointIO):
+    """Every rank has a thread, and those talk over a group of their own. All ranks raise a failure at one point."""
+
+    _store: ShardedStore
+
+    def __init__(self, trainer: pl.Trainer, store: ShardedStore) -> None:
+        super().__init__(trainer, store)
+        self._step_at_start = trainer.global_step
+        self._group = host_group(trainer.strategy, "saves")
+        self._batches_since_save: int | None = None  # None once the ranks know that it has succeeded
+
+    def save_checkpoint(self, checkpoint: Checkpoint, path: str | Path, storage_options: object = None) -> None:
+        is_read = any(of_all_ranks(self._group is None or self._is_read_at_once(path), self._store.group))
+        with together(self._store.group):
+            part = self._store.part_of(checkpoint, storage_options)
+            if is_read:
+                self.wait()
+            else:
+                snapshot = self._snapshot(part)
+        if is_read:
+            return self._store.write(part, str(path), self._store.group)
+        self._exists_after[name := _full_name(path)], self._batches_since_save = True, 0
+        self._last_job = self._thread.submit(self._write, snapshot, name)
+
+    def wait_together(self) -> None:
+        with together(self._store.group):
+            self.wait()
+
+    def _write(self, snapshot: Snapshot, path: str) -> None:
+        """It is never dropped, since the other ranks' threads would wait for it."""
+        try:
+            self._store.write(snapshot.load(), path, self._group, self._failure)
+        except BaseException as error:
+            self._failure = self._failure or error
+
+    def _raise_failure(self) -> None:
+        """The ranks ask each other after 1, 2, 4, 8, ... batches, so that few steps have to wait for that."""
+        if self._batches_since_save is None:
+            return
+        self._batches_since_save += 1
+        if self._batches_since_save.bit_count() == 1:
+            is_done = self._last_job is None or self._last_job.done()
+            if all(of_all_ranks(is_done, self._store.group)):
+                self._batches_since_save = None
+                self.wait_together()
+
+
 def check_can_save_in_background(strategy: pl.strategies.Strategy) -> None:
     """A sharding plugin overrides `save_checkpoint` to call its store on each rank. Other overrides may bypass it."""
     store = strategy.checkpoint_io
-    has_own_store = isinstance(store, CheckpointStore) and not isinstance(store, FileStore)
+    has_own_store = isinstance(store, ShardedStore if isinstance(store, FileStore) else CheckpointStore)
     if type(strategy).save_checkpoint is not pl.strategies.Strategy.save_checkpoint and not has_own_store:
         raise ValueError(
             f"async_checkpoints=True cannot work with {type(strategy).__name__}, which writes its files in its own "
@@ -113,10 +177,12 @@ def saving_in_background(trainer: pl.Trainer) -> Iterator[BackgroundCheckpointIO
     """Every file is written, and the snapshot's memory is free, when this ends."""
     strategy = trainer.strategy
     store = strategy.checkpoint_io
-    background = strategy.checkpoint_io = BackgroundCheckpointIO(trainer, store)
+    kind = _BackgroundShards if isinstance(store, ShardedStore) else BackgroundCheckpointIO
+    background = strategy.checkpoint_io = kind(trainer, store)  # type: ignore[arg-type]
     try:
         with counting_pending_writes(trainer, background.will_exist):
             yield background
+        background.wait_together()
     finally:
         strategy.checkpoint_io = store
         background.close()
@@ -124,7 +190,7 @@ def saving_in_background(trainer: pl.Trainer) -> Iterator[BackgroundCheckpointIO
 
 def wait_for_files(trainer: pl.Trainer, *, on_every_rank: bool = False) -> None:
     if isinstance(background := trainer.strategy.checkpoint_io, BackgroundCheckpointIO):
-        background.wait()
+        background.wait_together() if on_every_rank else background.wait()
         if on_every_rank:
             trainer.strategy.barrier("checkpoints are written")
 
@@ -139,7 +205,7 @@ def _largest_tensors(trainer: pl.Trainer) -> list[torch.Tensor]:
     optimizers = [] if weights_only else trainer.optimizers
     states = [state for optimizer in optimizers for state in getattr(optimizer, "state", {}).values()]
     moments = [value for state in states if isinstance(state, dict) for value in state.values()]
-    return list(filter(is_memory_view, [*weights, *module.buffers(), *moments]))
+    return list(filter(is_memory_view, map(local_part, [*weights, *module.buffers(), *moments])))
 
 
 def _full_name(path: str | Path) -> str:

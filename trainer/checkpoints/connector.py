@@ -158,7 +158,7 @@ class CheckpointConnector(BaseCheckpointConnector):
 
     def resume_start(self, checkpoint_path: CheckpointPath = None, *args: Any, **kwargs: Any) -> None:
         if self._searched and not self._tuning:
-            checkpoint_path = self.trainer.strategy.broadcast(checkpoint_path)
+            checkpoint_path = self.folders.verified(self.trainer.strategy.broadcast(checkpoint_path))
         if not self._tuning:
             self.folders.claim(self._explicit_folders)
             evaluates = self.trainer.state.fn != TrainerFn.FITTING

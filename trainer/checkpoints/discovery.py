@@ -9,6 +9,8 @@ from restrike.checkpoints.files import FileStore
 from restrike.checkpoints.finite import FiniteCheck
 from restrike.checkpoints.logger_folders import logger_folders
 from restrike.checkpoints.logger_folders import save_folder as save_folder
+from restrike.checkpoints.sharded import ShardedStore
+from restrike.checkpoints.shards import layout
 from restrike.checkpoints.store import Checkpoint, CheckpointStore, DamagedCheckpointError, NoIntactCheckpointError
 from restrike.compat.callbacks import ModelCheckpoint, callbacks_of
 from restrike.compat.lightning import pl
@@ -43,6 +45,12 @@ def store_of(trainer: pl.Trainer) -> CheckpointStore:
     return chosen if isinstance(chosen, CheckpointStore) else FileStore()
 
 
+def shared_store(trainer: pl.Trainer) -> ShardedStore | None:
+    """The plugin's store, if several ranks write and read its checkpoints."""
+    store = store_of(trainer)
+    return store if isinstance(store, ShardedStore) and trainer.world_size > 1 else None
+
+
 def store_holding(path: str) -> CheckpointStore:
     """The one that can read `path`. If none can, the default one, whose error then says why."""
     return next((store for store in STORES if store.holds(path)), FileStore())
@@ -67,6 +75,7 @@ class Search:
         self._endings = (".ckpt", *(saver.FILE_EXTENSION for saver in savers))
         self._folders: list[str] = []
         self._kept, self._kept_path = ExitStack(), ""
+        self._is_finite: dict[str, bool] = {}  # by the path of a folder, as the ranks have found
         self.files: list[Candidate] = []
         self.damaged: dict[str, str] = {}  # the problem, by path
 
@@ -81,11 +90,24 @@ class Search:
             except FileNotFoundError:  # a live job has replaced it with a newer one
                 if not attempts_left:
                     raise
+        return self._reported(found, list(self.damaged.values()))
+
+    def choose_again(self, path: str, damage: DamagedCheckpointError | None) -> Candidate | None:
+        """The ranks have read the folder that was chosen, and found `damage` or else weights that are not finite."""
+        known = set(self.damaged)
+        if damage is None:
+            self._is_finite[path] = False
+        else:
+            self.files, self.damaged[path] = [file for file in self.files if file.path != path], damage.problem
+        found = self._best_intact()
+        return self._reported(found, [problem for one, problem in self.damaged.items() if one not in known])
+
+    def _reported(self, found: Candidate | None, problems: list[str]) -> Candidate | None:
         if found is None and self.damaged:
             raise NoIntactCheckpointError(list(self.damaged.values()))
         if found is None and self.files:
             warn_resume(f"The checkpoints in {', '.join(self._folders)} hold only weights, so training starts afresh.")
-        for problem in self.damaged.values():
+        for problem in problems:
             warn_resume(f"{problem}. It is skipped.")
         if found is not None:
             _explain(found, [file for file in self.files if file.can_resume])
@@ -163,11 +185,16 @@ class Search:
             self.files.remove(best)
             with self._noting_damage(best.path):
                 self._keep_open(best.path)
-                self._store.verify(best.path)
+                # One rank would take long to read all shards, so all ranks do that once they are connected.
+                is_left_to_ranks = shared_store(self._trainer) is not None and layout.is_at(best.path)
+                if not is_left_to_ranks:
+                    self._store.verify(best.path)
                 # Its notes may be missing, or somebody may have edited the rest.
                 with self._store.open(best.path) as contents:
                     read = _describe(best.path, contents.checkpoint)
-                    if read.is_finite is None and read.can_resume:
+                    if read.is_finite is None and is_left_to_ranks:
+                        read = replace(read, is_finite=self._is_finite.get(best.path))
+                    elif read.is_finite is None and read.can_resume:
                         bad = FiniteCheck(self._module).first_bad(contents.checkpoint["state_dict"])
                         read = replace(read, is_finite=bad is None)
                 self.files.append(read := replace(read, folder=best.folder, written=best.written))

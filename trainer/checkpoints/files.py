@@ -1,4 +1,7 @@
-"""The default store: each checkpoint is one file, which is whole or absent and is verified before it is loaded."""
+"""The default store: each checkpoint is one file, which is whole or absent and is verified before it is loaded.
+
+It also reads, copies and removes the folders that a sharded run has written.
+"""
 
 import contextlib
 import io
@@ -6,7 +9,7 @@ import os
 import pickle
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,10 +21,13 @@ from fsspec.implementations.local import LocalFileSystem
 from torch.serialization import MAP_LOCATION
 
 from restrike.checkpoints.archive import read_archive, read_start, verify_archive
-from restrike.checkpoints.safety import load_safely
+from restrike.checkpoints.safety import load_safely, refusal
+from restrike.checkpoints.shards import layout
+from restrike.checkpoints.shards.reading import ShardFolder
 from restrike.checkpoints.store import Checkpoint, CheckpointStore, Contents, DamagedCheckpointError
 from restrike.compat.lightning import pl
-from restrike.durable import UNFINISHED, list_folder, read_error, write_durably
+from restrike.data.errors import ResumeError
+from restrike.durable import UNFINISHED, is_real_folder, list_folder, read_error, rename, unfinished_name, write_durably
 
 _NO_ARCHIVE = "it is not the zip archive that torch writes"
 _SMALL_READ, _LARGE_READ = 2**14, 2**26  # bytes in one request to a server
@@ -30,19 +36,23 @@ _SMALL_READ, _LARGE_READ = 2**14, 2**26  # bytes in one request to a server
 class FileStore(pl.plugins.TorchCheckpointIO, CheckpointStore):
     weights_only: bool | None = None  # set by the Trainer, for versions of Lightning that do not pass it along
     _kept: "_KeptFile | None" = None
+    _kept_folder: ShardFolder | None = None
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_kept": None}
+        return {**vars(self), "_kept": None, "_kept_folder": None}
 
     def save_checkpoint(self, checkpoint: Checkpoint, path: str | Path, storage_options: object = None) -> None:
         if storage_options is not None:  # Lightning refuses them, and says why
             return super().save_checkpoint(checkpoint, path, storage_options)
-        write_durably(str(path), lambda file: torch.save(checkpoint, file))
+        _write(str(path), lambda file: torch.save(checkpoint, file))
 
     def load_checkpoint(
         self, path: str | Path, map_location: MAP_LOCATION = "cpu", weights_only: bool | None = None
     ) -> Checkpoint:
-        path, trusted = str(path), (self.weights_only if weights_only is None else weights_only) is False
+        path, trusted = str(path), self._trusts(weights_only)
+        with self._folder(path) as folder:
+            if folder is not None:
+                return folder.load(map_location, trusted=trusted)
         with self._reading(path, whole=True) as file:
             is_archive = self._verify(path, file)
             file.seek(0)
@@ -53,10 +63,7 @@ class FileStore(pl.plugins.TorchCheckpointIO, CheckpointStore):
             except pickle.UnpicklingError as error:
                 if trusted or not is_archive:
                     raise DamagedCheckpointError(path, error if is_archive else _NO_ARCHIVE) from error
-                raise pickle.UnpicklingError(
-                    f"{path} holds objects whose loading could run code. If you trust the file, pass "
-                    f"weights_only=False to fit, validate, test, predict, the Trainer or restrike.install.\n{error}"
-                ) from None
+                raise refusal(path, error) from None
             except (EOFError, KeyError, IndexError, RuntimeError, UnicodeDecodeError) as error:
                 if is_archive:
                     raise
@@ -64,62 +71,97 @@ class FileStore(pl.plugins.TorchCheckpointIO, CheckpointStore):
 
     def remove_checkpoint(self, path: str | Path) -> None:
         filesystem, name = fsspec.core.url_to_fs(str(path))
+        with contextlib.suppress(PermissionError):  # a job may be allowed only to write and delete there
+            if not os.path.islink(name) and layout.is_at(str(path)):
+                return layout.remove(str(path))
         if isinstance(filesystem, LocalFileSystem) and not os.path.islink(name):
             return super().remove_checkpoint(path)
         with contextlib.suppress(FileNotFoundError):
             filesystem.rm_file(name)  # `rm` would read brackets in the name as a pattern
 
     def holds(self, path: str) -> bool:
-        filesystem, name = fsspec.core.url_to_fs(path)
-        try:
-            return filesystem.info(name)["type"] == "file"  # `isfile` takes a server's error for "no"
-        except (FileNotFoundError, NotADirectoryError):
-            return False
-        except Exception as error:
-            raise read_error(path, error) from error
+        return layout.kind_of(path) == "file" or layout.is_at(path)
 
     def list_checkpoints(self, folder: str, *, endings: tuple[str, ...], depth: int) -> dict[str, float]:
         filesystem, times = fsspec.core.url_to_fs(folder)[0], {}
-        for path in _find(folder, endings, depth):
-            if not os.path.islink(path) or os.path.isfile(path):
+        for path, is_folder in _find(folder, endings, depth):
+            names = sorted(layout.files_in(path)) if is_folder else []
+            if layout.is_checkpoint(names) if is_folder else not os.path.islink(path) or os.path.isfile(path):
+                last = f"{path}/{layout.METADATA if layout.METADATA in names else names[-1]}" if names else path
                 try:
-                    times[path] = filesystem.modified(path).timestamp()
+                    times[path] = filesystem.modified(last).timestamp()
                 except Exception as error:
                     raise read_error(path, error) from error
         return times
 
     def remove_unfinished(self, folder: str, *, depth: int) -> None:
-        for path in _find(folder, (UNFINISHED,), depth):
-            with contextlib.suppress(OSError):
-                self.remove_checkpoint(path)
+        for path, is_folder in _find(folder, ("",), depth):
+            with contextlib.suppress(OSError, ResumeError):
+                if is_folder and "." in os.path.basename(path) and not os.path.islink(path):
+                    self._tidy(path)
+                elif path.endswith(UNFINISHED):
+                    self.remove_checkpoint(path)
 
     @contextlib.contextmanager
     def keeping_open(self, path: str) -> Iterator[None]:
-        with _open_file(path, whole=True) as file:
-            self._kept = _KeptFile(path, file)
+        with self._folder(path) as folder, _open_file(folder.rest if folder else path, whole=True) as file:
+            if folder is not None:
+                folder.keep_open()
+            self._kept, self._kept_folder = _KeptFile(folder.rest if folder else path, file), folder
             try:
                 yield
             finally:
-                self._kept = None
+                self._kept = self._kept_folder = None
 
     def read_start(self, path: str) -> object:
-        if "://" not in path:
-            return None
-        with self._reading(path, whole=False) as file:
+        with self._folder(path) as folder:
+            if folder is None and "://" not in path:
+                return None
+        with self._reading(folder.rest if folder else path, whole=False) as file:
             return read_start(file.read(_SMALL_READ))
 
     def copy_checkpoint(self, source: str, target: str) -> None:
+        with self._folder(source) as folder:
+            if folder is not None:
+                with layout.naming(target):
+                    return layout.copy(folder.path, target, folder.save)
         with self._reading(source, whole=True) as file:
-            write_durably(target, partial(shutil.copyfileobj, file))
+            _write(target, partial(shutil.copyfileobj, file))
 
     def verify(self, path: str) -> None:
+        with self._folder(path) as folder:
+            if folder is not None:
+                return folder.verify()
         with self._reading(path, whole=True) as file:
             self._verify(path, file)
 
     @contextlib.contextmanager
     def open(self, path: str) -> Iterator[Contents]:
+        with self._folder(path) as folder:
+            if folder is not None:
+                with folder.open() as contents:
+                    yield contents
+                return
         with self._reading(path, whole=False) as file:
             yield read_archive(path, file)
+
+    def _trusts(self, weights_only: bool | None) -> bool:
+        return (self.weights_only if weights_only is None else weights_only) is False
+
+    def _folder(self, path: str) -> contextlib.AbstractContextManager[ShardFolder | None]:
+        """It gives None unless a sharded checkpoint is at `path`."""
+        if self._kept_folder and self._kept_folder.path == path:
+            return contextlib.nullcontext(self._kept_folder)
+        is_file = (self._kept and self._kept.path == path) or not layout.is_at(path)
+        return contextlib.nullcontext() if is_file else ShardFolder(path, self)
+
+    def _tidy(self, path: str) -> None:
+        names = layout.files_in(path)
+        if path.endswith(UNFINISHED) or layout.is_unfinished(names):
+            layout.remove(path)
+        elif layout.has_strays(names):
+            with ShardFolder(path, self) as folder:
+                layout.remove_other_saves(path, folder.save)
 
     def _verify(self, path: str, file: io.BufferedReader) -> bool:
         kept = self._kept if self._kept and self._kept.path == path else _KeptFile(path, file)
@@ -195,9 +237,25 @@ def _open_file(path: str, *, whole: bool) -> Iterator[IO[bytes]]:
         yield file
 
 
-def _find(folder: str, endings: tuple[str, ...], depth: int) -> Iterator[str]:
+def _write(path: str, write: Callable[[IO[bytes]], object]) -> None:
+    """The file may take the place of a sharded checkpoint."""
+    filesystem, name = fsspec.core.url_to_fs(path)
+    if not isinstance(filesystem, LocalFileSystem):
+        write_durably(path, write)
+        with contextlib.suppress(OSError):  # an object store now has both
+            if layout.is_checkpoint(layout.files_in(path)):
+                layout.remove(path)
+    elif is_real_folder(name) and layout.is_at(name):
+        write_durably(unfinished := unfinished_name(name), write)
+        rename(unfinished, name)
+    else:
+        write_durably(path, write)
+
+
+def _find(folder: str, endings: tuple[str, ...], depth: int) -> Iterator[tuple[str, bool]]:
+    """Each path with one of the endings, and whether it is a folder or a link to one."""
     for path, is_folder in sorted(list_folder(folder).items()):
-        if is_folder and depth > 1:
+        if path.endswith(endings):
+            yield path, is_folder or os.path.isdir(path)
+        if is_folder and depth > 1 and not path.endswith(UNFINISHED) and not layout.is_at(path):
             yield from _find(path, endings, depth - 1)
-        elif not is_folder and path.endswith(endings):
-            yield path

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import torch
 
+from restrike.checkpoints.shards.places import local_part
 from restrike.checkpoints.store import StoredTensor
 
 _RUNNING_STATISTICS = ("running_mean", "running_var")
@@ -22,7 +23,10 @@ class FiniteCheck:
         self._ignored = (buffers - statistics) | {name for name in odd if not parameters[name].requires_grad}
 
     def first_bad(self, state_dict: object) -> str | None:
-        """The name of a tensor that is not finite. In what is no weight, such as a metric's state, only NaN counts."""
+        """The name of a tensor that is not finite. In what is no weight, such as a metric's state, only NaN counts.
+
+        Of a sharded tensor it sees this rank's part.
+        """
         for name, value in state_dict.items() if isinstance(state_dict, Mapping) else ():
             if isinstance(value, StoredTensor) and value.dtype in _CHECKED_TYPES and name not in self._ignored:
                 value = value.read()
@@ -32,7 +36,8 @@ class FiniteCheck:
 
 
 def _is_bad(value: object, counts_infinity: bool) -> bool:
-    # A subclass may be lazy, quantized, or a shard whose sum needs every rank.
+    value = local_part(value)
+    # A subclass may be lazy or quantized.
     if not isinstance(value, torch.Tensor) or type(value) not in (torch.Tensor, torch.nn.Parameter):
         return False
     if value.dtype not in _CHECKED_TYPES or value.layout != torch.strided or value.is_meta:

@@ -8,10 +8,12 @@ from restrike.checkpoints import discovery
 from restrike.checkpoints.best_files import following_moved_files
 from restrike.checkpoints.claim import Claim, is_held_by_this_thread, refuse_if_in_use
 from restrike.checkpoints.discovery import Candidate, Search
+from restrike.checkpoints.finite import FiniteCheck
 from restrike.checkpoints.retention import Retention
-from restrike.checkpoints.store import Checkpoint
+from restrike.checkpoints.shards.together import together
+from restrike.checkpoints.store import Checkpoint, DamagedCheckpointError
 from restrike.compat.callbacks import ModelCheckpoint, callbacks_of, knows_default_folder, module_callbacks_attached
-from restrike.compat.lightning import SpawnLauncher, TrainerFn, pl
+from restrike.compat.lightning import CheckpointPath, SpawnLauncher, TrainerFn, pl
 from restrike.compat.overrides import overriding
 from restrike.durable import full_name, is_inside
 from restrike.state.schema import KEY
@@ -81,6 +83,23 @@ class Folders:
 
         self._until_end.enter_context(overriding(self._trainer.strategy, setup_environment=connect))
 
+    def verified(self, path: CheckpointPath) -> CheckpointPath:
+        """On every rank, with what the search has found. The ranks read a sharded one, and may come to another."""
+        trainer, store, seen = self._trainer, discovery.shared_store(self._trainer), set()
+        while store and isinstance(path, str) and path not in seen:
+            seen.add(path)
+            found, damage = self._search.file_at(path) if self._search else None, None
+            is_unknown = trainer.strategy.broadcast(bool(found and found.is_finite is None))
+            try:
+                if store.verify_together(path, FiniteCheck(trainer.lightning_module) if is_unknown else None):
+                    break
+            except DamagedCheckpointError as error:
+                damage = error
+            with together(store.group):
+                found = self._search.choose_again(path, damage) if self._search else None
+            path = trainer.strategy.broadcast(found.path if found else None)
+        return path
+
     def claim(self, explicit: list[str]) -> None:
         """On every rank, once each ModelCheckpoint has chosen its folder."""
         trainer, error = self._trainer, None
@@ -123,10 +142,12 @@ class Folders:
             self._until_end.enter_context(self.retention.watching())
             self._until_end.enter_context(following_moved_files(trainer, path, loaded))
             yield
-            if trainer.is_global_zero:
-                self.retention.start(run, path, loaded)
-                if (search := self._search or self._search_beside(path)) and (resumed := search.file_at(path)):
-                    self.retention.repair(resumed, search.files, list(search.damaged), was_named=not self._search)
+            is_finite = self.retention.first_bad(loaded) is None
+            with self.retention.together():
+                if trainer.is_global_zero:
+                    self.retention.start(run, path, loaded, is_finite=is_finite)
+                    if (search := self._search or self._search_beside(path)) and (resumed := search.file_at(path)):
+                        self.retention.repair(resumed, search.files, list(search.damaged), was_named=not self._search)
 
     def _is_shared_with_outer_fit(self, folder: str, explicit: list[str]) -> bool:
         """With no logger and no `dirpath`, a fit in a hook, such as a linear probe, gets the outer one's folder."""

@@ -11,13 +11,14 @@ from restrike.checkpoints.claim import Claim
 from restrike.checkpoints.discovery import Candidate
 from restrike.checkpoints.files import FileStore
 from restrike.checkpoints.finite import FiniteCheck
+from restrike.checkpoints.shards.together import of_all_ranks, together
 from restrike.checkpoints.store import Checkpoint, DamagedCheckpointError
 from restrike.compat import callbacks
 from restrike.compat.callbacks import ModelCheckpoint, callbacks_of
 from restrike.compat.lightning import pl, rank_zero_info
 from restrike.compat.overrides import overriding
 from restrike.data.errors import warn_resume
-from restrike.durable import full_name, is_inside, unfinished_name
+from restrike.durable import REPLACED, full_name, is_inside, rename, unfinished_name
 from restrike.state.schema import KEY, FileNotes
 
 SIGNAL_FILE = "last-interrupted.ckpt"  # `ckpt_path="last"` takes the newest file whose name starts with "last"
@@ -25,12 +26,15 @@ _SET_ASIDE = "kept-step="  # begins the name of a file that would have been over
 
 
 class Retention:
-    """Watches the saves and deletions of one fit. Only rank 0 looks at the folder, and it calls no collective."""
+    """Watches the saves and deletions of one fit. Only rank 0 looks at the folder.
+
+    It calls no collective, unless every rank writes a shard.
+    """
 
     def __init__(self, trainer: pl.Trainer, claims: list[Claim]) -> None:
         self._trainer, self._claims = trainer, claims
         self._store, self._savers = discovery.store_of(trainer), callbacks_of(trainer, ModelCheckpoint)
-        self._check = FiniteCheck(trainer.lightning_module)
+        self._shared, self._check = discovery.shared_store(trainer), FiniteCheck(trainer.lightning_module)
         self._counts_versions = any(map(callbacks.counts_versions, self._savers))
         self._run = ""
         self._rotating: dict[str, set[str]] = {}  # by `state_key`: the files that it will delete in their turn
@@ -48,19 +52,32 @@ class Retention:
     def watching(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             stack.enter_context(callbacks.keeping_one_last_file(self._savers, self._link))
+            strategy = self._trainer.strategy
+            if self._shared and not self._trainer.is_global_zero:
+                stack.enter_context(overriding(strategy, save_checkpoint=self._save_shard))
             if self._trainer.is_global_zero:
-                strategy = self._trainer.strategy
                 stack.enter_context(overriding(strategy, save_checkpoint=self._save, remove_checkpoint=self._remove))
                 stack.enter_context(callbacks.counting_pending_writes(self._trainer, self._is_taken))
             yield
 
-    def start(self, run: str, path: str | None, loaded: Checkpoint) -> None:
+    def first_bad(self, checkpoint: Checkpoint) -> str | None:
+        """The name of a weight that is not finite. With shards, every rank must call this."""
+        if self._shared is None:
+            return self._check.first_bad(checkpoint.get("state_dict")) if self._trainer.is_global_zero else None
+        names = of_all_ranks(self._check.first_bad(checkpoint.get("state_dict")), self._shared.group)
+        return next(filter(None, names), None)
+
+    def together(self) -> contextlib.AbstractContextManager[None]:
+        """With shards, an error inside is raised on every rank."""
+        return together(self._shared.group) if self._shared else contextlib.nullcontext()
+
+    def start(self, run: str, path: str | None, loaded: Checkpoint, *, is_finite: bool) -> None:
         """Call it on rank 0, once the callbacks are restored."""
         self._run, self._own = run, self._tracked()
         self._note_rotation()
         if path:
             self._resumed = self._newest = full_name(os.path.realpath(path) if os.path.islink(path) else path)
-            self._has_diverged = self._check.first_bad(loaded.get("state_dict")) is not None
+            self._has_diverged = not is_finite
             if not self._has_diverged:
                 self._last_finite[True] = self._resumed, loaded["global_step"]
             return
@@ -109,14 +126,18 @@ class Retention:
     def _save(
         self, save: Callable[..., None], checkpoint: Checkpoint, filepath: str, *args: object, **kwargs: object
     ) -> None:
-        for claim in self._claims:
-            claim.check()
         path, step, can_resume = full_name(str(filepath)), self._trainer.global_step, KEY in checkpoint
-        if path not in self._tracked() and os.path.basename(path) != SIGNAL_FILE:
-            return save(checkpoint, filepath, *args, **kwargs)  # the user's own save
-        bad, replaces = self._check.first_bad(checkpoint.get("state_dict")), self._note_rotation()
+        is_users = path not in self._tracked() and os.path.basename(path) != SIGNAL_FILE
         is_last = any(saver.last_model_path == filepath for saver in self._savers)
-        self._make_room(path, is_last=is_last, is_finite=bad is None)
+        bad = self.first_bad(checkpoint) if self._shared or not is_users else None
+        with self.together():
+            for claim in self._claims:
+                claim.check()
+            if not is_users:
+                replaces = self._note_rotation()
+                self._make_room(path, is_last=is_last, is_finite=bad is None)
+        if is_users:
+            return save(checkpoint, filepath, *args, **kwargs)
         if can_resume:
             rotates = any(path in paths for paths in self._rotating.values())
             notes = FileNotes(step=step, is_finite=bad is None, rotates=rotates, replaces=replaces)
@@ -129,6 +150,13 @@ class Retention:
         elif not is_last or self._last_finite.get(can_resume, ("", -1))[1] != step:  # `last.ckpt` will be overwritten
             self._last_finite[can_resume] = path, step
         self._delete_spare(self._spare)
+
+    def _save_shard(self, save: Callable[..., None], checkpoint: Checkpoint, *args: object, **kwargs: object) -> None:
+        """The other ranks' side of `_save`."""
+        self.first_bad(checkpoint)
+        with self.together():
+            pass
+        save(checkpoint, *args, **kwargs)
 
     def _remove(self, remove: Callable[[str], None], filepath: str) -> None:
         path = full_name(str(filepath))
@@ -223,7 +251,7 @@ class Retention:
 
 
 def _has_our_name(path: str) -> bool:
-    return os.path.basename(path) == SIGNAL_FILE or os.path.basename(path).startswith(_SET_ASIDE)
+    return os.path.basename(path) == SIGNAL_FILE or os.path.basename(path).startswith((_SET_ASIDE, REPLACED))
 
 
 def _link(target: str, link: str) -> None:
@@ -235,4 +263,4 @@ def _link(target: str, link: str) -> None:
         os.symlink(os.path.relpath(full_name(target), os.path.dirname(unfinished)), unfinished)
     except OSError:  # Windows asks for a privilege
         return FileStore().copy_checkpoint(target, link)
-    os.replace(unfinished, link)
+    rename(unfinished, full_name(link))

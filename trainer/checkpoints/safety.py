@@ -10,6 +10,7 @@ import torch
 from torch.serialization import MAP_LOCATION
 
 from restrike.checkpoints.configuration import HYPERPARAMETERS, load_with_configuration
+from restrike.checkpoints.shards.places import is_dtensor
 from restrike.checkpoints.store import Checkpoint
 
 _ALWAYS_SAFE = (bool, int, float, str, type(None), torch.Tensor)
@@ -19,8 +20,15 @@ def load_safely(file: IO[bytes], map_location: MAP_LOCATION = "cpu") -> Checkpoi
     """As `torch.load(weights_only=True)`, but it also accepts plain configuration, such as a Namespace or a Path."""
     try:
         return torch.load(file, map_location=map_location, weights_only=True)
-    except pickle.UnpicklingError as refusal:
-        return load_with_configuration(file, map_location, refusal)
+    except pickle.UnpicklingError as error:
+        return load_with_configuration(file, map_location, error)
+
+
+def refusal(path: str, error: pickle.UnpicklingError) -> pickle.UnpicklingError:
+    return pickle.UnpicklingError(
+        f"{path} holds objects whose loading could run code. If you trust the file, pass "
+        f"weights_only=False to fit, validate, test, predict, the Trainer or restrike.install.\n{error}"
+    )
 
 
 def has_own_rules(checkpoint_io: object) -> bool:
@@ -36,7 +44,8 @@ def unsafe_objects(checkpoint: Checkpoint) -> list[str]:
     """
     firsts: dict[tuple[type, bool], tuple[str, object]] = {}
     for place, value in _unusual_values(dict(checkpoint), ""):
-        firsts.setdefault((type(value), place.split(".")[1] in HYPERPARAMETERS), (place, value))
+        if not is_dtensor(value):  # its store takes it apart
+            firsts.setdefault((type(value), place.split(".")[1] in HYPERPARAMETERS), (place, value))
     return [
         f"{place.lstrip('.')} (a {kind.__module__}.{kind.__qualname__})"
         for (kind, is_configuration), (place, value) in firsts.items()

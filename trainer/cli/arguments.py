@@ -55,13 +55,13 @@ def _stage_arguments(parser: argparse.ArgumentParser, stage: str) -> None:
 
 
 def _inspect_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("checkpoint", help="a file or an fsspec URL; no code from it is run")
+    parser.add_argument("checkpoint", help="a file, a sharded folder or an fsspec URL; no code from it is run")
     parser.add_argument("--json", action="store_true", help="print one JSON object, with every rank's position")
     parser.epilog = "Exit status: 0 if the file is intact, 1 if it is damaged, 2 if it cannot be read."
 
 
 def _diff_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("first", help="a file or an fsspec URL; no code from it is run")
+    parser.add_argument("first", help="a file, a sharded folder or an fsspec URL; no code from it is run")
     parser.add_argument("second", help="another one")
     parser.add_argument(
         "--only",
@@ -74,6 +74,15 @@ def _diff_arguments(parser: argparse.ArgumentParser) -> None:
         "--lines", type=int, default=8, metavar="N", help="differences to list for each part (default: %(default)s)"
     )
     parser.epilog = "Exit status: 0 if they are the same, 1 if they differ, 2 if one is damaged or cannot be read."
+
+
+def _export_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", help="a sharded checkpoint, as a path or an fsspec URL")
+    parser.add_argument("output", help="the file to write, such as model.ckpt")
+    parser.add_argument(
+        "--weights_only", choices=("true", "false"), default="true", help="false lets the folder run code as it loads"
+    )
+    parser.epilog = "Exit status: 0 if the file is written, 2 if it is not."
 
 
 def _preview_arguments(parser: argparse.ArgumentParser) -> None:
@@ -117,6 +126,7 @@ def _check_resume_arguments(parser: argparse.ArgumentParser) -> None:
 _TOOLS = {
     "inspect": (_inspect_arguments, "show where a checkpoint's run was, what the file holds, and whether it is intact"),
     "diff": (_diff_arguments, "show what differs between two checkpoints"),
+    "export": (_export_arguments, "write a sharded checkpoint as one ordinary file"),
     "preview": (_preview_arguments, "draw one augmented batch, with its labels, boxes and masks, as a PNG"),
     "check-resume": (_check_resume_arguments, "run a set-up briefly, unbroken and interrupted, and name what diverges"),
 }

@@ -1,0 +1,1 @@
+"""Checkpoints that are folders, in the layout of `torch.distributed.checkpoint`."""
