@@ -15,9 +15,9 @@ from restrike.checkpoints.safety import has_own_rules
 from restrike.checkpoints.saved_config import replacing_config
 from restrike.compat.callbacks import without_folder_warning
 from restrike.compat.compiler import uncompiled
+from restrike.compat.deadline import Deadline, PreemptionTimeout
 from restrike.compat.lightning import CheckpointPath, check_namespace, flags_from_environment, is_overridden, pl
 from restrike.compat.plugins import install_checkpoint_io
-from restrike.compat.signals import relaying_signals
 from restrike.compat.trainer import BaseTrainer
 from restrike.data.datamodule import PipelineDataModule
 from restrike.data.sources.cursor import ResumeData
@@ -45,6 +45,8 @@ class Trainer(BaseTrainer):
         resume_data: With False, a resume keeps the model, the optimizer and the step, and starts the data afresh.
             "replay" fast-forwards every loader; "quick" uses a loader's own state also where that is not exact.
         async_checkpoints: With True, a save during training copies the state, and a thread writes the file.
+        preemption_timeout: Seconds after SIGTERM or SLURM's warning until a process that has not stopped is killed, or
+            None. "auto" kills only one that makes no progress: for 90 seconds or more, or in a save for 10 minutes.
         weights_only: For each `fit`, `validate`, `test` and `predict` that is not given its own.
         **kwargs: Lightning's arguments. A training-type plugin may be given in `plugins=` as well as `strategy=`.
     """
@@ -57,6 +59,7 @@ class Trainer(BaseTrainer):
         resume_from_checkpoint: str | os.PathLike[str] | None = None,
         resume_data: ResumeData = True,
         async_checkpoints: bool = False,
+        preemption_timeout: PreemptionTimeout = "auto",
         weights_only: bool | None = None,
         **kwargs: Any,
     ) -> None:
@@ -70,6 +73,7 @@ class Trainer(BaseTrainer):
         # As they were given: Lightning resolves "auto" by what torch can see, which is not what JAX can.
         self._hardware_flags = {name: flags[name] for name in ("accelerator", "devices", "strategy")}
         self._install_facades()
+        self.fit_loop.signals.deadline = Deadline(preemption_timeout)
         self._training = FitLoop(self.fit_loop, saves_in_background=async_checkpoints)
         others = EvaluationLoop(self.validate_loop), EvaluationLoop(self.test_loop), PredictionLoop(self.predict_loop)
         self._loops = (self._training, self._training.validation, *others)
@@ -147,7 +151,8 @@ class Trainer(BaseTrainer):
 
     @wraps(pl.Trainer.save_checkpoint)
     def save_checkpoint(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
-        super().save_checkpoint(current_interceptor().save_path(filepath), *args, **kwargs)  # type: ignore[arg-type]
+        save = super().save_checkpoint
+        self._checkpoints.save(lambda path: save(path, *args, **kwargs), current_interceptor().save_path(filepath))
 
     def wait_for_checkpoints(self) -> None:
         """Return once this rank's background saves are on the disk. Call it before a hook reads one of the files."""
@@ -162,7 +167,7 @@ class Trainer(BaseTrainer):
         self._checkpoints.trusts_files = self._files.weights_only is False or has_own_rules(self.strategy.checkpoint_io)
         if "weights_only" in list(inspect.signature(stock).parameters)[len(args) :]:  # from Lightning 2.6
             kwargs["weights_only"] = self._files.weights_only
-        with relaying_signals(self), self._checkpoints.folders.during_call():
+        with self._checkpoints.folders.during_call(), self.fit_loop.signals.during_call():
             return stock(*args, **kwargs)
 
     def _before_any_step(self) -> None:

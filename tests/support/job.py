@@ -3,6 +3,7 @@
 Usage: job.py FOLDER SETTINGS_AS_JSON. It writes FOLDER/result.json when training has finished.
 """
 
+import ctypes
 import hashlib
 import json
 import multiprocessing
@@ -53,9 +54,13 @@ class Model(LightningModule):
 
 
 class Trouble(Callback):
-    """Sends signals once in the life of the folder: in the given hook, at the given step, on the given rank."""
+    """Sends signals once in the life of the folder: in the given hook, at the given step, on the given rank.
 
-    def __init__(self, folder, signals, step=3, rank=0, hook="on_train_batch_start", to="self"):
+    It `then` may "raise", or "hang" in C code that holds the interpreter's lock, where no Python handler can run.
+    """
+
+    def __init__(self, folder, signals=(), step=3, rank=0, hook="on_train_batch_start", to="self", then=None):
+        self.then = then
         self.done, self.signals, self.where, self.to = folder / "troubled", signals, (hook, step, rank), to
 
     def on_train_batch_start(self, trainer, *args):
@@ -65,11 +70,21 @@ class Trouble(Callback):
         if not trainer.sanity_checking:
             self.strike("on_validation_batch_start", trainer)
 
+    def on_save_checkpoint(self, trainer, *args):
+        self.strike("on_save_checkpoint", trainer)
+
     def strike(self, hook, trainer):
         if (hook, trainer.global_step, trainer.global_rank) == self.where and not self.done.exists():
             self.done.touch()
+            target = {"self": os.getpid(), "parent": os.getppid(), "group": 0}[self.to]
+            if self.then == "hang":
+                # `system` is not interrupted by a signal, and PyDLL keeps the lock.
+                kills = "".join(f"kill -{getattr(signal, name):d} {target}; " for name in self.signals)
+                ctypes.PyDLL(None).system(f"trap '' TERM USR1; {kills} echo $$ > {self.done}; sleep 600".encode())
             for name in self.signals:
-                os.kill({"self": os.getpid(), "parent": os.getppid(), "group": 0}[self.to], getattr(signal, name))
+                os.kill(target, getattr(signal, name))
+            if self.then == "raise":
+                raise MemoryError(f"trouble on rank {trainer.global_rank}")
 
 
 class Result(Callback):
@@ -95,7 +110,7 @@ def train(
 ):
     warnings.filterwarnings("error", "Self-check")  # this job is exact, so any alarm is false
     seed_everything(0)
-    callbacks = [Result(folder), ModelCheckpoint(every_n_train_steps=save_every)]
+    callbacks = [Result(folder), ModelCheckpoint(every_n_train_steps=save_every, **flags.pop("saver", {}))]
     callbacks += [Trouble(folder, **trouble)] if trouble else []
     flags = {"max_epochs": 2, "accumulate_grad_batches": 2, "log_every_n_steps": 1, "accelerator": "cpu", **flags}
     quiet = {"enable_progress_bar": False, "enable_model_summary": False}

@@ -18,6 +18,15 @@ JOB = [sys.executable, job.__file__]
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
 
 
+def left_in_session(session):
+    """The names of the live processes."""
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            name, _, rest = path.read_text().rpartition(")")
+            if rest.split()[0] not in "ZX" and int(rest.split()[3]) == session:
+                yield name
+
+
 def forked(folder, environment=(), **settings):
     """The job's exit status. Quicker than a script, since the imports are done."""
     folder.mkdir(exist_ok=True)
@@ -25,6 +34,7 @@ def forked(folder, environment=(), **settings):
     process = context.Process(target=job.in_own_session, args=(folder, settings, environment))
     process.start()
     process.join(120)
+    (folder / "left").write_text(" ".join(left_in_session(process.pid)))
     with contextlib.suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
     return process.exitcode
@@ -67,6 +77,19 @@ def assert_same_as_unbroken(folder, first_step, **settings):
     assert log(folder) == log(folder / "unbroken")
 
 
+def under_slurm(tmp_path):
+    """The environment, with an `scontrol` that notes its arguments and the checkpoints in the file "asked"."""
+    scontrol = tmp_path / "scontrol"
+    scontrol.write_text(f'#!/bin/sh\necho "$@" $(ls {tmp_path}/lightning_logs/*/checkpoints) >> {tmp_path}/asked\n')
+    scontrol.chmod(0o755)
+    return {
+        "SLURM_NTASKS": "1",
+        "SLURM_JOB_NAME": "train",
+        "SLURM_JOB_ID": "4242",
+        "PATH": f"{tmp_path}:/bin:/usr/bin",
+    }
+
+
 FORKED_RANKS = {"devices": 2, "strategy": "ddp_fork"}
 
 
@@ -76,7 +99,7 @@ FORKED_RANKS = {"devices": 2, "strategy": "ddp_fork"}
         ({"signals": ["SIGTERM"], "to": "group"}, {"workers": 2}, 143, 3),
         ({"signals": ["SIGINT"], "to": "group"}, {"workers": 1}, 130, 3),
         ({"signals": ["SIGTERM"], "hook": "on_validation_batch_start", "step": 10}, {}, 143, 10),
-        ({"signals": ["SIGTERM"], "rank": 1}, {**FORKED_RANKS, "async_checkpoints": True}, 143, 3),
+        ({"signals": ["SIGTERM"], "rank": 1}, {**FORKED_RANKS, "async_checkpoints": True}, 143, 4),
         sweeps.slow(
             {"signals": ["SIGTERM"], "rank": 1, "hook": "on_validation_batch_start", "step": 5}, FORKED_RANKS, 143, 5
         ),
@@ -104,21 +127,49 @@ def test_a_signal_to_the_parent_of_spawned_ranks_is_passed_on(tmp_path):
 
 @pytest.mark.parametrize("ckpt_path", ["auto", sweeps.slow(None)])
 def test_slurm_requeues_and_the_job_finds_its_checkpoint(ckpt_path, tmp_path):
-    scontrol = tmp_path / "scontrol"
-    scontrol.write_text(f'#!/bin/sh\necho "$@" $(ls {tmp_path}/lightning_logs/*/checkpoints) >> {tmp_path}/asked\n')
-    scontrol.chmod(0o755)
-    slurm = {
-        "SLURM_NTASKS": "1",
-        "SLURM_JOB_NAME": "train",
-        "SLURM_JOB_ID": "4242",
-        "PATH": f"{tmp_path}:/bin:/usr/bin",
-    }
+    slurm = under_slurm(tmp_path)
     settings = {"trouble": {"signals": ["SIGUSR1"], "to": "group"}, "workers": 1, "ckpt_path": ckpt_path}
     assert forked(tmp_path, slurm, **settings) == 128 + signal.SIGUSR1
     assert (tmp_path / "asked").read_text() == "requeue 4242 last-interrupted.ckpt\n"
     assert forked(tmp_path, slurm, **settings) == 0
     assert forked(tmp_path / "unbroken", workers=1) == 0
     assert result(tmp_path) == {**result(tmp_path / "unbroken"), "first_step": 3}
+
+
+@pytest.mark.parametrize(
+    ("trouble", "settings"),
+    [
+        ({"signals": ["SIGUSR1"], "to": "group"}, {"workers": 1}),
+        sweeps.slow({"signals": ["SIGTERM"], "hook": "on_save_checkpoint", "step": 4}, {}),
+        sweeps.slow({"signals": ["SIGTERM"], "to": "parent", "rank": 1}, {**FORKED_RANKS, "workers": 1}),
+    ],
+    ids=["under SLURM", "in a save", "one of two ranks"],
+)
+def test_a_process_that_hangs_is_killed_at_the_deadline_and_says_where(trouble, settings, tmp_path):
+    requeues = "SIGUSR1" in trouble["signals"]
+    environment, settings = under_slurm(tmp_path) if requeues else {}, {**settings, "save_every": 2}
+    status = forked(tmp_path, environment, trouble={**trouble, "then": "hang"}, preemption_timeout=1, **settings)
+    errors = (tmp_path / "stderr").read_text()
+    assert status in (-signal.SIGKILL, 137), errors
+    assert f"has not stopped within 1 seconds after {trouble['signals'][0]}" in errors and "in strike" in errors
+    assert (tmp_path / "left").read_text() == ""
+    if requeues:
+        assert (tmp_path / "asked").read_text() == "requeue 4242 epoch=0-step=2.ckpt\n"
+    assert forked(tmp_path, **settings) == 0
+    assert_same_as_unbroken(tmp_path, 2, **settings)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rank", [0, 1])
+def test_an_error_on_one_rank_ends_the_script_with_its_traceback(rank, tmp_path):
+    if "save_on_exception" not in vars(job.ModelCheckpoint()):
+        pytest.skip("needs a newer Lightning")
+    settings = {"save_every": 2, "saver": {"save_on_exception": True, "save_last": True}}
+    trouble = {"then": "raise", "rank": rank}
+    status, errors = finish(script(tmp_path, trouble=trouble, devices=2, strategy="ddp", **settings))
+    assert status != 0 and f"MemoryError: trouble on rank {rank}" in errors, errors
+    assert forked(tmp_path, **settings, **FORKED_RANKS) == 0
+    assert_same_as_unbroken(tmp_path, 2, **settings, **FORKED_RANKS)
 
 
 @pytest.mark.slow
@@ -128,7 +179,7 @@ def test_ranks_that_the_script_started_itself_exit_together_and_resume_when_spaw
     assert status == 143, errors
     status, errors = finish(script(tmp_path, devices=2, strategy="ddp_spawn"))
     assert status == 0, errors
-    assert_same_as_unbroken(tmp_path, 3, **FORKED_RANKS)
+    assert_same_as_unbroken(tmp_path, 4, **FORKED_RANKS)
 
 
 @pytest.mark.slow

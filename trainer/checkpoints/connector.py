@@ -4,9 +4,11 @@ import contextlib
 import os
 import uuid
 import warnings
+from collections.abc import Callable
 from typing import Any, cast
 
 from restrike.checkpoints import discovery
+from restrike.checkpoints.after_error import is_after_error, save_after_error
 from restrike.checkpoints.background import wait_for_files
 from restrike.checkpoints.folders import Folders
 from restrike.checkpoints.logger_folders import DefaultFolders
@@ -114,6 +116,14 @@ class CheckpointConnector(BaseCheckpointConnector):
             continue_versions(self.trainer, found.logs)
         return found
 
+    def save(self, save: Callable[[Any], None], path: Any) -> None:
+        """Each `trainer.save_checkpoint` goes through here."""
+        with self._state.fit.facade.signals.deadline.saving():
+            if is_after_error(self.trainer):
+                save_after_error(self.trainer, save, str(path))
+            else:
+                save(path)
+
     def save_on_signal(self) -> None:
         trainer, signals = self.trainer, self._state.fit.facade.signals
         folder = trainer.strategy.broadcast(discovery.save_folder(trainer, self._explicit_folders))
@@ -198,10 +208,9 @@ class CheckpointConnector(BaseCheckpointConnector):
             super().restore_training_state()
 
     def _run_state(self) -> RunState:
-        trainer, signals = self.trainer, self._state.fit.facade.signals
-        # After an error on one rank, the others will not join a collective.
-        others_are_gone = trainer.world_size > 1 and trainer.interrupted and signals.agreed is None
-        if self._state.fit.loaders is None or others_are_gone:
+        if is_after_error(self.trainer):  # the ranks may be at different places
+            return RunState(format=FORMAT, run=self._run, progress=[], logs=[], ranks=[], after_error=True)
+        if self._state.fit.loaders is None:
             return RunState(format=FORMAT, run=self._run, progress=[], logs=[], ranks=[])
         return self._state.state_dict(self._run)
 

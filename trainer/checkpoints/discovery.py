@@ -31,7 +31,8 @@ class Candidate:
     run: str | None
     progress: tuple[int, ...]
     logs: list[LoggerVersion]
-    can_resume: bool = True  # False if it holds only weights
+    can_resume: bool = True  # False if it holds only weights, or was saved after an error
+    after_error: bool = False
     after_evaluation: bool = False
     is_finite: bool | None = None  # None if the file does not say
     rotates: bool = False
@@ -105,7 +106,13 @@ class Search:
     def _reported(self, found: Candidate | None, problems: list[str]) -> Candidate | None:
         if found is None and self.damaged:
             raise NoIntactCheckpointError(list(self.damaged.values()))
-        if found is None and self.files:
+        later = [one for one in self.files if one.after_error and (not found or one.progress[0] > found.progress[0])]
+        if later:
+            warn_resume(
+                f'ckpt_path="auto" {f"takes {found.path}" if found else "starts afresh"}, since {later[-1].path} was '
+                "saved after an error and lacks the ranks' state. To go on from it, not bit for bit, pass its path."
+            )
+        elif found is None and self.files:
             warn_resume(f"The checkpoints in {', '.join(self._folders)} hold only weights, so training starts afresh.")
         for problem in problems:
             warn_resume(f"{problem}. It is skipped.")
@@ -254,7 +261,8 @@ def _describe(path: str, checkpoint: object) -> Candidate:
         run=ours.get("run"),
         progress=(checkpoint.get("global_step", 0), *ours.get("progress", ())),
         logs=ours.get("logs", []),
-        can_resume="optimizer_states" in checkpoint,
+        can_resume="optimizer_states" in checkpoint and not ours.get("after_error"),
+        after_error=ours.get("after_error", False),
         after_evaluation=ours.get("after_evaluation", not (ours.get("ranks") or checkpoint.get("optimizer_states"))),
         is_finite=notes.get("is_finite"),
         rotates=notes.get("rotates", False),

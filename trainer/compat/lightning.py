@@ -84,6 +84,7 @@ RICH_BAR_GOES_BY_TIME = not hasattr(pl.callbacks.RichProgressBar, "_should_updat
 # Public, but gathered here because their home depends on the namespace.
 MisconfigurationException = pl.utilities.exceptions.MisconfigurationException
 SIGTERMException = pl.utilities.exceptions.SIGTERMException
+TunerExit = pl.utilities.exceptions._TunerExitException
 PossibleUserWarning = pl.utilities.warnings.PossibleUserWarning
 SLURMEnvironment = pl.trainer.connectors.signal_connector.SLURMEnvironment
 CombinedLoader = pl.utilities.CombinedLoader

@@ -3,13 +3,16 @@
 import contextlib
 import os
 import signal
-import subprocess
+import time
 from collections.abc import Iterator
 from types import FrameType
 
+import torch.distributed as dist
 import torch.multiprocessing
 
-from restrike.compat import lightning, ranks
+from restrike.compat import failures, lightning, watchdog
+from restrike.compat.agreement import Agreement
+from restrike.compat.deadline import Deadline
 from restrike.compat.lightning import TrainerFn, pl
 
 
@@ -24,7 +27,18 @@ class SignalConnector(lightning.StockSignalConnector):
     def __init__(self, trainer: pl.Trainer) -> None:
         super().__init__(trainer)
         self.agreed: int | None = None  # the signal that all ranks know of
+        self.deadline = Deadline()
+        self.stop_is_held = False  # this rank has set `should_stop`, and the others have yet to learn of it
+        self.saves = True  # False in a fit that had nothing left to do, and so has not restored all of its state
+        self.has_stopped = False  # whether the last run has ended on a signal that all ranks knew of
+        self.is_alone = False  # whether it has ended with an error that other ranks may not have had
         self._received: set[int] = set()
+        self._agreement = Agreement(trainer)
+        self._stop_is_known = False
+        self._until_end: contextlib.ExitStack | None = None
+
+    def __getstate__(self) -> dict[str, object]:
+        return super().__getstate__() | {"_until_end": None}
 
     @property
     def requeue_signal(self) -> int | None:
@@ -41,7 +55,8 @@ class SignalConnector(lightning.StockSignalConnector):
 
     def register_signal_handlers(self) -> None:
         self.received_sigterm, self.agreed, self._received = False, None, set()
-        self._original_handlers = {}
+        self._original_handlers, self._agreement = {}, Agreement(self.trainer)
+        self.stop_is_held, self._stop_is_known, self.saves = False, False, True
         for number in self.handled:
             present = signal.getsignal(number)
             if isinstance(present, _Relay):  # inherited by a forked rank
@@ -54,41 +69,125 @@ class SignalConnector(lightning.StockSignalConnector):
             if taken:
                 self._original_handlers[number] = present
                 self._register_signal(number, self._record)
+        self._watch([number for number in self._original_handlers if number != signal.SIGINT])
 
-    def agree(self) -> None:
-        """Make a signal to any rank, and any rank's `should_stop`, known to all. Every rank must call this."""
+    def teardown(self) -> None:
+        self.deadline.release()
+        super().teardown()
+
+    def after_batch(self, *, is_training: bool) -> None:
+        """Every rank must call this. What only some ranks know takes effect at the next call, so that none waits."""
         trainer = self.trainer
+        self.note_progress()
         if trainer.world_size == 1 and not (self._received or self.received_sigterm):
             return
+        # Once known, a stop that `min_epochs` puts off need not make each step wait.
+        asks = is_training and trainer.should_stop and (not self._stop_is_known or trainer.fit_loop._can_stop_early)
         received = self._received | ({signal.SIGTERM} if self.received_sigterm else set())
-        trainer.should_stop, *flags = ranks.any_rank(
-            trainer, trainer.should_stop, *(n in received for n in self.handled)
-        )
-        self.agreed = next((number for number, flag in zip(self.handled, flags, strict=True) if flag), None)
+        stops, *flags = self._agreement.exchange([asks, *(number in received for number in self.handled)])
+        if is_training:
+            self.stop_is_held = asks and not stops
+            trainer.should_stop = self._stop_is_known = stops or (trainer.should_stop and not asks)
+        self._note_agreed(flags)
+        if stops:  # or a request that was made twice would outlast the stop
+            self._note_agreed(self._agreement.finish()[1:])
+
+    def agree(self) -> None:
+        """Wait until a signal to any rank, and any rank's `should_stop`, is known to all. Every rank must call this."""
+        self.after_batch(is_training=True)
+        stops, *flags = self._agreement.finish() or [False]
+        self.trainer.should_stop = self._stop_is_known = self.trainer.should_stop or stops
+        self.stop_is_held = False
+        self._note_agreed(flags)
 
     def agree_and_stop(self) -> None:
         self.agree()
         self.stop_if_agreed()
+
+    def note_progress(self) -> None:
+        self.deadline.progress(is_stopping=bool(self._received) or self.agreed is not None)
 
     def stop_if_agreed(self) -> None:
         """If all ranks know of a signal, save a checkpoint and exit."""
         if self.agreed is None:
             return
         trainer, launcher = self.trainer, self.trainer.strategy.launcher
-        if trainer.state.fn == TrainerFn.FITTING and not trainer.sanity_checking and not trainer.fast_dev_run:  # type: ignore[attr-defined]
-            trainer._checkpoint_connector.save_on_signal()  # type: ignore[attr-defined]
+        self._note_agreed(self._agreement.finish()[1:])
+        is_training = trainer.state.fn == TrainerFn.FITTING and not trainer.sanity_checking
+        if is_training and self.saves and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+            with self.deadline.saving():
+                trainer._checkpoint_connector.save_on_signal()  # type: ignore[attr-defined]
         if self.agreed == self.requeue_signal and trainer.is_global_zero:
-            _requeue()
+            self.deadline.has_requeued()
+            if problem := watchdog.requeue(_requeue_command()):
+                lightning.rank_zero_warn(
+                    f"The checkpoint is saved, but the job was not requeued: {problem} Submit it again."
+                )
         if isinstance(launcher, lightning.ScriptLauncher):
             launcher.procs.clear()  # or its watcher would take their exit for a crash, and kill this process
         trainer.strategy.barrier("preempted")
         # The first rank to exit makes the launcher send SIGTERM to those that are still closing their files.
         if trainer.world_size > 1:
             self._original_handlers[signal.SIGTERM] = signal.SIG_IGN
+        self.has_stopped = True
         raise Preempted(self.agreed)
+
+    @contextlib.contextmanager
+    def during_call(self) -> Iterator[None]:
+        """Of `fit`, `validate`, `test` or `predict`. It includes `on_exception` and the teardown after an error."""
+        outer, self.has_stopped, self.is_alone = self._until_end, False, False
+        try:
+            with _relaying_signals(self.trainer), contextlib.ExitStack() as self._until_end:
+                self._until_end.callback(self.teardown)  # Lightning leaves it out if `on_exception` raises
+                yield
+        finally:
+            self._until_end = outer
+
+    @contextlib.contextmanager
+    def during_run(self) -> Iterator[None]:
+        """In each rank. An error leaves this before Lightning calls `on_exception`."""
+        for number in set(self.handled) - {signal.SIGINT}:
+            if isinstance(relay := signal.getsignal(number), _Relay):  # which a rank that hangs would never call
+                self._register_signal(number, relay.earlier[number])
+        try:
+            yield
+        except BaseException as error:
+            if not self.has_stopped and not isinstance(error, lightning.TunerExit):
+                self._on_error(error)
+            raise
+
+    def _on_error(self, error: BaseException) -> None:
+        trainer, stack = self.trainer, self._until_end
+        if trainer.world_size == 1 or not (dist.is_available() and dist.is_initialized()):
+            return
+        if isinstance(trainer.strategy.launcher, lightning.SpawnLauncher):  # which calls `on_exception` in the parent
+            # The parent shows the error of the rank that ends first, and then sends SIGTERM to the others.
+            end = time.monotonic() + failures.PATIENCE_SECONDS
+            while failures.comes_from_collective(error) and not self._received and time.monotonic() < end:
+                time.sleep(0.02)
+        elif stack is not None:
+            stack.enter_context(failures.showing_if_slow(trainer, error))
+            self.is_alone = not failures.all_ranks_failed(trainer, error)
+            self.deadline.start("an error")
+            stack.enter_context(failures.keeping_last_files(trainer))
+            if self.is_alone:
+                stack.enter_context(failures.without_other_ranks(trainer))
+                failures.end_started_ranks_at_exit(trainer)
+
+    def _watch(self, numbers: list[int]) -> None:
+        number, rank = self.requeue_signal, self.trainer.global_rank
+        requeues = number is not None and rank == 0 and "SLURM_JOB_ID" in os.environ
+        self.deadline.watch(numbers, {int(number or 0): _requeue_command()} if requeues else {}, rank)
+
+    def _note_agreed(self, flags: list[bool]) -> None:
+        for number, flag in zip(self.handled, flags or [False] * len(self.handled), strict=True):
+            if flag or number == self.agreed:
+                self.agreed = number
+                return
 
     def _record(self, number: int, frame: FrameType) -> None:
         self._received.add(number)
+        self.deadline.on_signal(number)
         if number == signal.SIGINT:
             # A rank that waits for the others runs no Python, so only the system can stop it at once.
             signal.signal(number, signal.default_int_handler if self.trainer.world_size == 1 else signal.SIG_DFL)
@@ -121,7 +220,7 @@ class _Relay:
 
 
 @contextlib.contextmanager
-def relaying_signals(trainer: pl.Trainer) -> Iterator[None]:
+def _relaying_signals(trainer: pl.Trainer) -> Iterator[None]:
     """For the parent of spawned ranks, which trains nothing: pass signals on, and exit as the ranks do."""
     launcher, signals = trainer.strategy.launcher, trainer._signal_connector
     if not isinstance(launcher, lightning.SpawnLauncher):
@@ -137,17 +236,16 @@ def relaying_signals(trainer: pl.Trainer) -> Iterator[None]:
     except torch.multiprocessing.ProcessExitedException as error:
         if error.exit_code - 128 in signals.handled or (received and -error.exit_code in signals.handled):
             raise Preempted(received[0] if received else error.exit_code - 128) from None
+        if received and error.signal_name == "SIGKILL":  # as at the deadline
+            raise Preempted(-error.exit_code) from None
         raise
     finally:
         for number, handler in earlier.items():
             signals._register_signal(number, handler)
 
 
-def _requeue() -> None:
+def _requeue_command() -> list[str]:
     job = os.environ["SLURM_JOB_ID"]
     if array := os.environ.get("SLURM_ARRAY_JOB_ID"):
         job = f"{array}_{os.environ['SLURM_ARRAY_TASK_ID']}"
-    try:
-        subprocess.run(["scontrol", "requeue", job], check=True)
-    except (OSError, subprocess.CalledProcessError) as error:
-        lightning.rank_zero_warn(f"The checkpoint is saved, but job {job} was not requeued: {error} Submit it again.")
+    return ["scontrol", "requeue", job]

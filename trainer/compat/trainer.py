@@ -54,8 +54,13 @@ class BaseTrainer(pl.Trainer):
         raise NotImplementedError
 
     def _run(self, model: pl.LightningModule, ckpt_path: CheckpointPath = None, *args: Any, **kwargs: Any) -> Any:
-        with self._around_run(model, ckpt_path) as path:
+        with self.fit_loop.signals.during_run(), self._around_run(model, ckpt_path) as path:
             return super()._run(model, path, *args, **kwargs)  # type: ignore[arg-type]
+
+    def _run_stage(self) -> Any:
+        results = super()._run_stage()
+        self.fit_loop.signals.agree_and_stop()  # or a signal during the last hooks would be lost
+        return results
 
     def _before_any_step(self) -> None:
         """In `fit`, after `on_fit_start` and before the sanity check."""

@@ -117,7 +117,7 @@ class FitLoop:
         if trainer.limit_train_batches == 0 or (not (resume and resume.has_work()) and self._is_done()):
             if resume:
                 resume.restore_without_training()
-            state.checkpoint = None
+            state.checkpoint, self.facade.signals.saves = None, False
             return
         self._check_loaders_and_module()
         torch.set_grad_enabled(True)
@@ -133,6 +133,7 @@ class FitLoop:
                 train_start(trainer)()
         state.checkpoint = None
         self.facade.end_restart()
+        self.facade.signals.agree()
         with self._saving():
             while state.stage is not Stage.BETWEEN_EPOCHS or not self._is_done():
                 self._run_epoch()
@@ -167,6 +168,7 @@ class FitLoop:
             self._dispatch(epoch_start(self.trainer))
             if taken_over_by(self.trainer):
                 position_bar(self.trainer, 0)  # the bar would take each step that is left for a batch
+            self.facade.signals.agree()
             self.facade.epoch_started()
             self.fetcher.start(self.trainer.current_epoch)
             state.stage = Stage.BATCH
@@ -262,7 +264,10 @@ class FitLoop:
         self._batch_end_arguments = (None, None, 0)
         if hooks.has_other_ranks:
             self._set_loss_weight(1.0)
-        facade.signals.agree()
+        if facade.is_exhausted or self._out_of_steps():
+            facade.signals.agree()
+        else:
+            facade.signals.after_batch(is_training=True)
         facade.batch_completed()
         facade.logs.end_training_batch()
         if validation_is_due(facade, hooks.signature.takes_iterator):
@@ -279,6 +284,7 @@ class FitLoop:
         pending, self.state.validation_end = self.state.validation_end, None
         hooks.bar.catch_up()
         facade.logs.flush_training_step()
+        facade.signals.agree()
         self.components.snapshot_validation_start()
         if pending is None:
             facade.signals.stop_if_agreed()

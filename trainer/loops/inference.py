@@ -96,7 +96,10 @@ class InferenceLoop(ABC):
             facade.batch_completed()
             self._after_hooks(item, output)
             if self.loaders.all_ranks_have(*item[1:]):
-                facade.signals.agree_and_stop()
+                facade.signals.after_batch(is_training=False)
+                facade.signals.stop_if_agreed()
+            else:
+                facade.signals.note_progress()
         hooks.bar.catch_up()
 
 

@@ -79,9 +79,10 @@ class StopReasons(Component[StopState]):
     def state_dict(self) -> StopState:
         trainer = self.trainer
         stoppers = callbacks_of(trainer, pl.callbacks.EarlyStopping) if trainer.should_stop else []
+        is_asked = trainer.should_stop or self.fit.facade.signals.stop_is_held
         return StopState(
             stopped_by=[stopper.state_key for stopper in stoppers if has_fired(stopper)],
-            stop_is_pending=trainer.should_stop and (self.was_deferred or not self.fit.facade.can_stop_early),
+            stop_is_pending=is_asked and (self.was_deferred or not self.fit.facade.can_stop_early),
         )
 
     def load_state_dict(self, state: StopState) -> None:

@@ -51,6 +51,7 @@ class FileNotes(TypedDict):
 class _OptionalRunState(TypedDict, total=False):
     file: FileNotes
     after_evaluation: bool  # `validate`, `test` or `predict` has loaded weights since the last `fit`
+    after_error: bool  # an error had ended a run of several ranks, whose states it therefore lacks
 
 
 class RunState(_OptionalRunState):
