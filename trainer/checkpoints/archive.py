@@ -5,7 +5,7 @@ import pickle
 import pickletools
 import struct
 import zipfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
 from typing import IO, Any
 
@@ -79,6 +79,14 @@ def start_of_tensor(file: IO[bytes]) -> int:
 def _start_of(record: zipfile.ZipInfo, file: IO[bytes]) -> int:
     file.seek(record.header_offset)
     return record.header_offset + _LOCAL_HEADER.size + sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size)))
+
+
+def storage_spans(file: io.BufferedReader, *, least: int) -> Iterator[tuple[int, int]]:
+    """The start and the size of each record that has at least `least` bytes and is not compressed."""
+    for record in zipfile.ZipFile(file).infolist():
+        if record.file_size >= least and record.compress_type == zipfile.ZIP_STORED:
+            file.seek(record.header_offset)
+            yield file.seek(sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))), io.SEEK_CUR), record.file_size
 
 
 def _has_checksums(archive: zipfile.ZipFile) -> bool:

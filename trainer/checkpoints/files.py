@@ -20,7 +20,7 @@ import torch
 from fsspec.implementations.local import LocalFileSystem
 from torch.serialization import MAP_LOCATION
 
-from restrike.checkpoints.archive import read_archive, read_start, verify_archive
+from restrike.checkpoints.archive import read_archive, read_start, storage_spans, verify_archive
 from restrike.checkpoints.safety import load_safely, refusal
 from restrike.checkpoints.shards import layout
 from restrike.checkpoints.shards.reading import ShardFolder
@@ -28,6 +28,7 @@ from restrike.checkpoints.store import Checkpoint, CheckpointStore, Contents, Da
 from restrike.compat.lightning import pl
 from restrike.data.errors import ResumeError
 from restrike.durable import UNFINISHED, is_real_folder, list_folder, read_error, rename, unfinished_name, write_durably
+from restrike.state import spool
 
 _NO_ARCHIVE = "it is not the zip archive that torch writes"
 _SMALL_READ, _LARGE_READ = 2**14, 2**26  # bytes in one request to a server
@@ -44,7 +45,7 @@ class FileStore(pl.plugins.TorchCheckpointIO, CheckpointStore):
     def save_checkpoint(self, checkpoint: Checkpoint, path: str | Path, storage_options: object = None) -> None:
         if storage_options is not None:  # Lightning refuses them, and says why
             return super().save_checkpoint(checkpoint, path, storage_options)
-        _write(str(path), lambda file: torch.save(checkpoint, file))
+        _write(str(path), lambda file: spool.save(checkpoint, file))
 
     def load_checkpoint(
         self, path: str | Path, map_location: MAP_LOCATION = "cpu", weights_only: bool | None = None
@@ -55,6 +56,8 @@ class FileStore(pl.plugins.TorchCheckpointIO, CheckpointStore):
                 return folder.load(map_location, trusted=trusted)
         with self._reading(path, whole=True) as file:
             is_archive = self._verify(path, file)
+            if is_archive and map_location == "cpu":
+                map_location = spool.BlocksInFile(file, storage_spans(file, least=spool.SMALL)) or map_location
             file.seek(0)
             try:
                 if trusted:
@@ -202,6 +205,9 @@ class _WatchedFile(io.RawIOBase):
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         return self._file.seek(offset, whence)
+
+    def fileno(self) -> int:
+        return self._file.fileno()
 
     def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
         try:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from restrike.compat import cuda
+from restrike.state.spool import is_spooled
 
 _SMALL = 4096  # bytes; a tensor up to this size is cheap to allocate, so it gets no lasting buffer
 
@@ -65,7 +66,7 @@ class _Pickled(pickle.Pickler):
         self._tensors: dict[int, tuple[int, torch.Tensor]] = {}
         self._seen: list[torch.Tensor] = []  # so that their ids are not used again
         self.dump(checkpoint)
-        self._blocks = {_address(tensor): _block_of(tensor) for _, tensor in self._tensors.values()}
+        self._blocks = {_address(one): _block_of(one) for _, one in self._tensors.values() if not is_spooled(one)}
         self.large = [block for block in self._blocks.values() if len(block) > _SMALL]
 
     def persistent_id(self, value: object) -> int | None:
@@ -87,6 +88,8 @@ class _Pickled(pickle.Pickler):
             torch.empty(0, dtype=tensor.dtype, device="cpu").set_(
                 copies[_address(tensor)].untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
             )
+            if _address(tensor) in copies
+            else tensor
             for _, tensor in self._tensors.values()
         ]
         return Snapshot(self._file.getvalue(), views)

@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 def gather(trainer: pl.Trainer, value: T) -> list[T]:
     """Every rank's `value`, in the order of ranks."""
-    if not _is_connected(trainer):
+    if not is_connected(trainer):
         return [value]
     values = [value] * trainer.world_size
     with torch.inference_mode(False):  # gloo's threads cannot write to inference tensors
@@ -35,5 +35,5 @@ def any_rank(trainer: pl.Trainer, *flags: bool) -> list[bool]:
     return [count > 0 for count in counts.tolist()]
 
 
-def _is_connected(trainer: pl.Trainer) -> bool:
+def is_connected(trainer: pl.Trainer) -> bool:
     return trainer.world_size > 1 and dist.is_available() and dist.is_initialized()

@@ -48,6 +48,8 @@ class Component(ABC, Generic[State]):
     #: A regular expression for the places in the state, each with a leading dot, that differ between two executions
     #: of one run, such as paths and clocks. `restrike diff` passes over them. The empty one means the whole state.
     incidental: ClassVar[str | None] = None
+    #: Whether `reshard` changes no tensor that it is given. Then all ranks' states need not be copied into memory.
+    reshard_only_reads: ClassVar[bool] = False
 
     def __init__(self, fit: FitState) -> None:
         self.fit, self.trainer = fit, fit.facade.trainer
@@ -58,6 +60,11 @@ class Component(ABC, Generic[State]):
 
     @abstractmethod
     def load_state_dict(self, state: State) -> None: ...
+
+    @property
+    def always_reshards(self) -> bool:
+        """Whether `reshard` is also called on the same number of ranks."""
+        return False
 
     def reshard(self, states: list[State]) -> State:
         """This rank's state, given those of all ranks of a run that had another number of them."""

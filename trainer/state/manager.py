@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
-from restrike.compat import ranks
 from restrike.data.errors import warn_resume
 from restrike.state import encoding
 from restrike.state.component import Capture, Component, Restore, Row, Scope, State
 from restrike.state.fit_state import FitState, Stage
+from restrike.state.gathering import gather_states, own_copy
 from restrike.state.log_files import LogFiles, saved_versions
 from restrike.state.plugin import PluginState
 from restrike.state.progress import Progress, StopReasons
@@ -83,16 +83,17 @@ class StateManager:
         self.state_of(Progress, self._pinned)["after_training"] = after_training
 
     def state_dict(self, run: str) -> RunState:
-        """All ranks' state. Every rank must call this."""
+        """Every rank must call this. Those that write no file get only their own state."""
         fit, trainer = self.fit, self.fit.facade.trainer
         components = {**(self._pinned or self._snapshot()), **self._capture(Capture.SAVE)}
-        own = RankState(components=self._own(components), truncation=self.truncation and self._own(self.truncation))
+        truncation = self.truncation and self._sorted(self.truncation)
+        own = RankState(components=self._sorted(components), truncation=truncation)
         in_end_hooks = fit.validation.event is not None
         progress = [fit.facade.total_batch_idx, trainer.current_epoch, list(Stage).index(fit.stage), int(in_end_hooks)]
         logs = saved_versions(trainer, self.state_of(LogFiles, components))
-        return RunState(
-            format=FORMAT, run=run, progress=progress, logs=logs, ranks=ranks.gather(trainer, encoding.encode(own))
-        )
+        replicated = {row.key for row in self._rows if row.scope is Scope.REPLICATED}
+        states = gather_states(trainer, encoding.encode(own), replicated)
+        return RunState(format=FORMAT, run=run, progress=progress, logs=logs, ranks=states)
 
     # Restoring.
 
@@ -177,22 +178,21 @@ class StateManager:
         kept = {row.key: before[row.key] for row in self._rows if Capture.BEFORE_VALIDATION in row.capture}
         return {**self._capture(Capture.SNAPSHOT), **kept}
 
-    def _own(self, states: ComponentStates) -> ComponentStates:
-        """What this rank writes, in the order of the table."""
-        first = self.fit.facade.trainer.is_global_zero
-        rows = [row for row in self._rows if first or row.scope is not Scope.REPLICATED]
-        return {row.key: states[row.key] for row in rows if row.key in states}
+    def _sorted(self, states: ComponentStates) -> ComponentStates:
+        return {row.key: states[row.key] for row in self._rows if row.key in states}
 
     def _select(self, saved: list[ComponentStates]) -> ComponentStates:
         trainer, states = self.fit.facade.trainer, {}
         for row in (row for row in self._rows if row.key in saved[0]):
             if row.scope is Scope.REPLICATED:
                 states[row.key] = encoding.decode(saved[0][row.key])
-            elif len(saved) == trainer.world_size:
+            elif len(saved) == trainer.world_size and not self._component(row).always_reshards:
                 states[row.key] = encoding.decode(saved[trainer.global_rank][row.key])
             else:
-                states[row.key] = self._component(row).reshard([encoding.decode(one[row.key]) for one in saved])
-        return states
+                component, parts = self._component(row), [encoding.decode(one[row.key]) for one in saved]
+                only_reads = component.reshard_only_reads or row.component.reshard is Component.reshard
+                states[row.key] = component.reshard(parts if only_reads else own_copy(parts))
+        return own_copy(states) if len(saved) > 1 else states
 
     def _saved(self) -> list[tuple[Row, object]]:
         states = self.fit.checkpoint.components if self.fit.checkpoint else {}

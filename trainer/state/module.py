@@ -1,10 +1,9 @@
 """What training leaves on the module that its `state_dict` does not hold."""
 
-import functools
-
 import torch
 
 from restrike.compat.lightning import is_overridden, takes_dataloader_iter
+from restrike.state import spool
 from restrike.state.component import Component
 from restrike.state.fit_state import FitState
 
@@ -14,6 +13,8 @@ _SHARDING_STRATEGIES = ("FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrat
 
 class Gradients(Component[dict[str, torch.Tensor]]):
     """The gradients that a later update may still use."""
+
+    reshard_only_reads = True
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         if not self._are_in_use() or type(self.trainer.strategy).__name__ in _SHARDING_STRATEGIES:
@@ -29,11 +30,15 @@ class Gradients(Component[dict[str, torch.Tensor]]):
                 # The parameter's own memory format, as autograd would have made it.
                 parameter.grad = saved.clone() if saved.is_sparse else torch.empty_like(parameter).copy_(saved)
 
+    @property
+    def always_reshards(self) -> bool:
+        return getattr(self.trainer.strategy, "shards_parameters", False)  # each rank takes its part of the mean
+
     def reshard(self, states: list[dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
         """Every rank gets the mean, which is what the next update takes."""
         names = dict.fromkeys(name for state in states for name in state)
         parts = {name: [state[name] for state in states if name in state] for name in names}
-        return {name: functools.reduce(torch.add, terms) / len(states) for name, terms in parts.items()}
+        return {name: _sum(terms) / len(states) for name, terms in parts.items()}
 
     def _are_in_use(self) -> bool:
         facade, module, every = self.fit.facade, self.trainer.lightning_module, self.trainer.accumulate_grad_batches
@@ -69,3 +74,11 @@ class Modes(Component[dict[str, bool]]):
             **{f"requires_grad {name}": parameter.requires_grad for name, parameter in module.named_parameters()},
             **{f"training {name}": submodule.training for name, submodule in module.named_modules()},
         }
+
+
+def _sum(terms: list[torch.Tensor]) -> torch.Tensor:
+    total = terms[0]
+    for term in terms[1:]:
+        total = total + term
+        spool.release()  # or this rank would end up with all ranks' gradients in memory
+    return total

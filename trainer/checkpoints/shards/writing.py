@@ -23,6 +23,7 @@ from restrike.checkpoints.shards.places import SHARDED, Keys, take_out
 from restrike.checkpoints.store import Checkpoint
 from restrike.compat import sharding
 from restrike.durable import write_durably
+from restrike.state import spool
 
 
 @dataclass
@@ -151,7 +152,7 @@ class _Writer(dcp.StorageWriter):
         )
         metadata.state_dict_metadata = {}  # torch sends it to every rank, and it grows with their number
         with layout.naming(self._path):
-            write_durably(f"{place}/{rest}", lambda file: torch.save(self._part.rest, file))
+            write_durably(f"{place}/{rest}", lambda file: spool.save(self._part.rest, file))
             present = layout.files_in(place)
         sizes = {one[0].storage_data.relative_path: sum(r.size_in_bytes for r in one) for one in results if one}
         if not self._part.is_separate and (unseen := sorted(sizes.keys() - present.keys())):
