@@ -10,6 +10,10 @@ from restrike.data.sources.fast_forward import warn_of_other_batches, with_progr
 from restrike.data.sources.protocol import Source, UnusableState
 
 ResumeData = bool | Literal["replay", "quick"]
+_SAVED_BY_OLD_VERSION = (
+    "the Restrike that saved the checkpoint kept only each rank's own position. Checkpoints that are saved after a "
+    "resume on the saved number of ranks allow the change"
+)
 
 
 class Origin(TypedDict):
@@ -37,6 +41,8 @@ class _PositionEntry(TypedDict):
 class SourceEntry(_PositionEntry, total=False):
     """Files from before 0.1.3 lack these keys."""
 
+    obstacle: str | None  # why it did not support resharding
+    all_ranks: list[object]  # each saved rank's `state`. It is put in during a resume on another number of ranks
     origin: Origin | None  # None once the pass is over
     held_back: bool  # the source had given a batch that is to be trained on again
     looked_ahead: bool
@@ -94,6 +100,7 @@ class Cursor:
         return SourceEntry(
             kind=source.kind,
             supports_resharding=source.supports_resharding,
+            obstacle=None if source.supports_resharding else source.resharding_obstacle,
             fingerprint=source.fingerprint(),
             epoch=epoch if own_epoch is None else own_epoch,
             samples=samples,
@@ -106,15 +113,40 @@ class Cursor:
             next_batch=self._digest_ahead() if is_present and taken else None,
         )
 
-    def load_state_dict(self, saved: SourceEntry, *, finished: bool, how: ResumeData, same_ranks: bool) -> None:
+    def resharded(self, saved: SourceEntry, ranks: int, *, finished: bool) -> SourceEntry:
+        """The entry for this rank, from a run on another number of `ranks`."""
+        source, reason = self.source, None
+        if not source.supports_resharding:
+            reason = source.resharding_obstacle
+        elif not source.can_reshard_saved(saved["supports_resharding"]):
+            reason = f"in the saved run, {saved['obstacle']}" if "obstacle" in saved else _SAVED_BY_OLD_VERSION
+        if reason and not finished:
+            raise ResumeError(
+                f"{source.name} was read by {ranks} rank(s), and cannot be split anew among {source.shard.count} "
+                f"inside an epoch: {reason}. On {ranks} rank(s) it resumes."
+            )
+        if reason or "all_ranks" not in saved:
+            return saved
+        return {**saved, "state": source.reshard(saved["all_ranks"], finished=finished)}
+
+    def load_state_dict(
+        self, saved: SourceEntry, *, finished: bool, how: ResumeData, same_ranks: bool, same_batch_size: bool = True
+    ) -> None:
         source, self.cycled = self.source, saved["cycled"]
         self._origin = saved.get("origin")
         if finished or source.fast_forwards:
             self._load(saved, finished=finished)
             return
         loss = source.state_loss(saved["state"])
-        if how == "replay" and not same_ranks:
-            raise ResumeError(f'{source.name} has another number of ranks, which resume_data="replay" does not allow.')
+        if not same_ranks or (source.supports_resharding and not same_batch_size):
+            if how == "replay":
+                change = "batch size" if same_ranks else "number of ranks"
+                raise ResumeError(f'{source.name} has another {change}, which resume_data="replay" does not allow.')
+            self._origin = None  # it is that of a pass in other batches
+            self._load(saved, finished=False)
+            if loss:
+                self._warn_of_loss(f"it leaves out {loss}", how, "Under the saved layout it is fast-forwarded instead.")
+            return
         if self._origin is not None and (how == "replay" or (loss and how != "quick")):
             self._fast_forward_and_check(saved, None if how == "replay" else f"its own state leaves out {loss}")
             return
@@ -125,7 +157,7 @@ class Cursor:
                 raise
             self._fast_forward_and_check(saved, str(error), offers_quick=False)
             return
-        if not same_ranks or self.taken != saved["taken"]:
+        if self.taken != saved["taken"]:
             self._origin = None  # it is that of a pass in other batches
         elif loss:
             self._warn_of_loss(f"it leaves out {loss}", how)
@@ -176,8 +208,8 @@ class Cursor:
         else:
             self._warn_of_loss(f"it {cause}", how)
 
-    def _warn_of_loss(self, reason: str, how: ResumeData) -> None:
-        cure = "The checkpoint does not hold how its epoch began, so it cannot be fast-forwarded instead."
+    def _warn_of_loss(self, reason: str, how: ResumeData, cure: str | None = None) -> None:
+        cure = cure or "The checkpoint does not hold how its epoch began, so it cannot be fast-forwarded instead."
         if self._origin is not None:
             cure = f"Without resume_data={how!r} it resumes exactly, by fast-forward."
         self._origin = None  # the pass is no longer the one that began there
@@ -215,7 +247,7 @@ class Cursor:
             is_same = self._has_saved_next_batch(saved) and (
                 not count or self._origin["first_batch"] == origin["first_batch"]
             )
-        if source.progress(count)[1] != saved["samples"]:
+        if saved["samples"] not in (None, source.progress(count)[1]):
             raise ResumeError(f'{source.name} has another batch size, which resume_data="replay" does not allow.')
         if not saved["held_back"]:
             source.after_fast_forward(saved["state"])

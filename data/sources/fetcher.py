@@ -1,6 +1,7 @@
 """Combines a stage's sources into the batches that a loop consumes, in each of `CombinedLoader`'s modes."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from time import perf_counter
@@ -31,6 +32,15 @@ class FetcherState(_FetcherPosition, total=False):
 
     epoch_lengths: list[int]
     batch_sizes: list[int | None]  # under which the epochs had those lengths
+
+
+def with_all_ranks(own: FetcherState, states: list[FetcherState]) -> FetcherState:
+    """For a resume on another number of ranks, in which each source is shown the positions of all saved ranks."""
+    sources: list[SourceEntry] = [
+        {**entry, "all_ranks": [state["sources"][number]["state"] for state in states]}
+        for number, entry in enumerate(own["sources"])
+    ]
+    return {**own, "sources": sources}
 
 
 class BatchFetcher:
@@ -157,17 +167,14 @@ class BatchFetcher:
         same_ranks, self._is_in_pass = state["ranks"] == self._ranks, ends_pass
         is_comparable = same_ranks and state.get("batch_sizes") == self._batch_sizes()
         self._lengths.resume(state.get("epoch_lengths", []) if is_comparable else [])
-        for cursor, saved in zip(self._cursors, state["sources"], strict=True):
+        sizes = self._batch_sizes()
+        same_sizes = map(operator.eq, state.get("batch_sizes", sizes), sizes)
+        for cursor, saved, same_size in zip(self._cursors, state["sources"], same_sizes, strict=True):
             source = cursor.source
             if saved["kind"] != source.kind:
                 raise ResumeError(f"{source.name} was a {saved['kind']} and is now a {source.kind}.")
-            can_reshard = saved["supports_resharding"] and source.supports_resharding
-            if not same_ranks and not finished and not can_reshard:
-                raise ResumeError(
-                    f"{source.name} was read by {state['ranks']} rank(s), and cannot be split anew among "
-                    f"{self._ranks} inside an epoch. Only pipelines, and sequential or plainly shuffled DataLoaders "
-                    "that the Trainer shards, can."
-                )
+            if not same_ranks:
+                saved = cursor.resharded(saved, state["ranks"], finished=finished)
             before, now = saved["fingerprint"], source.fingerprint()
             # A pipeline's iterator compares the data itself, and has more to say about a change.
             if (
@@ -181,12 +188,10 @@ class BatchFetcher:
                     raise ResumeError(message)
                 warn_resume(f"{message} Its results will differ from the saved run's.")
                 continue
-            cursor.load_state_dict(saved, finished=finished, how=how, same_ranks=same_ranks)
-            if finished or cursor.taken == saved["taken"]:
-                continue
-            if len(self._cursors) > 1:
-                raise ResumeError(f"{source.name} has another batch size, and combined loaders cannot be split anew.")
-            self.fetched = cursor.taken
+            cursor.load_state_dict(saved, finished=finished, how=how, same_ranks=same_ranks, same_batch_size=same_size)
+        is_renumbered = [cursor.taken for cursor in self._cursors] != [saved["taken"] for saved in state["sources"]]
+        if not finished and (is_renumbered or (not is_comparable and "batch_sizes" in state)):
+            self.fetched = self._steps_done()
         self.latest = (None, max(self.fetched - 1, 0), 0)  # a step that takes the iterator goes by this index
         self.done = finished or self.fetched >= self.total or (state["done"] and self.length is None)
 
@@ -195,6 +200,14 @@ class BatchFetcher:
         self._signal_guard.disable()
         for cursor in self._cursors:
             cursor.close()
+
+    def _steps_done(self) -> int:
+        """Under another layout. It is counted back from the end, so that the epoch ends when its data does."""
+        running = [(one, limit) for one, limit in zip(self._cursors, self._limits, strict=True) if not one.cycled]
+        if self.length is None:
+            return max(cursor.taken for cursor, _ in running)
+        left = (min if self._mode == "min_size" else max)(limit - cursor.taken for cursor, limit in running)
+        return max(self.length - int(left), 0)
 
     def _batch_sizes(self) -> list[int | None]:
         sizes = (getattr(cursor.source.loader, "batch_size", None) for cursor in self._cursors)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from restrike.data.sources.dataset_generators import generator_groups
+from restrike.data.sources.elastic import Elastic, GrainIterator
 from restrike.data.sources.own_state import class_names
 from restrike.data.sources.protocol import Shard, UnusableState
 from restrike.data.sources.stateful import StatefulSource, StatefulState
@@ -20,6 +21,7 @@ class GrainSource(StatefulSource):
 
     def __init__(self, loader: object, name: str, shard: Shard) -> None:
         super().__init__(_WithState(loader), name, shard, searched=False)
+        self._always_goes_on = self.supports_resharding
 
     def load_state_dict(self, state: StatefulState, *, finished: bool) -> int:
         if finished and not isinstance(self.loader.grain, Iterator):  # a data set begins each pass anew
@@ -33,6 +35,9 @@ class GrainSource(StatefulSource):
     def load_origin(self, origin: Any) -> None:
         self._restored = False
         self.loader.load_state_dict(origin["iterator"])
+
+    def _elastic_of(self, loader: object) -> Elastic:
+        return GrainIterator(loader, self.name, self.shard.count)
 
 
 class _WithState:

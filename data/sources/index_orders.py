@@ -1,22 +1,18 @@
-"""The order in which a map-style DataLoader asks for samples, in a form that can be entered in the middle."""
+"""The order of a sequential or plainly shuffled DataLoader, in a form that can be entered in the middle."""
 
-import zlib
-from array import array
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypedDict
+from collections.abc import Callable
+from typing import TypedDict
 
 import torch
 from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
 
-from restrike.data.errors import ResumeError, warn_resume
+from restrike.data.errors import ResumeError
 from restrike.data.order import loss_weight, sample_indices, shard_rows
 from restrike.data.sources import random_state
-from restrike.data.sources.attributes import Attributes
-from restrike.data.sources.protocol import Layout, Shard, check_layout
-from restrike.data.sources.replay import Pass, Replay, ReplayState, may_draw, rest_of
-from restrike.data.sources.sharding import sharding_of
-from restrike.data.sources.torch_compat import TorchLoader, index_slot, is_stock
-from restrike.data.sources.workers import NumberedIndices, draws_only_at_first
+from restrike.data.sources.protocol import Shard
+from restrike.data.sources.sharding import unsharded
+from restrike.data.sources.torch_compat import TorchLoader, is_stock
+from restrike.data.sources.workers import NumberedIndices
 
 _MOST_IN_A_TABLE = 2**20  # samples; beyond that, making torch's permutation would hold up a resume
 
@@ -29,14 +25,12 @@ class IndexedOrderState(TypedDict):
     samples: int
 
 
-class SamplerOrderState(TypedDict):
-    layout: Layout
-    checksum: int
-    replay: ReplayState
+class Permutation(TypedDict):
+    """A place in `torch.randperm`'s order, which both `shuffle=True` and a `DistributedSampler` follow."""
 
-
-def _unsharded(batches: object) -> Any:
-    return getattr(batches, "unsharded", batches)
+    size: int
+    seed: int | None  # None for the sequential order
+    consumed: int
 
 
 class IndexedOrder:
@@ -46,7 +40,7 @@ class IndexedOrder:
 
     @staticmethod
     def fits(loader: TorchLoader) -> bool:
-        batches = _unsharded(loader.batch_sampler)
+        batches = unsharded(loader.batch_sampler)
         if not is_stock(batches, BatchSampler):
             return False
         if is_stock(batches.sampler, RandomSampler):
@@ -56,7 +50,7 @@ class IndexedOrder:
     def __init__(self, loader: TorchLoader, name: str) -> None:
         self._name = name
         self._shard: Shard = getattr(loader.batch_sampler, "shard", Shard())
-        self._batches = _unsharded(loader.batch_sampler)
+        self._batches = unsharded(loader.batch_sampler)
         self._step_rows = self._batches.batch_size * self._shard.count
         self._shuffled = not is_stock(self._batches.sampler, SequentialSampler)
         self._first_seed: int | None = None
@@ -83,13 +77,16 @@ class IndexedOrder:
         _, rows, mine = self._step(number)
         return loss_weight(len(mine), rows, self._shard.count)
 
+    def samples(self, consumed: int) -> int:
+        return min(self._step(consumed)[0], self._size)
+
     def state_dict(self, consumed: int) -> IndexedOrderState:
         return {
             "shuffled": self._shuffled,
             "first_seed": self._first_seed,
             "passes": self._passes,
             "seed": self._seed,
-            "samples": min(self._step(consumed)[0], self._size),
+            "samples": self.samples(consumed),
         }
 
     def load_state_dict(self, state: IndexedOrderState, *, finished: bool) -> int:
@@ -101,6 +98,22 @@ class IndexedOrder:
         self._first_sample = state["samples"]
         self._first_batch = self._batches_left(0) - self._batches_left(self._first_sample)
         return self._first_batch
+
+    @staticmethod
+    def permutation_of(state: IndexedOrderState, size: int) -> Permutation | None:
+        if state["shuffled"] and (size > _MOST_IN_A_TABLE or state["seed"] is None):
+            return None
+        return Permutation(size=size, seed=state["seed"], consumed=state["samples"])
+
+    def go_on_with(self, permutation: Permutation) -> int | None:
+        """None if this order cannot follow it."""
+        seed = permutation["seed"]
+        if permutation["size"] != self._size or (seed is not None and self._size > _MOST_IN_A_TABLE):
+            return None
+        state = IndexedOrderState(
+            shuffled=seed is not None, first_seed=None, passes=0, seed=seed, samples=permutation["consumed"]
+        )
+        return self.load_state_dict(state, finished=False)
 
     @property
     def _size(self) -> int:
@@ -136,73 +149,3 @@ class IndexedOrder:
     def _batches_left(self, consumed_samples: int) -> int:
         whole, rest = divmod(self._size - consumed_samples, self._step_rows)
         return whole + (rest > 0 and not self._batches.drop_last)
-
-
-class SamplerOrder:
-    """Any other sampler. To resume, it is run again up to the saved batch; no sample is loaded for that."""
-
-    kind = "ordered by its own sampler"
-
-    def __init__(self, loader: TorchLoader, name: str, attributes: Attributes) -> None:
-        self._name = name
-        self._sampler = getattr(loader, index_slot(loader))
-        self._sharding = sharding_of(loader)
-        self._attributes = attributes
-        self.start(0)
-
-    def start(self, epoch: int) -> None:
-        self._replay = Replay(self._open, self._attributes, epoch)
-        self._checksum = 0
-        self._awaits_rerun = False
-
-    def indices(self) -> NumberedIndices:
-        if self._awaits_rerun:
-            self._rerun()
-        yield from enumerate(self._replay, self._replay.position)
-
-    def state_dict(self, consumed: int) -> SamplerOrderState:
-        return {"layout": self._layout(), "checksum": self._checksum, "replay": self._replay.state_dict(consumed)}
-
-    def load_state_dict(self, state: SamplerOrderState, *, finished: bool) -> int:
-        if finished:
-            return 0
-        reason = "Only sequential and plainly shuffled DataLoaders can be split anew inside an epoch."
-        check_layout(self._name, state["layout"], self._layout(), reason)
-        self._replay.load_state_dict(state["replay"])
-        self._checksum, self._awaits_rerun = state["checksum"], True
-        return self._replay.position
-
-    def close(self) -> None:
-        self._replay.close()
-
-    def _layout(self) -> Layout:
-        size = getattr(_unsharded(self._sampler), "batch_size", None)
-        return {"batch_size": size if isinstance(size, int) else None}
-
-    def _rerun(self) -> None:
-        saved, self._checksum, self._awaits_rerun = self._checksum, 0, False
-        self._replay.rerun()
-        if self._checksum != saved:
-            warn_resume(
-                f"{self._name} does not resume exactly: its sampler now gives another order than the saved run had, "
-                "so this epoch may repeat or miss samples. Make the order depend only on the sampler's attributes "
-                "and on seeded generators."
-            )
-
-    def _open(self) -> Pass:
-        sampler = self._sampler
-        if sampler is self._sharding or draws_only_at_first(sampler):  # our sharding has a stream of its own
-            return self._checksummed(sampler), False
-        batched = type(sampler) is BatchSampler
-        inner = iter(sampler.sampler if batched else sampler)
-        indices = BatchSampler(rest_of(inner), sampler.batch_size, sampler.drop_last) if batched else rest_of(inner)
-        return self._checksummed(indices), may_draw(inner)
-
-    def _checksummed(self, indices: Iterable[Any]) -> Iterator[object]:
-        for index in indices:
-            try:
-                text: array[int] | bytes = array("q", index)
-            except (TypeError, OverflowError):  # a single index, or keys that are no integers
-                text = repr(index).encode()
-            self._checksum = zlib.crc32(text, self._checksum)
-            yield index

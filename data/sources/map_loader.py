@@ -7,9 +7,11 @@ from typing import Any
 from restrike.data.errors import ResumeError, warn_resume
 from restrike.data.fingerprint import fingerprint
 from restrike.data.sources.attributes import Attributes
-from restrike.data.sources.index_orders import IndexedOrder, SamplerOrder
+from restrike.data.sources.distributed_order import DistributedOrder
+from restrike.data.sources.index_orders import IndexedOrder
 from restrike.data.sources.iterable import IterableSource, LoaderState
 from restrike.data.sources.protocol import Shard
+from restrike.data.sources.sampler_order import SamplerOrder
 from restrike.data.sources.torch_compat import TorchLoader
 from restrike.data.sources.workers import NumberedIndices, Workers
 
@@ -28,11 +30,14 @@ class MapLoaderSource(IterableSource):
         super().__init__(loader, name, shard)
         self._fingerprint = fingerprint(loader.dataset)
         self._attributes = Attributes(loader)
-        self._order = (
-            IndexedOrder(loader, name) if IndexedOrder.fits(loader) else SamplerOrder(loader, name, self._attributes)
-        )
-        sharded_by_us = shard.count == 1 or self._sharding is not None
-        self.supports_resharding = isinstance(self._order, IndexedOrder) and sharded_by_us
+        self._order: IndexedOrder | SamplerOrder
+        if IndexedOrder.fits(loader):
+            self._order = IndexedOrder(loader, name)
+        else:
+            kind = DistributedOrder if DistributedOrder.fits(loader) else SamplerOrder
+            self._order = kind(loader, name, self._attributes, shard.count)
+        obstacle = self._obstacle()
+        self.supports_resharding, self.resharding_obstacle = obstacle is None, obstacle or ""
         self._workers = Workers(loader, shard.rank)
         self._workers.draw_base_seed()
         self._batches: Iterator[object] | None = None
@@ -57,10 +62,11 @@ class MapLoaderSource(IterableSource):
         return bool(self._peeked)
 
     def loss_weight(self, number: int) -> float:
-        return self._order.loss_weight(number) if isinstance(self._order, IndexedOrder) else super().loss_weight(number)
+        is_wrapped = isinstance(self._order, SamplerOrder) and self._order.is_wrapped
+        return super().loss_weight(number) if is_wrapped else self._order.loss_weight(number)
 
     def progress(self, consumed: int) -> tuple[None, int | None]:
-        return None, self._order.state_dict(consumed)["samples"] if isinstance(self._order, IndexedOrder) else None
+        return None, self._order.samples(consumed)
 
     def state_dict(self, consumed: int, *, finished: bool = False) -> MapLoaderState:
         return {
@@ -77,18 +83,54 @@ class MapLoaderSource(IterableSource):
                 "it went from loading with workers to without, or back, so what its data set draws at random differs"
             )
         if state["order_kind"] != self._order.kind:
-            if finished:
-                return 0
-            raise ResumeError(f"{self.name} was {state['order_kind']} and is now {self._order.kind}.")
+            return 0 if finished else self._go_on_from_other_kind(state)
         if not finished and self.loader.num_workers > 0 and not getattr(self.loader, "in_order", True):
             self._warn_inexact("with in_order=False, timing decides which batches had been trained on")
         return self._order.load_state_dict(state["order"], finished=finished)
+
+    def reshard(self, states: list[MapLoaderState], *, finished: bool) -> MapLoaderState:
+        orders = [state["order"] for state in states]
+        marks = [order["dealing"]["permutation"] if "dealing" in order else order.get("checksum") for order in orders]
+        if not finished and any(mark != marks[0] for mark in marks):
+            raise ResumeError(
+                f"{self.name} cannot be split anew inside an epoch: its sampler gave each of the saved run's ranks "
+                f"another order. Resume on {len(states)} ranks, or from the end of an epoch."
+            )
+        return super().reshard(states, finished=finished)
 
     def close(self) -> None:
         self._batches, self._indices = None, iter(())
         self._workers.close()
         if isinstance(self._order, SamplerOrder):
             self._order.close()
+
+    def _obstacle(self) -> str | None:
+        order, ranks = self._order, self.shard.count
+        if isinstance(order, DistributedOrder):
+            if order.replicas == ranks:
+                return None
+            return f"its DistributedSampler has num_replicas={order.replicas} on {ranks} rank(s). Make the two equal"
+        if isinstance(order, SamplerOrder) and order.is_wrapped:
+            return "a reset hook has put a sampler of its own around the sharded one"
+        if ranks == 1 or self._sharding is not None:
+            return None
+        return (
+            "each rank has an order of its own, as the Trainer does not shard it. That is so under "
+            "use_distributed_sampler=False, and for a DistributedSampler with its own __iter__ or inside another "
+            "sampler. Give every rank the sampler of the whole data, and let the Trainer shard it"
+        )
+
+    def _go_on_from_other_kind(self, state: MapLoaderState) -> int:
+        """Scripts often take a DistributedSampler on several ranks, and `shuffle=True` on one."""
+        order, saved, position = self._order, state["order"], None
+        if isinstance(order, IndexedOrder) and "dealing" in saved:
+            position = order.go_on_with(saved["dealing"]["permutation"])
+        elif isinstance(order, DistributedOrder):
+            permutation = IndexedOrder.permutation_of(saved, len(self.loader.dataset))
+            position = None if permutation is None else order.go_on_with(permutation)
+        if position is None:
+            raise ResumeError(f"{self.name} was {state['order_kind']} and is now {order.kind}.")
+        return position
 
     def _open(self) -> Iterator[object]:
         self._indices, self._peeked = self._order.indices(), []

@@ -40,6 +40,7 @@ class Source(ABC, Generic[Loader]):
     """
 
     supports_resharding = False  # whether a position inside an epoch holds for any number of ranks
+    resharding_obstacle = "its source does not set supports_resharding"  # the reason that a refusal gives
     fast_forwards = False  # whether `load_state_dict` itself runs the pass again
     is_checked = False  # whether a resume compares its batches with the saved run's; it may then be read one ahead
     shows_progress = False  # set by the Trainer, for a fast-forward
@@ -73,6 +74,14 @@ class Source(ABC, Generic[Loader]):
 
         `next` then continues that pass. With `finished`, `start` is called instead.
         """
+
+    def reshard(self, states: list[Any], *, finished: bool) -> Any:
+        """The state that this rank loads, given those of all ranks of a run that had another number of them."""
+        return states[self.shard.rank % len(states)]
+
+    def can_reshard_saved(self, was_supported: bool) -> bool:
+        """Given `supports_resharding` as the saved run had it."""
+        return was_supported
 
     def state_loss(self, state: Any) -> str | None:
         """What a position inside a pass leaves out, in words. A resume then fast-forwards. None if it is exact."""

@@ -90,6 +90,10 @@ class PipelineSource(BasePipelineSource):
         super().__init__(copy.copy(loader), name, shard, training=training)
         self.loader.prefetch_next_epoch &= training
         self.supports_resharding = loader.num_shards == shard.count
+        self.resharding_obstacle = (
+            f"it has num_shards={loader.num_shards} on {shard.count} rank(s). Pass the Pipeline itself, and let the "
+            "Trainer shard it"
+        )
         self._first_sample = self._first_batch = self._left = 0
 
     def start(self, epoch: int, limit: int | None) -> None:
@@ -137,6 +141,7 @@ class PipelineSource(BasePipelineSource):
 @register_source(DALIPipeline, DALIIterator)
 class DALISource(BasePipelineSource):
     kind = "DALI pipeline"
+    resharding_obstacle = "DALI's readers give each rank a part of the files, and keep a position in that part"
     loader: DALIIterator
 
     def __init__(self, loader: DALIIterator, name: str, shard: Shard, *, training: bool = True) -> None:

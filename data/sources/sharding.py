@@ -66,22 +66,29 @@ class ShardedBatches:
             if not short:
                 yield group[self.shard.rank]
                 continue
-            mine, weight = self._part_of(group)
+            items = [index for batch in group for index in batch] if self._splits_rows else group
+            mine, weight = part_of_step(items, self.unsharded.batch_size if self._splits_rows else None, self.shard)
             self._short_step = (step, weight)
             if weight or self._training:
-                yield mine if weight else group[0]
+                yield mine
             return
 
     def loss_weight(self, step: int) -> float:
         return self._short_step[1] if self._short_step and self._short_step[0] == step else 1.0
 
-    def _part_of(self, group: list[Any]) -> tuple[object, float]:
-        rank, ranks = self.shard.rank, self.shard.count
-        if not self._splits_rows:
-            return (group[rank], loss_weight(1, len(group), ranks)) if rank < len(group) else (None, 0.0)
-        rows = [index for batch in group for index in batch]
-        mine = shard_rows(len(rows), self.unsharded.batch_size, rank, ranks)
-        return rows[mine.start : mine.stop], loss_weight(len(mine), len(rows), ranks)
+
+def part_of_step(items: list[Any], batch_size: int | None, shard: Shard) -> tuple[object, float]:
+    """This rank's batch and its weight. `items` are the samples of all ranks or, with no `batch_size`, whole batches.
+
+    A rank that is left with nothing gets a filler of weight 0, which repeats what other ranks have.
+    """
+    mine = shard_rows(len(items), batch_size or 1, shard.rank, shard.count)
+    batch = items[mine.start : mine.stop] or items[: batch_size or 1]
+    return batch if batch_size else batch[0], loss_weight(len(mine), len(items), shard.count)
+
+
+def unsharded(batches: object) -> Any:
+    return batches.unsharded if isinstance(batches, ShardedBatches) else batches
 
 
 def sharding_of(loader: object) -> ShardedBatches | None:

@@ -12,9 +12,10 @@ from typing import Any, NoReturn, TypedDict
 from torch.utils.data import DataLoader
 
 from restrike.data.dali.ready_built import ReadyBuiltDALI
-from restrike.data.errors import warn_resume
+from restrike.data.errors import ResumeError, warn_resume
 from restrike.data.sources import libraries, random_state
 from restrike.data.sources.attributes import Attributes, AttributeState, load_own_state
+from restrike.data.sources.elastic import Elastic, Tally, elastic_for
 from restrike.data.sources.iterable import IterableSource, length_of
 from restrike.data.sources.memory import Memory, MemoryState
 from restrike.data.sources.own_state import copy_of_state, has_callable_state, has_restorable_state
@@ -51,6 +52,9 @@ class StatefulState(PassStart):
     num_workers: int | None
     attributes: AttributeState
     memory: MemoryState | None  # only between passes, where it and `attributes` stand in for a missing state
+    # Only for an elastic state, and not in files of 0.1.3 and earlier.
+    tally: Tally | None
+    loader_at_end: object  # with `refetch`, the state after that batch
 
 
 class StatefulOrigin(TypedDict):
@@ -64,6 +68,7 @@ class StatefulSource(IterableSource):
 
     kind = "loader with its own state"
     is_checked = True
+    _always_goes_on = False  # whether a pass is known to begin where the last one stopped
 
     def __init__(self, loader: object, name: str, shard: Shard, *, searched: bool = True) -> None:
         super().__init__(loader, name, shard)
@@ -92,6 +97,10 @@ class StatefulSource(IterableSource):
         self._position = self._refetch = 0
         self._snapshots: dict[int, _Position] = {}
         self._restored = False
+        self._elastic = self._elastic_of(loader)
+        obstacle = self._elastic.obstacle()
+        self.supports_resharding, self.resharding_obstacle = obstacle is None, obstacle or ""
+        self._resplit: tuple[int, Tally] | None = None  # a batch's number in this pass, and the tally before it
 
     def start(self, epoch: int, limit: int | None) -> None:
         self._end_resumed_pass()
@@ -100,7 +109,7 @@ class StatefulSource(IterableSource):
         was_whole = self._position > 0 and not self._is_inside_pass()
         rng, order = random_state.capture(), self._order.capture()
         self._pass = PassStart(epoch=epoch, limit=limit, start_rng=rng, order=order, follows_whole_pass=was_whole)
-        self._position, self._stream, self._snapshots = 0, None, {}
+        self._position, self._stream, self._snapshots, self._resplit = 0, None, {}, None
         self._exhausted = self._saw_end = self._expects_no_draws = self._first_drew = False
         self._iterator = self._open()
 
@@ -122,7 +131,7 @@ class StatefulSource(IterableSource):
         # After a pass that ended early, some loaders go on and others start again. Repeating its last fetch on resume
         # leaves either kind as the unbroken run left it.
         ended_early = finished and self._is_inside_pass()
-        refetch = int(ended_early and self._position - 1 in self._snapshots)
+        refetch = int(ended_early and self._position - 1 in self._snapshots and not self._always_goes_on)
         consumed = self._position if ended_early else consumed
         is_between_passes = finished or self._pass["start_rng"] is None
         missing: str | None = "it has no position before its first batch"
@@ -145,14 +154,29 @@ class StatefulSource(IterableSource):
             "num_workers": self._num_workers(),
             "attributes": attributes,
             "memory": self._memory.capture() if missing and is_between_passes else None,
+            "tally": self._tally(consumed) if self.supports_resharding else None,
+            "loader_at_end": self._own_state(consumed)[0] if self.supports_resharding and refetch and own else None,
         }
+
+    def can_reshard_saved(self, was_supported: bool) -> bool:
+        return True  # the state is the loader's own, whatever the saved run knew of it
+
+    def reshard(self, states: list[StatefulState], *, finished: bool) -> StatefulState:
+        state = super().reshard(states, finished=finished)
+        for key in ("loader", "loader_at_end"):
+            if all(owns := [one.get(key) for one in states]):
+                state = {**state, key: self._elastic.for_this_rank(owns, state[key])}
+        if self.shard.rank >= len(states) and state["stream_rng"]:  # it must not repeat another rank's draws
+            state = {**state, "stream_rng": random_state.Stream.branched(state["stream_rng"], self.shard.rank).state}
+        return state
 
     def state_loss(self, state: StatefulState) -> str | None:
         saved, present = state["layout"], self._layout()
         if self._has_library_state and "num_workers" in state:  # a stream's order depends on it
             saved = {**saved, "num_workers": state["num_workers"]}
             present = {**present, "num_workers": self._num_workers()}
-        check_layout(self.name, saved, present, "Its own state cannot be split anew.")
+        if not self._is_split_anew(state):
+            check_layout(self.name, saved, present, self._refusal())
         if "loss" not in state and self._has_library_state:
             return libraries.state_loss(self.loader)
         return None if state.get("missing") else state.get("loss")
@@ -178,9 +202,16 @@ class StatefulSource(IterableSource):
             super().after_fast_forward(state)
 
     def load_state_dict(self, state: StatefulState, *, finished: bool) -> int:
-        check_layout(self.name, state["layout"], self._layout(), "Its own state cannot be split anew.")
+        is_split_anew = self._is_split_anew(state)
+        if not (is_split_anew or (finished and state.get("memory"))):  # the latter does not use the loader's state
+            check_layout(self.name, state["layout"], self._layout(), self._refusal())
         if not finished and (missing := state.get("missing")):
             raise UnusableState(missing)
+        self._resplit = None
+        if is_split_anew and finished:
+            state = self._between_passes_split_anew(state)
+        elif not finished and self.supports_resharding and (is_split_anew or self._saved_tally(state)["is_resplit"]):
+            state = self._inside_pass_split_anew(state, is_split_anew)
         self._pass = PassStart(**{key: state[key] for key in PassStart.__annotations__})  # type: ignore[typeddict-item,literal-required]
         self._position, self._refetch, self._snapshots = state["consumed"], state["refetch"], {}
         self._exhausted, ended_early = state["exhausted"], state["ended_early"]
@@ -205,7 +236,7 @@ class StatefulSource(IterableSource):
         self._restored = True
         # The state before a first fetch may still be that of the pass before, which a loader would then go on with.
         can_refetch = self._refetch and (self._position > 1 or state["follows_whole_pass"])
-        if ended_early and not (can_refetch or self._exhausted or self._has_library_state):
+        if ended_early and not (can_refetch or self._exhausted or self._has_library_state or self._always_goes_on):
             warn_resume(
                 f"{self.name} had batches left when the saved epoch ended. The resume is exact if its passes always go "
                 "on from where the last one stopped; if each starts anew, the next epoch may differ from the saved "
@@ -222,6 +253,50 @@ class StatefulSource(IterableSource):
         if self._draws:
             self._draws.unwatch()
         super().close()
+
+    def _elastic_of(self, loader: object) -> Elastic:
+        return elastic_for(loader, self.name, self.shard.count)
+
+    def _refusal(self) -> str:
+        reason = self.resharding_obstacle or "its workers may change only with the ranks or the batch size"
+        return f"Its own state cannot be split anew: {reason}."
+
+    def _is_split_anew(self, state: StatefulState) -> bool:
+        if not self.supports_resharding:
+            return False
+        step = (state.get("tally") or {"step": self._elastic.step})["step"]
+        return (state["layout"], step) != (self._layout(), self._elastic.step)
+
+    def _tally(self, consumed: int) -> Tally:
+        step = self._elastic.step
+        if self._resplit is None:
+            return Tally(step=step, samples=consumed * (step or 0), size=self._elastic.size(), is_resplit=False)
+        first, tally = self._resplit
+        return {**tally, "samples": tally["samples"] + (consumed - first) * (step or 0)}
+
+    def _saved_tally(self, state: StatefulState) -> Tally:
+        if tally := state.get("tally"):
+            return tally
+        layout = state["layout"]
+        rows, ranks = layout.get("batch_size"), layout["ranks"]
+        step = rows * ranks if rows and ranks else None
+        return Tally(step=step, samples=state["consumed"] * (step or 0), size=None, is_resplit=False)
+
+    def _inside_pass_split_anew(self, state: StatefulState, just_now: bool) -> StatefulState:
+        tally, consumed = self._saved_tally(state), state["consumed"]
+        if just_now:
+            consumed = self._elastic.batches_before(tally, consumed)
+        self._resplit = consumed, {**tally, "step": self._elastic.step, "is_resplit": True}
+        return {**state, "consumed": consumed, "loader": self._elastic.resplit_state(state["loader"], tally)}
+
+    def _between_passes_split_anew(self, state: StatefulState) -> StatefulState:
+        step = self._elastic.step
+        if state.get("memory") or not state["refetch"] or (step and step == self._saved_tally(state)["step"]):
+            return state
+        # Fetching the last batch again would now take another number of samples.
+        if state.get("loader_at_end") is None:
+            raise ResumeError(f"{self.name} was saved with its state before a last batch. Keep the global batch.")
+        return {**state, "loader": state["loader_at_end"], "refetch": 0}
 
     def _open(self) -> Iterator[object]:
         if self._draws:

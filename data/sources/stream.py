@@ -11,6 +11,7 @@ from restrike.data.errors import warn_resume
 from restrike.data.sources import libraries
 from restrike.data.sources.attributes import Attributes
 from restrike.data.sources.digest import batch_digest
+from restrike.data.sources.elastic import library_obstacle
 from restrike.data.sources.fast_forward import warn_of_other_batches, with_progress
 from restrike.data.sources.iterable import IterableSource, LoaderState
 from restrike.data.sources.memory import Memory, MemoryState, warn_of_persistent_workers
@@ -50,6 +51,10 @@ class StreamSource(IterableSource):
         self._memory = Memory(loader, name, self._attributes, lambda: self._open()[0], self._iterator_of)
         self._memory_at_start: MemoryState | None = None
         self._first_batch: int | None = None
+        self.resharding_obstacle = library_obstacle(loader) or (
+            "it has no state, so each rank is fast-forwarded through batches of its own. Resume from the end of an "
+            "epoch, or give it a state that holds for any number of ranks and the attribute supports_resharding = True"
+        )
 
     def start(self, epoch: int, limit: int | None) -> None:
         self._passes = max(self._passes + 1, epoch)

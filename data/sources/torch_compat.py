@@ -9,6 +9,8 @@ from torch.utils.data import DataLoader
 TorchLoader = DataLoader[object]
 # Where a loader keeps the iterator that owns its persistent workers. torchdata keeps every iterator there.
 LIVE_ITERATOR = "_iterator"
+# Where the state of a torchdata loader with no workers has its data set's.
+DATASET_STATE = "dataset_state"
 # Raised while a worker takes a task from its queue, this makes it wait for the next one.
 NO_TASK = queue.Empty
 

@@ -140,9 +140,8 @@ def test_another_global_batch_goes_on_with_the_unconsumed_samples(tmp_path):
         assert after == before[12:]
 
 
-@pytest.mark.parametrize("source", ["lazy sampler", sweeps.slow("stateful stream")])
-def test_what_cannot_be_split_anew_is_refused_by_name(source, tmp_path):
-    module = partial(Recorder, loaders.QUIET[source])
+def test_what_cannot_be_split_anew_is_refused_by_name(tmp_path):
+    module = partial(Recorder, loaders.QUIET["stateful stream"])
     path = on_ranks(2, lambda: run(module, tmp_path, max_epochs=1, **ddp(2)).saves[0][0])[0]
     with pytest.raises(
         ResumeError, match=r"train loader \(DataLoader over \w+\) was read by 2 rank.*resume_data=False"

@@ -18,6 +18,7 @@ from restrike import ResumeError, ResumeWarning, Trainer
 from restrike.data import Pipeline, ops, readers
 from support import loaders, sweeps
 from support.runs import BARE, QUIET, Recorder, run, samples
+from support.samplers import Grouped
 
 
 @settings(max_examples=sweeps.examples(15), derandomize=True, deadline=None, database=None)
@@ -99,9 +100,9 @@ def test_no_consumed_sample_is_loaded_again(make, tmp_path):
             "different indices",
         ),
         (
-            loaders.QUIET["lazy sampler"],
-            lambda: DataLoader(loaders.Noisy(), batch_size=5, sampler=loaders.LazySampler()),
-            r"train loader \(DataLoader over Noisy\).*plainly shuffled",
+            lambda: DataLoader(loaders.Noisy(29), batch_size=4, sampler=Grouped(4)),
+            lambda: DataLoader(loaders.Noisy(29), batch_size=5, sampler=Grouped(5)),
+            r"train loader \(DataLoader over Noisy\).*depends on the batch size",
         ),
         (loaders.FAST_FORWARDED["stream"], lambda: DataLoader(loaders.Stream(), batch_size=5), "cannot be split anew"),
         (loaders.pipeline, lambda: [loaders.pipeline(), loaders.pipeline()], "had 1 loader"),

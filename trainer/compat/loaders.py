@@ -1,7 +1,8 @@
 """The private parts of Lightning's handling of loaders, and of its CombinedLoader."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from operator import itemgetter
 from typing import TypeVar
 
@@ -15,6 +16,16 @@ T = TypeVar("T")
 
 def shards_loaders(trainer: pl.Trainer) -> bool:
     return trainer._accelerator_connector.use_distributed_sampler
+
+
+@contextmanager
+def without_lightnings_sampler(trainer: pl.Trainer) -> Iterator[None]:
+    connector = trainer._accelerator_connector
+    before, connector.use_distributed_sampler = connector.use_distributed_sampler, False
+    try:
+        yield
+    finally:
+        connector.use_distributed_sampler = before
 
 
 def rebuildable(loader: T) -> T:

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sized
+from contextlib import nullcontext
 from functools import partial
 
 from torch.utils.data import DataLoader
 
 from restrike.compat import lightning, ranks
 from restrike.compat.lightning import CombinedLoader, RunningStage, TrainerFn, pl
-from restrike.compat.loaders import assembler_of, give_length, mode_of
+from restrike.compat.loaders import assembler_of, give_length, mode_of, without_lightnings_sampler
 from restrike.compat.loop import LoopFacade
 from restrike.data.sources import EvaluationSource, training_source
 from restrike.data.sources.fetcher import BatchFetcher
@@ -19,6 +20,7 @@ from restrike.loops.hooks import is_profiled, profile
 from restrike.loops.reshaping import is_absent, reshaped, shard_of
 from restrike.state.data import LoadersState
 from restrike.state.fit_state import Loaders
+from restrike.state.plugin import PluginState
 from restrike.state.randomness import capture_randomness, restore_randomness
 from restrike.state.schema import LoaderRequest
 
@@ -35,13 +37,25 @@ def set_up_loaders(facade: LoopFacade, saved: LoadersState | None = None) -> Loa
     """With `saved`, the loaders are asked for as in the saved run: a subset drawn at random comes out the same."""
     trainer = facade.trainer
     if saved is None:
-        return _set_up(facade, LoaderRequest(epoch=trainer.current_epoch, random=capture_randomness(trainer)), [])
-    request, present = saved["request"], capture_randomness(trainer)
+        request = LoaderRequest(epoch=trainer.current_epoch, random=capture_randomness(trainer))
+        earlier = facade.loop.state.loaders  # type: ignore[attr-defined]
+        request["lightning_sampler"] = earlier is not None and earlier.request["lightning_sampler"]
+        return _set_up(facade, request, [])
+    request = {**saved["request"], "lightning_sampler": _keeps_lightnings_sampler(trainer, saved)}
+    present = capture_randomness(trainer)
     restore_randomness(trainer, request["random"])
     with facade.as_in_epoch(request["epoch"]):
         loaders = _set_up(facade, request, [source["kind"] for source in saved["fetcher"]["sources"]])
     restore_randomness(trainer, present)
     return loaders
+
+
+def _keeps_lightnings_sampler(trainer: pl.Trainer, saved: LoadersState) -> bool:
+    """A run that 0.1.3 or earlier began under DDP on one rank has the order of Lightning's DistributedSampler."""
+    if "lightning_sampler" in saved["request"]:
+        return saved["request"]["lightning_sampler"]
+    plugin = trainer.fit_loop.loop.components.saved(PluginState)  # type: ignore[attr-defined]
+    return saved["fetcher"]["ranks"] == 1 and ("DDP" in plugin["kind"] or "broadcast_is_due" in plugin["state"])
 
 
 def _set_up(facade: LoopFacade, request: LoaderRequest, saved_kinds: list[str]) -> Loaders:
@@ -50,7 +64,10 @@ def _set_up(facade: LoopFacade, request: LoaderRequest, saved_kinds: list[str]) 
     given = lightning.request_loaders(facade.data_source)
     combined = facade.loaders = _combined(facade, given)
     originals = list(combined.flattened)
-    loaders = combined.flattened = [reshaped(facade, loader) for loader in originals]
+    # One rank has nothing to shard, and Lightning's sampler would put its own order in place of the loader's.
+    is_alone = trainer.world_size == 1 and not request["lightning_sampler"]
+    with without_lightnings_sampler(trainer) if is_alone else nullcontext():
+        loaders = combined.flattened = [reshaped(facade, loader) for loader in originals]
     names = [_name(loader, prefix, number if len(loaders) > 1 else None) for number, loader in enumerate(loaders)]
     lengths = [_lengths(trainer, loader, name, training) for loader, name in zip(loaders, names, strict=True)]
     # Training ends where the shortest rank's data does. Evaluation goes on until the longest has been seen.

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from typing import Literal, TypedDict
 
+from restrike.compat import ranks
 from restrike.data.errors import ResumeError, warn_resume
 from restrike.data.sources.cursor import ResumeData
-from restrike.data.sources.fetcher import FetcherState
+from restrike.data.sources.fetcher import FetcherState, with_all_ranks
 from restrike.state.component import Component
 from restrike.state.fit_state import Loaders, Stage
 from restrike.state.schema import LoaderRequest
@@ -34,11 +35,16 @@ class TrainData(Component[LoadersState | None]):
             return
         finished = fit.stage is Stage.EPOCH_START or not has_data_left(fit.stage, state)
         ends_pass = fit.stage not in (Stage.BETWEEN_EPOCHS, Stage.EPOCH_START, Stage.EPOCH_END)
+        error = None
         try:
             fetcher.load_state_dict(
                 state["fetcher"], finished=finished, how=checkpoint.resume_data, ends_pass=ends_pass
             )
-        except ResumeError as error:
+        except ResumeError as raised:
+            error = raised
+        if state["fetcher"]["ranks"] != self.trainer.world_size:  # a sampler may give another order on some ranks only
+            error = next(filter(None, ranks.gather(self.trainer, error)), None)
+        if error is not None:
             # Loaders that are reloaded each epoch may already be the next epoch's, and are then not an error.
             if not (finished and self.trainer.reload_dataloaders_every_n_epochs):  # type: ignore[attr-defined]
                 reason = str(error)[:1].upper() + str(error)[1:] + ("" if error.has_cure else f" {_CURE}")
@@ -52,6 +58,11 @@ class TrainData(Component[LoadersState | None]):
         if not finished and (shift := fetcher.fetched - state["fetcher"]["fetched"]):  # the batch size has changed
             fit.facade.renumber_batches(shift)
             fit.facade.keeps_gradients = fit.has_saved_gradients
+
+    def reshard(self, states: list[LoadersState | None]) -> LoadersState | None:
+        if (state := super().reshard(states)) is None:
+            return None
+        return {**state, "fetcher": with_all_ranks(state["fetcher"], [one["fetcher"] for one in states if one])}
 
     @classmethod
     def describe(cls, state: LoadersState | None) -> dict[str, object]:

@@ -18,7 +18,11 @@ class Randomness(TypedDict):
     owned: dict[str, object]  # by the generator's path in the module, the data module or the training loader
 
 
-class LoaderRequest(TypedDict):
+class _OptionalRequest(TypedDict, total=False):
+    lightning_sampler: bool  # whether Lightning may put in its DistributedSampler, as in some runs of 0.1.3 and earlier
+
+
+class LoaderRequest(_OptionalRequest):
     """The epoch and the random state in which the user's `*_dataloader()` ran."""
 
     epoch: int
