@@ -35,6 +35,8 @@ class TrainingTypePlugin(pl.strategies.Strategy):
     updates_per_batch: int | Fraction = 1
     #: Set by the loop for each step: this rank's rows over the mean of all ranks' rows. 0 if it has only padding.
     share: float = 1.0
+    #: Whether each rank holds only a part of each parameter, so that a save needs every rank.
+    shards_parameters = False
 
     def on_reset_train_dataloader(self, dataloader: Any) -> Any:
         return self._reshape_loader(dataloader, "train")

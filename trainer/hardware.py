@@ -11,7 +11,8 @@ from restrike.compat.lightning import MisconfigurationException, pl
 from restrike.compat.plugins import ddp_arguments, install_checkpoint_io, install_hardware
 from restrike.data import checks
 from restrike.interceptor import Flags
-from restrike.plugins import DDPPlugin, GPUPlugin, IPUPlugin, SingleDevicePlugin
+from restrike.plugins import DDPPlugin, FSDPPlugin, GPUPlugin, IPUPlugin, SingleDevicePlugin
+from restrike.plugins.fsdp import model_parallel
 from restrike.plugins.ipu.plugin import configure_batching
 from restrike.plugins.stock_ddp import adopt_ddp
 
@@ -30,6 +31,8 @@ def resolve_flags(flags: Flags, gpus: int | str | list[int] | None, ipus: int | 
     """Translate `gpus=`, `ipus=` and a training-type plugin in `plugins=` into arguments that Lightning takes."""
     flags = {"accelerator": "auto", "devices": "auto", "strategy": "auto", **flags}
     _move_plugin_to_strategy(flags)
+    if isinstance(flags["strategy"], str) and flags["strategy"].lower() == "fsdp2":
+        flags["strategy"] = FSDPPlugin()
     if isinstance(flags["accelerator"], str) and flags["accelerator"].startswith("ddp"):
         _move_distribution_to_strategy(flags)
     _translate_ipus(flags, gpus, ipus)
@@ -54,6 +57,7 @@ def adopt_hardware(trainer: pl.Trainer, flags: Flags) -> None:
     elif strategy is not flags["strategy"] and type(strategy) is pl.strategies.DDPStrategy:
         strategy = DDPPlugin(**ddp_arguments(strategy))
     adopt_ddp(strategy)
+    model_parallel.adopt(strategy)
     devices = install_hardware(trainer, accelerator, strategy)
     if isinstance(accelerator, Accelerator):
         accelerator.training_type_plugin = strategy

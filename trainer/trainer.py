@@ -13,6 +13,7 @@ from restrike.checkpoints.connector import AUTO, CheckpointConnector
 from restrike.checkpoints.files import FileStore
 from restrike.checkpoints.safety import has_own_rules
 from restrike.checkpoints.saved_config import replacing_config
+from restrike.checkpoints.sharded import ShardedStore
 from restrike.compat.callbacks import without_folder_warning
 from restrike.compat.compiler import uncompiled
 from restrike.compat.deadline import Deadline, PreemptionTimeout
@@ -27,6 +28,7 @@ from restrike.loops.evaluation import EvaluationLoop
 from restrike.loops.fit import FitLoop
 from restrike.loops.optimization import taken_over_by
 from restrike.loops.prediction import PredictionLoop
+from restrike.plugins.fsdp.sharded import ShardedPlugin
 from restrike.state.log_files import hold_csv_files
 from restrike.state.lost_attributes import LostAttributes
 from restrike.state.setup import Setup
@@ -79,8 +81,7 @@ class Trainer(BaseTrainer):
         self._loops = (self._training, self._training.validation, *others)
         self._checkpoints = CheckpointConnector(self, self._training.components, resume_data=resume_data)
         self._checkpoints.install()
-        self._files, self._weights_only = FileStore(), weights_only
-        install_checkpoint_io(self, self._files)
+        self._files, self._weights_only = _install_store(self), weights_only
         self.resume_from_checkpoint = resume_from_checkpoint
         if async_checkpoints:
             check_can_save_in_background(self.strategy)
@@ -191,6 +192,16 @@ class Trainer(BaseTrainer):
             self._training.state.checkpoint = None
             for loop in self._loops:
                 loop.close()
+
+
+def _install_store(trainer: pl.Trainer) -> FileStore:
+    """Our store, which is the plugin's unless the user has given another."""
+    plugin = trainer.strategy
+    files = ShardedStore() if isinstance(plugin, ShardedPlugin) and plugin.saves_shards else FileStore()
+    install_checkpoint_io(trainer, files)
+    if isinstance(plugin, ShardedPlugin) and isinstance(plugin.checkpoint_io, ShardedStore):
+        plugin.store = plugin.checkpoint_io
+    return files
 
 
 def _has_no_validation(data: pl.LightningDataModule | None) -> bool:

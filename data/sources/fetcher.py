@@ -69,6 +69,7 @@ class BatchFetcher:
         self._lengths = EpochLengths(sources[0].name if sources else "")
         self._is_in_pass = False
         self.any_rank: Callable[..., list[bool]] | None = None  # given if the ranks' data may end at different steps
+        self.after_source: Callable[[], None] | None = None  # called between two sources that are read in turn
         self.looks_ahead = False  # set if the loop must know that a batch is the last, even with no length
         self.limit_to(limits)
         self.fetched = self._epoch = self._current = 0
@@ -226,6 +227,8 @@ class BatchFetcher:
         while cursor.taken >= self._limits[self._current] or not cursor.has_next():
             if self._current + 1 == len(self._cursors):
                 return None
+            if self.after_source is not None:
+                self.after_source()
             self._current += 1
             cursor = self._cursors[self._current]
             cursor.start(self._epoch, self.length)

@@ -4,7 +4,7 @@ import contextlib
 import os
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 
 import torch.distributed as dist
@@ -32,6 +32,7 @@ class SignalConnector(lightning.StockSignalConnector):
         self.saves = True  # False in a fit that had nothing left to do, and so has not restored all of its state
         self.has_stopped = False  # whether the last run has ended on a signal that all ranks knew of
         self.is_alone = False  # whether it has ended with an error that other ranks may not have had
+        self.must_wait: Callable[[], bool] = bool  # whether a stop would now lose work; the same on all ranks
         self._received: set[int] = set()
         self._agreement = Agreement(trainer)
         self._stop_is_known = False
@@ -109,7 +110,7 @@ class SignalConnector(lightning.StockSignalConnector):
 
     def stop_if_agreed(self) -> None:
         """If all ranks know of a signal, save a checkpoint and exit."""
-        if self.agreed is None:
+        if self.agreed is None or self.must_wait():
             return
         trainer, launcher = self.trainer, self.trainer.strategy.launcher
         self._note_agreed(self._agreement.finish()[1:])

@@ -94,6 +94,9 @@ class EvaluationLoop(InferenceLoop):
         if item[2] != self._dataloader_idx:
             self._end_loaders(item[2])
 
+    def _before_loader(self, dataloader_idx: int) -> None:
+        self._end_loaders(dataloader_idx)
+
     def _before_hooks(self, item: Fetched) -> None:
         fetcher, logs = self.loaders.fetcher, self.facade.logs
         self.facade.mark_last_batch(fetcher.done)

@@ -31,6 +31,7 @@ from restrike.state.metrics import TorchMetrics
 from restrike.state.progress import StopReasons
 from restrike.state.randomness import StartHookRNG
 from restrike.state.setup import Setup
+from restrike.state.sharded_gradients import has_unsaved_gradients
 
 
 class FitLoop:
@@ -46,6 +47,7 @@ class FitLoop:
         self._is_first_epoch = True  # of this `fit`, in this process
         self._batch_end_arguments: tuple[object, ...] = (None, None, 0)
         self._warnings = WarningCache()
+        facade.signals.must_wait = self._must_finish_update
 
     def __getstate__(self) -> dict[str, object]:
         under_way = {"_background": None, "_check": None, "_is_running": False, "_batch_end_arguments": (None, None, 0)}
@@ -346,6 +348,9 @@ class FitLoop:
         self.state.event = event
         event(*args)
         self.state.event = None
+
+    def _must_finish_update(self) -> bool:
+        return self._is_running and has_unsaved_gradients(self.facade)
 
     def _out_of_steps(self) -> bool:
         return -1 < self.facade.max_steps <= self.trainer.global_step

@@ -1,6 +1,8 @@
 """What validation, testing and prediction have in common: one pass over the loaders, with no gradients."""
 
 from abc import ABC, abstractmethod
+from contextlib import nullcontext
+from functools import partial
 
 from restrike.compat.evaluation_loop import InferenceFacade
 from restrike.compat.lightning import pl, verify_dataloader_idx
@@ -9,7 +11,10 @@ from restrike.data.sources.fetcher import Fetched
 from restrike.loops.bars import ThrottledBar
 from restrike.loops.hooks import Event, HookWatcher
 from restrike.loops.steps import StepSignature, batch_transfer
+from restrike.plugins.fsdp.sharded import ShardedPlugin
 from restrike.state.fit_state import EvaluationState, Loaders
+
+_UNCHANGED = nullcontext()
 
 
 class InferenceLoop(ABC):
@@ -17,6 +22,7 @@ class InferenceLoop(ABC):
         self.facade, self.trainer, facade.loop = facade, facade.trainer, self
         self.state = EvaluationState()
         self._prefix = prefix  # of its hooks' names
+        self._loaders_done = 0
 
     @property
     def loaders(self) -> Loaders:
@@ -41,6 +47,9 @@ class InferenceLoop(ABC):
 
     @abstractmethod
     def _before_transfer(self, item: Fetched) -> None: ...
+
+    def _before_loader(self, dataloader_idx: int) -> None:  # noqa: B027
+        """With several ranks, between two loaders."""
 
     def _before_hooks(self, item: Fetched) -> None:  # noqa: B027
         """With the batch as the step will see it."""
@@ -72,6 +81,10 @@ class InferenceLoop(ABC):
         hooks, watcher = _BatchHooks(trainer, self._prefix), HookWatcher(trainer)
         step = Event(trainer, f"{self._prefix}_step", "strategy")
         width = 3 if self._passes_dataloader_idx() else 2  # how much of an item the hooks get
+        sharded = trainer.strategy if isinstance(trainer.strategy, ShardedPlugin) else None
+        self._loaders_done = 0
+        if sharded or trainer.world_size > 1:
+            fetcher.after_source = partial(self._leave_loader, signature.takes_iterator)
         while not fetcher.done and (item := fetcher.latest if signature.takes_iterator else next(fetcher, None)):
             if watcher.changed():
                 hooks.bar.catch_up()
@@ -86,7 +99,9 @@ class InferenceLoop(ABC):
             try:
                 hooks.start(*item[:width])
                 facade.batch_started()
-                output = step(*signature.arguments(fetcher, item[:width]))
+                alone = sharded and (signature.takes_iterator or not self.loaders.all_ranks_have(*item[1:]))
+                with sharded.evaluation_step(all_ranks_have_it=not alone) if sharded else _UNCHANGED:
+                    output = step(*signature.arguments(fetcher, item[:width]))
                 facade.batch_processed()
                 if signature.takes_iterator:
                     item = fetcher.latest
@@ -101,6 +116,16 @@ class InferenceLoop(ABC):
             else:
                 facade.signals.note_progress()
         hooks.bar.catch_up()
+        while fetcher.after_source and self._loaders_done < len(self.loaders.min_lengths):
+            fetcher.after_source()
+
+    def _leave_loader(self, takes_iterator: bool) -> None:
+        """Every rank does this once for each loader, even if it had no batch of it, before it starts the next."""
+        self._loaders_done += 1
+        if isinstance(plugin := self.trainer.strategy, ShardedPlugin):
+            plugin.end_evaluation_loader()
+        if not takes_iterator and self._loaders_done < len(self.loaders.min_lengths):  # else a step is under way
+            self._before_loader(self._loaders_done)
 
 
 class _BatchHooks:

@@ -14,7 +14,7 @@ from restrike.data.sources.recipe import unshuffled
 from restrike.data.sources.sharding import sharding_of
 from restrike.data.sources.torch_compat import with_batches
 from restrike.loops.steps import has_transfer_hooks
-from restrike.plugins import DDPPlugin, TrainingTypePlugin
+from restrike.plugins import TrainingTypePlugin
 
 
 def shard_of(trainer: pl.Trainer) -> Shard:
@@ -64,9 +64,7 @@ def _recording(batches: Any) -> object:
 
 def _sharded(trainer: pl.Trainer, loader: object, stage: RunningStage) -> object:
     plugin = trainer.strategy
-    is_stock = (
-        plugin.continues_stock_run if isinstance(plugin, DDPPlugin) else not isinstance(plugin, TrainingTypePlugin)
-    )
+    is_stock = getattr(plugin, "continues_stock_run", not isinstance(plugin, TrainingTypePlugin))
     if is_stock and not is_registered(loader):
         return loader  # a stock strategy shards in Lightning's way
     shard = shard_of(trainer) if shards_loaders(trainer) else Shard()

@@ -10,6 +10,7 @@ from restrike.data.errors import warn_resume
 from restrike.data.sources import methods
 from restrike.data.sources.devices import devices_of, on_devices
 from restrike.data.sources.kinds import SCALARS
+from restrike.plugins.fsdp.tensors import is_sharded
 from restrike.state.component import Component
 from restrike.state.fit_state import FitState
 
@@ -93,8 +94,7 @@ class Buffers(Component[BuffersState]):
             f"{place}.{name}".removeprefix("."): _Buffer(layer, name, value)
             for place, layer in self.trainer.lightning_module.named_modules()
             for name, value in non_persistent_buffers(layer).items()
-            if value is None
-            or not (value.is_meta or torch.nn.parameter.is_lazy(value) or hasattr(value, "device_mesh"))
+            if value is None or not (value.is_meta or torch.nn.parameter.is_lazy(value) or is_sharded(value))
         }
 
 

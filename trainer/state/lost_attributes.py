@@ -21,6 +21,7 @@ from restrike.data.sources import methods
 from restrike.data.sources.changes import checksum
 from restrike.data.sources.kinds import SCALARS, Kind, attributes_of, class_attributes, kind_of, members_of
 from restrike.data.sources.parts import has_state
+from restrike.plugins.fsdp.tensors import local
 from restrike.state import needed
 from restrike.state.component import Component
 from restrike.state.fit_state import FitState, Stage
@@ -167,6 +168,7 @@ def _sample(value: Any, depth: int) -> object:
     if isinstance(value, np.ndarray):
         return checksum(np.asarray(value)) if value.size and value.dtype.kind in "biufc" else None
     if isinstance(value, torch.Tensor):
+        value = local(value)
         wraps_others = type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
         if wraps_others or torch.nn.parameter.is_lazy(value) or value.layout is not torch.strided:
             return None

@@ -2,7 +2,9 @@
 
 import torch
 
-from restrike.compat.lightning import is_overridden, takes_dataloader_iter
+from restrike.compat.lightning import is_overridden, pl, takes_dataloader_iter
+from restrike.data.errors import warn_resume
+from restrike.plugins.fsdp.tensors import laid_out_as
 from restrike.state import spool
 from restrike.state.component import Component
 from restrike.state.fit_state import FitState
@@ -17,16 +19,19 @@ class Gradients(Component[dict[str, torch.Tensor]]):
     reshard_only_reads = True
 
     def state_dict(self) -> dict[str, torch.Tensor]:
-        if not self._are_in_use() or type(self.trainer.strategy).__name__ in _SHARDING_STRATEGIES:
+        if not self._are_in_use() or has_sharded_gradients(self.trainer.strategy):
             return {}
         parameters = self.trainer.lightning_module.named_parameters()
         return {name: parameter.grad for name, parameter in parameters if parameter.grad is not None}
 
     def load_state_dict(self, state: dict[str, torch.Tensor]) -> None:
+        if state and hides_gradients(self.trainer.strategy):
+            name = type(self.trainer.strategy).__name__
+            return warn_resume(f"The checkpoint holds half-accumulated gradients, which {name} cannot take.")
         self.fit.has_saved_gradients = bool(state)
         for name, parameter in self.trainer.lightning_module.named_parameters():
             if name in state:
-                saved = state[name].to(parameter.device, parameter.dtype)
+                saved = laid_out_as(state[name], parameter).to(parameter.device, parameter.dtype)
                 # The parameter's own memory format, as autograd would have made it.
                 parameter.grad = saved.clone() if saved.is_sparse else torch.empty_like(parameter).copy_(saved)
 
@@ -49,6 +54,16 @@ class Gradients(Component[dict[str, torch.Tensor]]):
             return True
         # Lightning gives a step that takes the iterator the previous batch's index, and so clears its gradients late.
         return every != 1 and takes_dataloader_iter(module.training_step)
+
+
+def has_sharded_gradients(strategy: pl.strategies.Strategy) -> bool:
+    return getattr(strategy, "shards_parameters", False) or hides_gradients(strategy)
+
+
+def hides_gradients(strategy: pl.strategies.Strategy) -> bool:
+    """Whether it keeps them in a form of its own, which no checkpoint holds."""
+    is_stock = any(kind.__name__ in _SHARDING_STRATEGIES for kind in type(strategy).__mro__)
+    return is_stock and not getattr(strategy, "shards_parameters", False)
 
 
 class Modes(Component[dict[str, bool]]):

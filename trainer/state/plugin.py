@@ -6,8 +6,9 @@ from restrike.compat import cuda
 from restrike.compat.lightning import pl, takes_dataloader_iter
 from restrike.compat.plugins import comm_hook_states
 from restrike.data.errors import warn_resume
-from restrike.plugins import DDPPlugin, TrainingTypePlugin
+from restrike.plugins import DDPPlugin, FSDPPlugin, TrainingTypePlugin
 from restrike.plugins.comm_hooks import has_state
+from restrike.plugins.fsdp.model_parallel import ModelParallelPlugin
 from restrike.plugins.stock_ddp import Adopted
 from restrike.state.component import Component
 
@@ -34,6 +35,9 @@ class PluginState(Component[SavedPlugin]):
             plugin.before_resume(
                 state["state"], continues_stock_run=continues and bool(self.fit.checkpoint.resume_data)
             )
+        elif isinstance(plugin, ModelParallelPlugin) and self.fit.checkpoint.resume_data:
+            was_stock = state["kind"] in {"ModelParallelStrategy", type(plugin).__name__} - {_kind(plugin)}
+            plugin.continues_stock_run = was_stock or "continues_stock_run" in state["state"]
 
     def load_state_dict(self, state: SavedPlugin) -> None:
         assert self.fit.checkpoint is not None
@@ -47,7 +51,9 @@ class PluginState(Component[SavedPlugin]):
             plugin.load_state_dict(state["state"])
         elif isinstance(plugin, DDPPlugin) and state["kind"] == DDPPlugin.__name__:  # now a subclass
             DDPPlugin.load_state_dict(plugin, state["state"])
-        elif state["kind"] != DDPPlugin.__name__:  # its state is the other ranks' buffers, which one device lacks
+        elif isinstance(plugin, FSDPPlugin) and state["kind"] == FSDPPlugin.__name__:
+            FSDPPlugin.load_state_dict(plugin, state["state"])
+        elif state["kind"] not in (DDPPlugin.__name__, FSDPPlugin.__name__):  # their state is the other ranks' buffers
             warn_resume(f"{path} holds the state of a {state['kind']}, which a {type(plugin).__name__} cannot use.")
 
     def warn_if_inexact(self, state: SavedPlugin) -> None:
@@ -80,4 +86,6 @@ class PluginState(Component[SavedPlugin]):
 
 
 def _kind(plugin: pl.strategies.Strategy) -> str:
+    if isinstance(plugin, ModelParallelPlugin):
+        return ModelParallelPlugin.__name__
     return DDPPlugin.__name__ if isinstance(plugin, Adopted) else type(plugin).__name__

@@ -16,6 +16,7 @@ from restrike.state.randomness import RNG, StartHookRNG
 from restrike.state.save_mark import SaveMark
 from restrike.state.schema import ComponentStates
 from restrike.state.setup import Setup
+from restrike.state.sharded_gradients import ShardedGradients
 
 PER_RANK, REPLICATED, SHARDED = Scope
 
@@ -36,6 +37,7 @@ COMPONENTS = [
     Row("epoch_outputs", EpochOutputs, SHARDED, Restore.AROUND_HOOKS, per_epoch=True),
     Row("logged_values", LoggedValues, SHARDED, Restore.AROUND_HOOKS, per_epoch=True),
     Row("gradients", module.Gradients, SHARDED, Restore.AROUND_HOOKS, Capture.SAVE, per_epoch=True),
+    Row("sharded_gradients", ShardedGradients, REPLICATED, Restore.AROUND_HOOKS, Capture.SAVE, per_epoch=True),
     Row("rng", RNG, PER_RANK, Restore.AFTER_HOOKS),  # before the data, since a loader's own state overrides it
     Row("train_data", data.TrainData, PER_RANK, Restore.AFTER_HOOKS),
     Row("val_data", data.ValidationData, PER_RANK, Restore.AFTER_HOOKS),

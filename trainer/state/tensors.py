@@ -7,6 +7,8 @@ from typing import TypeVar, cast
 import numpy as np
 import torch
 
+from restrike.plugins.fsdp.tensors import is_sharded, laid_out_as, local, same_layout
+
 T = TypeVar("T")
 
 
@@ -20,10 +22,22 @@ def same_values(one: object, other: object) -> bool:
         return len(one) == len(other) and all(map(same_values, one, other))
     try:
         if isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor):
-            return one.dtype == other.dtype and torch.equal(one.to(other.device), other)
+            return one.dtype == other.dtype and one.shape == other.shape and _same_part(one, other)
         return np.array_equal(one, other) if isinstance(one, np.ndarray) else bool(one == other)  # type: ignore[arg-type]
     except (RuntimeError, TypeError, ValueError):
         return False
+
+
+def _same_part(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Of a DTensor only this rank's part is compared, since the other ranks may not be making this call."""
+    if is_sharded(one) and is_sharded(other):
+        if not same_layout(one, other):
+            return False
+    elif is_sharded(one):
+        other = laid_out_as(other, one)
+    elif is_sharded(other):
+        one = laid_out_as(one, other)
+    return torch.equal(local(one).to(other.device), local(other))
 
 
 def on_devices_of(state: T, model: object) -> T:

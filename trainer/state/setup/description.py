@@ -8,7 +8,9 @@ import torch
 import torchmetrics
 
 from restrike.compat.callbacks import FINDERS, all_callbacks
+from restrike.compat.fsdp import class_before_sharding
 from restrike.compat.lightning import CheckpointDict, is_overridden, pl
+from restrike.plugins.fsdp.tensors import is_sharded
 from restrike.state.fit_state import FitState
 from restrike.state.setup.values import Texts, arguments_of, texts_of
 
@@ -81,7 +83,7 @@ def single_numbers(module: pl.LightningModule) -> Texts:
     texts = {}
     for name, tensor in (*module.named_buffers(), *module.named_parameters()):
         with suppress(RuntimeError, ValueError, TypeError):  # a lazy or meta tensor has no value yet
-            if tensor.numel() == 1:
+            if tensor.numel() == 1 and not is_sharded(tensor):  # reading a DTensor needs every rank
                 texts[name] = f"{float(tensor.detach()):.7g}"
     return texts
 
@@ -103,7 +105,7 @@ def _describe_owner(name: str, owner: object) -> Texts:
     """Its class, and the arguments that it keeps as attributes and not as hyperparameters."""
     hyperparameters = getattr(owner, "hparams", {})
     arguments = {key: value for key, value in arguments_of(owner).items() if key not in hyperparameters}
-    return {name: type(owner).__name__, **texts_of(name, arguments, depth=3)}
+    return {name: class_before_sharding(owner).__name__, **texts_of(name, arguments, depth=3)}
 
 
 def _layer_text(layer: torch.nn.Module) -> str | None:
@@ -114,7 +116,8 @@ def _layer_text(layer: torch.nn.Module) -> str | None:
         details = re.sub(r" at 0x\w+", "", layer.extra_repr()) or ", ".join(shapes)
     if isinstance(layer, pl.LightningModule):
         return details
-    return f"{type(layer).__name__}({details})" if details or next(layer.children(), None) is None else None
+    name = class_before_sharding(layer).__name__
+    return f"{name}({details})" if details or next(layer.children(), None) is None else None
 
 
 def _is_described(callback: pl.Callback) -> bool:

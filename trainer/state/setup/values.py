@@ -19,8 +19,10 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from restrike.compat.fsdp import class_before_sharding
 from restrike.compat.lightning import pl
 from restrike.data.fingerprint import listing_digest
+from restrike.plugins.fsdp.tensors import is_sharded
 
 Texts = dict[str, str]  # by dotted name
 
@@ -167,6 +169,8 @@ def _array_text(array: np.ndarray | torch.Tensor) -> str:
     shape = list(array.shape)
     if isinstance(array, torch.nn.Parameter):  # which the checkpoint replaces
         return f"Parameter{shape}"
+    if is_sharded(array):  # reading it needs every rank
+        return f"DTensor{shape}"
     if (size := int(np.prod(shape))) <= 8 and array.dtype != object:
         return repr(array.tolist())
     values = array[np.unravel_index(_spaced(size), shape)].tolist()
@@ -210,7 +214,7 @@ def _field(value: object) -> object:
 
 def _brief(value: object) -> str:
     is_named = isinstance(value, type) or inspect.isroutine(value)
-    return _plain_text(value) or getattr(value if is_named else type(value), "__name__", "")
+    return _plain_text(value) or getattr(value if is_named else class_before_sharding(value), "__name__", "")
 
 
 def _member(mapping: Mapping[object, object], key: object) -> object:

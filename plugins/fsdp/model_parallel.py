@@ -1,0 +1,75 @@
+"""Gives Lightning's `ModelParallelStrategy` the reset hooks and the resume contract."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from restrike.compat.fsdp import ModelParallelBase, name_before_compiling
+from restrike.compat.host_groups import host_group
+from restrike.compat.lightning import TrainerFn, pl, rank_zero_warn
+from restrike.data.sources import random_state
+from restrike.plugins.fsdp.sharded import ShardedPlugin, has_new_torch
+from restrike.plugins.fsdp.tensors import is_sharded
+from restrike.plugins.training_type import StateDict
+
+
+class ModelParallelPlugin(ShardedPlugin, ModelParallelBase):
+    """What the Trainer turns a `ModelParallelStrategy` into. The user's `configure_model` does all the sharding."""
+
+    #: True in a run that an earlier version began. It keeps Lightning's samplers and means.
+    continues_stock_run = False
+
+    @property
+    def lightning_restore_optimizer(self) -> bool:
+        return True
+
+    def setup_environment(self) -> None:
+        with random_state.fork_rng():  # as in DDPPlugin
+            super().setup_environment()
+        host_group(self)  # connects, while all ranks are sure to be here
+        mesh = self.device_mesh
+        self.prepare_store(mesh["data_parallel"] if mesh["tensor_parallel"].size() == 1 else mesh)
+
+    def setup(self, trainer: pl.Trainer) -> None:
+        super().setup(trainer)
+        assert self.lightning_module is not None
+        self.adapt_to_shards(trainer, self.lightning_module)
+        parameters = self.lightning_module.named_parameters()
+        whole = [name for name, one in parameters if one.requires_grad and not is_sharded(one)]
+        if whole and trainer.state.fn == TrainerFn.FITTING and self.device_mesh["data_parallel"].size() > 1:
+            rank_zero_warn(
+                f"`configure_model` has not sharded {whole[:5]}, so each rank trains a copy of its own, and a "
+                'checkpoint has only rank 0\'s. Apply `fully_shard` to them too, or use strategy="fsdp2", which does.'
+            )
+
+    def backward(self, closure_loss: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        share = 1.0 if self.continues_stock_run else self.share
+        return super().backward(closure_loss if share == 1 else closure_loss * share, *args, **kwargs)
+
+    def state_dict(self) -> StateDict:
+        return {"continues_stock_run": True} if self.continues_stock_run else {}
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        assert self.lightning_module is not None
+        state = self.lightning_module.state_dict()
+        for name in list(state):  # in place, to keep the layers' versions
+            state[name_before_compiling(name)] = state.pop(name)
+        return state
+
+    def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+        # Stock makes up a state for parameters that have none, by a step that Adam then counts.
+        return pl.strategies.Strategy.optimizer_state(self, optimizer)
+
+    def load_checkpoint(self, checkpoint_path: str | Path, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return pl.strategies.Strategy.load_checkpoint(self, checkpoint_path, *args, **kwargs)
+
+
+def adopt(strategy: pl.strategies.Strategy) -> None:
+    """In place, since the user may hold the object. A subclass's own methods come first."""
+    kind = type(strategy)
+    if not issubclass(kind, pl.strategies.ModelParallelStrategy) or issubclass(kind, ShardedPlugin):
+        return
+    if has_new_torch():
+        is_stock = kind is pl.strategies.ModelParallelStrategy
+        strategy.__class__ = ModelParallelPlugin if is_stock else type(kind.__name__, (kind, ModelParallelPlugin), {})

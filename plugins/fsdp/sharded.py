@@ -1,0 +1,122 @@
+"""What every plugin does whose parameters are DTensors: saving, loading, and evaluating unequal numbers of batches."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from restrike.compat.fsdp import holds_unreduced_gradients, is_fsdp_module, name_before_compiling
+from restrike.compat.host_groups import host_group
+from restrike.compat.lightning import pl
+from restrike.plugins.fsdp import gradients
+from restrike.plugins.fsdp.lockstep import Lockstep
+from restrike.plugins.fsdp.tensors import gathered, is_sharded, laid_out_as
+from restrike.plugins.fsdp.unused import checking_use
+from restrike.plugins.training_type import TrainingTypePlugin
+
+#: The first torch whose `fully_shard` can leave parameters out, and that divides a tensor without communication.
+OLDEST_TORCH = "2.7"
+
+
+def has_new_torch() -> bool:
+    return bool(torch.__version__ >= OLDEST_TORCH)  # torch's own class of string, which compares as a version
+
+
+class ShardedPlugin(TrainingTypePlugin):
+    shards_parameters = True
+    #: Whether the Trainer gives it a store of folders. Otherwise rank 0 gathers each checkpoint and writes one file.
+    saves_shards: bool
+    #: Set by the Trainer, if `checkpoint_io` is a store to which every rank writes its own parts.
+    store: Any = None
+
+    _units: tuple[Any, ...] = ()
+    _shards: Mapping[str, torch.Tensor] = {}  # during a step, `parameters()` may give gathered copies
+
+    def prepare_store(self, mesh: object) -> None:
+        """Once the ranks are connected."""
+        if self.store is not None:
+            self.store.mesh, self.store.group = mesh, host_group(self)
+
+    def adapt_to_shards(self, trainer: pl.Trainer, outermost: nn.Module) -> None:
+        """Once the module is sharded, and the optimizers are made."""
+        self._units = tuple(filter(is_fsdp_module, outermost.modules()))
+        self._shards = {name: one for name, one in trainer.lightning_module.named_parameters() if is_sharded(one)}
+        gradients.adapt_precision(self.precision_plugin)
+        for optimizer in self.optimizers:
+            gradients.adapt_optimizer(optimizer)
+        # FSDP keeps the tensors that it gathers into, and cannot reuse those that were made in inference mode.
+        for loop in (
+            trainer.fit_loop.epoch_loop.val_loop,
+            trainer.validate_loop,
+            trainer.test_loop,
+            trainer.predict_loop,
+        ):
+            loop.inference_mode = False
+
+    def backward(self, closure_loss: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        with checking_use(self._shards if self._units else {}, self):
+            return super().backward(closure_loss, *args, **kwargs)
+
+    @property
+    def has_unreduced_gradients(self) -> bool:
+        """Only if the user's code has switched their reduction off."""
+        return any(map(holds_unreduced_gradients, self._units))
+
+    @contextmanager
+    def evaluation_step(self, *, all_ranks_have_it: bool) -> Iterator[None]:
+        with nullcontext() if all_ranks_have_it else Lockstep(self._units, self).announcing():
+            yield
+        for unit in self._units:  # or hooks would find gathered copies in `parameters()`
+            unit.reshard()
+
+    def end_evaluation_loader(self) -> None:
+        Lockstep(self._units, self).serve()
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
+        if self.store is None:
+            checkpoint = gathered(checkpoint, keep=self.is_global_zero)
+        if self.store is not None or self.is_global_zero:
+            self.checkpoint_io.save_checkpoint(checkpoint, filepath, storage_options=storage_options)
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        assert self.lightning_module is not None
+        saved, own = checkpoint["state_dict"], self.lightning_module.state_dict()
+        # ModelParallelStrategy saves the names that a module had before torch.compile.
+        renamed = {name_before_compiling(name): name for name in own if name not in saved}
+        state = type(saved)() if isinstance(saved, dict) else {}
+        getattr(state, "__dict__", {}).update(getattr(saved, "__dict__", {}))  # the layers' versions
+        for key, value in saved.items():
+            name = key if key in own else renamed.get(key, key)
+            fits = torch.is_tensor(value) and torch.is_tensor(own.get(name)) and value.shape == own[name].shape
+            state[name] = laid_out_as(value, own[name]) if fits else value
+        self.lightning_module.load_state_dict(state, strict=strict)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        for optimizer, saved in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
+            optimizer.load_state_dict(_laid_out_for(optimizer, saved))
+            gradients.adapt_optimizer(optimizer)
+
+
+def _laid_out_for(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+    if "state" not in saved or "param_groups" not in saved:
+        return saved
+    keys, own = (
+        [one for group in groups for one in group["params"]]
+        for groups in (saved["param_groups"], optimizer.param_groups)
+    )
+    parameters = dict(zip(keys, own, strict=False))  # `load_state_dict` reports unequal groups
+
+    def laid_out(value: Any, parameter: torch.Tensor) -> object:
+        if isinstance(value, dict):
+            return {name: member if name == "step" else laid_out(member, parameter) for name, member in value.items()}
+        if not torch.is_tensor(value) or (value.ndim == 0 and parameter.ndim):
+            return value
+        if value.shape == parameter.shape:
+            return laid_out_as(value, parameter)
+        return value if is_sharded(value) else laid_out_as(value, parameter, replicated=True)  # such as a row's mean
+
+    state = {key: laid_out(one, parameters[key]) if key in parameters else one for key, one in saved["state"].items()}
+    return {**saved, "state": state}
