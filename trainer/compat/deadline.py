@@ -170,6 +170,8 @@ class _Link:
 
 def _start_watchdog() -> int:
     """Returns the pipe to it."""
+    if not sys.executable or getattr(sys, "frozen", False):  # a bundled program would start itself again
+        raise OSError("there is no Python interpreter to run it")
     command = [sys.executable, "-I", "-S", watchdog.__file__, str(os.getpid()), str(int(_STACK_SIGNAL))]
     theirs, ours = os.pipe()
     # It inherits the mask, and so outlives the signals that a scheduler sends to all of a job's processes.

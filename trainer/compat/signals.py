@@ -179,6 +179,8 @@ class SignalConnector(lightning.StockSignalConnector):
         number, rank = self.requeue_signal, self.trainer.global_rank
         requeues = number is not None and rank == 0 and "SLURM_JOB_ID" in os.environ
         self.deadline.watch(numbers, {int(number or 0): _requeue_command()} if requeues else {}, rank)
+        for early in list(self._received):
+            self.deadline.on_signal(early)
 
     def _note_agreed(self, flags: list[bool]) -> None:
         for number, flag in zip(self.handled, flags or [False] * len(self.handled), strict=True):
