@@ -79,11 +79,11 @@ def test_attributes_that_the_facades_write_exist_in_lightning(tmp_path):
 
 def test_methods_that_we_override_exist_in_lightning():
     overridden = {
-        pl.Trainer: ["_run", "_results", "_run_sanity_check"],
+        pl.Trainer: ["_run", "_results", "_run_sanity_check", "_run_stage"],
         lightning.StockEpochLoop: ["_should_accumulate"],
         lightning.StockLoggerConnector: ["should_update_logs"],
         lightning.StockCheckpointConnector: ["dump_checkpoint", "restore", "resume_start"],
-        lightning.StockSignalConnector: ["register_signal_handlers"],
+        lightning.StockSignalConnector: ["register_signal_handlers", "teardown"],
         lightning.CSVWriter: ["_check_log_dir_exists"],
         pl.strategies.DDPStrategy: ["_setup_model", "setup_distributed"],
     }
