@@ -1,5 +1,6 @@
 """Hugging Face `datasets` streams resume exactly, in the saved epoch and in all later ones."""
 
+import os
 import random
 from dataclasses import replace
 
@@ -7,7 +8,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from support.streams import FAST_FORWARD, Case, assert_streams_resume
+from support.streams import FAST_FORWARD, Case, across_layouts, assert_streams_resume, torch_rank
 
 datasets = pytest.importorskip("datasets")
 StatefulDataLoader = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
@@ -181,3 +182,18 @@ def test_two_ranks(tmp_path):
         "shuffled": case(split(shuffled)),
     }
     assert_streams_resume(cases, None, tmp_path, ranks=2)
+
+
+@pytest.mark.slow
+def test_another_number_of_ranks_needs_the_end_of_an_epoch(tmp_path):
+    def make(rows):
+        from datasets.distributed import split_dataset_by_node
+
+        ranks = int(os.environ["WORLD_SIZE"])
+        return DataLoader(split_dataset_by_node(plain(size=24), torch_rank(), ranks), rows)
+
+    epochs, said = across_layouts(make, tmp_path, [(2, 3, 4), (1, 6, None)])
+    assert [sorted(index for step in steps for index in step) for steps in epochs] == [list(range(24))] * 2
+    assert not said
+    with pytest.raises(AssertionError, match=r"ResumeError.*split_dataset_by_node gave to one rank.*end of an epoch"):
+        across_layouts(make, tmp_path / "refused", [(2, 3, 1), (1, 6, None)])

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from support.streams import FAST_FORWARD, Case, assert_streams_resume
+from support.streams import FAST_FORWARD, Case, across_layouts, assert_streams_resume
 
 grain = pytest.importorskip("grain")
 pytestmark = pytest.mark.slow
@@ -62,3 +62,22 @@ def test_streams(tmp_path):
 def test_two_ranks(tmp_path):
     case = Case(lambda _: shuffled()[torch.distributed.get_rank() :: 2].to_iter_dataset().batch(2))
     assert_streams_resume({"sliced by rank": case}, None, tmp_path, ranks=2)
+
+
+def test_only_an_elastic_iterator_takes_another_number_of_ranks(tmp_path):
+    def place():
+        is_connected = torch.distributed.is_initialized()
+        return (torch.distributed.get_rank(), torch.distributed.get_world_size()) if is_connected else (0, 1)
+
+    def elastic(rows):
+        shards = grain.sharding.ShardOptions(*place())
+        return grain.experimental.ElasticIterator(grain.MapDataset.range(99), rows * shards.shard_count, shards)
+
+    def sliced(rows):
+        return shuffled()[place()[0] :: place()[1]].to_iter_dataset().batch(rows)
+
+    # The second stop is at the end of the first epoch.
+    epochs, said = across_layouts(elastic, tmp_path, [(2, 2, 1), (1, 3, 2), (2, 3, None)], **LIMITED)
+    assert [index for steps in epochs for step in steps for index in step] == list(range(8 + 6 + 24)) and not said
+    with pytest.raises(AssertionError, match=r"ResumeError.*one rank's part.*ElasticIterator"):
+        across_layouts(sliced, tmp_path / "refused", [(2, 2, 1), (1, 4, None)])

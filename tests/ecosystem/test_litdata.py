@@ -5,7 +5,7 @@ import random
 import pytest
 from torch.utils.data import DataLoader
 
-from support.streams import FAST_FORWARD, Case, assert_streams_resume
+from support.streams import FAST_FORWARD, Case, across_layouts, assert_streams_resume
 
 litdata = pytest.importorskip("litdata")
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]  # litdata takes seconds to start each pass
@@ -81,3 +81,16 @@ def test_streams(cases, data, tmp_path):
 def test_two_ranks(data, tmp_path):
     cases = {"single": case(single, None, batch_size=2), "combined": case(combined, batch_size=2)}
     assert_streams_resume(cases, data, tmp_path / "runs", ranks=2)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_another_number_of_ranks(workers, data, tmp_path):
+    def make(rows):
+        dataset = litdata.StreamingDataset(str(data / "a"), shuffle=True, drop_last=True)
+        return litdata.StreamingDataLoader(dataset, batch_size=rows, num_workers=workers)
+
+    unbroken, _ = across_layouts(make, tmp_path / "unbroken", [(2, 1, None)])
+    epochs, said = across_layouts(make, tmp_path / "resumed", [(2, 1, 1), (1, 2, 1), (1, 2, 1), (2, 1, None)])
+    assert (epochs, said) == (unbroken, [])
+    with pytest.raises(AssertionError, match=r"ResumeError.*would go back from sample 2.*Keep the global batch at 2"):
+        across_layouts(make, tmp_path / "refused", [(1, 2, 0), (1, 3, None)])

@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 
 from support.hidden import EACH_BATCH, Fits
 from support.new_process import assert_resumes_in_new_process
+from support.streams import across_layouts
 
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
@@ -48,3 +49,15 @@ class Masked(Fits):
 def test_it_resumes(workers, tmp_path):
     trace = assert_resumes_in_new_process(partial(Masked, workers), tmp_path, saves=[4], **EACH_BATCH)
     assert all((torch.tensor(ids) == WORDS.index("[MASK]")).any() for ids in trace[::2])
+
+
+def test_a_length_grouped_sampler_takes_other_ranks_while_its_own_batch_size_stays(tmp_path):
+    from transformers.trainer_pt_utils import LengthGroupedSampler
+
+    def grouped(rows, group=6):
+        return DataLoader(range(72), rows, sampler=LengthGroupedSampler(group, lengths=[7 * n % 13 for n in range(72)]))
+
+    unbroken = across_layouts(grouped, tmp_path / "unbroken", [(2, 3, None)])
+    assert across_layouts(grouped, tmp_path / "resumed", [(2, 3, 1), (1, 6, None)]) == unbroken
+    with pytest.raises(AssertionError, match=r"ResumeError.*another order.*depends on the batch size"):
+        across_layouts(lambda rows: grouped(rows, rows), tmp_path / "refused", [(1, 3, 1), (1, 6, None)])

@@ -197,3 +197,31 @@ def _for_each(cases, work, ranks):
     all_cases.__module__ = _module_of(cases)
     outcomes = on_ranks(ranks, all_cases) if ranks > 1 else [_in_fork(all_cases)]
     return {name: [results[name] for results, _ in outcomes] for name in outcomes[0][0]}, outcomes[0][1]
+
+
+def across_layouts(make, folder, plan, **flags):
+    """Each epoch's steps, as the sorted samples of all ranks, in a run that is stopped and resumed as `plan` says.
+
+    Each entry of `plan` has the ranks, the batch size for `make`, and the number of the save from which the next one
+    goes on. Also gives the warnings.
+    """
+    epochs, said, path = [[], []], [], None
+    for number, (ranks, rows, save) in enumerate(plan):
+
+        def work(ranks=ranks, rows=rows, path=path, own=folder / str(number)):
+            os.environ.update(RANK=os.environ["LOCAL_RANK"], LOCAL_WORLD_SIZE=str(ranks))  # as torchrun sets them
+            gc.freeze()
+            atexit._clear()
+            try:
+                case = Case(lambda _: make(rows), exact=False)
+                return fit(case, None, own, resume=path, max_epochs=2, **ddp(ranks), **flags)
+            finally:
+                atexit._run_exitfuncs()
+
+        work.__module__ = make.__module__
+        fits = on_ranks(ranks, work)
+        path, done = (None, None) if save is None else fits[0].saves[save]
+        for step in zip(*(one.trace[:done] for one in fits), strict=True):
+            epochs[step[0][0]].append(sorted(index for _, ids, _ in step for index in ids))
+        said += fits[0].warnings
+    return epochs, said
