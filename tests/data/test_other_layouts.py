@@ -104,8 +104,10 @@ def test_any_sampler_goes_on_with_exactly_the_unconsumed_samples(name, plan, mod
     resumed = train(named(name), plan, model_draws=model_draws)
     assert flat(resumed[0]) == flat(unbroken[0])
     # On one rank, as in Lightning, an order from the global generators depends on what the model has drawn.
+    # If it draws as it goes, it does so on them for one step only, so it also depends on the size of a step.
     is_own = name in (*samplers.OWN_ORDER, "whole batches")
-    if is_own or (name != "shuffled in set_epoch" and (plan[0][0] > 1 or not model_draws)):
+    has_other_steps = name in ("yielding", "torchdata") and len({ranks * rows for ranks, rows, _ in plan}) > 1
+    if is_own or (name != "shuffled in set_epoch" and (plan[0][0] > 1 or not (model_draws or has_other_steps))):
         assert flat(resumed[1]) == flat(unbroken[1])
     if name in samplers.OWN_ORDER:
         sampler = samplers.SAMPLERS[name]()

@@ -206,14 +206,14 @@ def across_layouts(make, folder, plan, **flags):
     goes on. Also gives the warnings.
     """
     epochs, said, path = [[], []], [], None
-    for number, (ranks, rows, save) in enumerate(plan):
+    for number, (ranks, batch_size, save) in enumerate(plan):
 
-        def work(ranks=ranks, rows=rows, path=path, own=folder / str(number)):
+        def work(ranks=ranks, batch_size=batch_size, path=path, own=folder / str(number)):
             os.environ.update(RANK=os.environ["LOCAL_RANK"], LOCAL_WORLD_SIZE=str(ranks))  # as torchrun sets them
             gc.freeze()
             atexit._clear()
             try:
-                case = Case(lambda _: make(rows), exact=False)
+                case = Case(lambda _: make(batch_size), exact=False)
                 return fit(case, None, own, resume=path, max_epochs=2, **ddp(ranks), **flags)
             finally:
                 atexit._run_exitfuncs()
