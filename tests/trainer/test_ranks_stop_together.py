@@ -61,6 +61,13 @@ def last_step(*callbacks, **flags):
     return trainer.global_step
 
 
+def last_step_when_accumulating(gradient_bytes):
+    """The signal comes after the first of an update's three batches."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("restrike.state.module.MAX_GRADIENT_BYTES_ON_SIGNAL", gradient_bytes)
+        return last_step(on([0, 1], 0, terminate), accumulate_grad_batches=3)
+
+
 def collectives_by_batch(loader):
     """How many the main thread waits for that it has started since the last batch began. DDP's own are in C++."""
     waits, place, stock = Counter(), ["start"], {}
@@ -105,6 +112,8 @@ def test_ranks_stop_at_one_batch_and_no_step_waits_for_that(tmp_path):
             "one is signalled": last_step(on([1], 2, terminate)),
             "one is signalled in the last batch": last_step(on([1], 18, terminate)),
             "one is signalled after it": last_step(on([1], 18, terminate, "on_train_end")),
+            "small gradients": last_step_when_accumulating(2**20),
+            "large gradients": last_step_when_accumulating(1),
             "waits": collectives_by_batch(DataLoader(range(12))),
             "waits with a stream": collectives_by_batch(DataLoader(Stream())),
         }
@@ -124,6 +133,8 @@ def test_ranks_stop_at_one_batch_and_no_step_waits_for_that(tmp_path):
         "one is signalled": (3, 143),
         "one is signalled in the last batch": (18, 143),
         "one is signalled after it": (18, 143),
+        "small gradients": (0, 143),
+        "large gradients": (1, 143),
         "waits": {"train": [0] * 5, "val": [0] * 5},
         "waits with a stream": {"train": [1] * 5, "val": [0] * 5},  # for whether any rank's stream has ended
     }

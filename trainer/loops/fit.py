@@ -28,6 +28,7 @@ from restrike.state.fit_state import FitState, Stage
 from restrike.state.lost_attributes import LostAttributes
 from restrike.state.manager import StateManager
 from restrike.state.metrics import TorchMetrics
+from restrike.state.module import has_too_many_gradients
 from restrike.state.progress import StopReasons
 from restrike.state.randomness import StartHookRNG
 from restrike.state.setup import Setup
@@ -350,7 +351,7 @@ class FitLoop:
         self.state.event = None
 
     def _must_finish_update(self) -> bool:
-        return self._is_running and has_unsaved_gradients(self.facade)
+        return self._is_running and (has_unsaved_gradients(self.facade) or has_too_many_gradients(self.facade))
 
     def _out_of_steps(self) -> bool:
         return -1 < self.facade.max_steps <= self.trainer.global_step

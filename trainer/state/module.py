@@ -2,6 +2,7 @@
 
 import torch
 
+from restrike.compat.fit_loop import FitFacade
 from restrike.compat.lightning import is_overridden, pl, takes_dataloader_iter
 from restrike.data.errors import warn_resume
 from restrike.plugins.fsdp.tensors import laid_out_as
@@ -9,6 +10,7 @@ from restrike.state import spool
 from restrike.state.component import Component
 from restrike.state.fit_state import FitState
 
+MAX_GRADIENT_BYTES_ON_SIGNAL = 8 * 2**30  # of the other ranks. More would take longer than a scheduler allows.
 _CLEARING_HOOKS = ("optimizer_step", "optimizer_zero_grad")
 _SHARDING_STRATEGIES = ("FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy")
 
@@ -54,6 +56,16 @@ class Gradients(Component[dict[str, torch.Tensor]]):
             return True
         # Lightning gives a step that takes the iterator the previous batch's index, and so clears its gradients late.
         return every != 1 and takes_dataloader_iter(module.training_step)
+
+
+def has_too_many_gradients(facade: FitFacade) -> bool:
+    """Whether a signal had better wait for the update: until then, rank 0 would have to save each rank's gradients."""
+    trainer = facade.trainer
+    if has_sharded_gradients(trainer.strategy) or not facade.accumulating:
+        return False
+    trained = (one for one in trainer.lightning_module.parameters() if one.requires_grad)
+    size = sum(one.numel() * one.element_size() for one in trained if not torch.nn.parameter.is_lazy(one))
+    return size * (trainer.world_size - 1) > MAX_GRADIENT_BYTES_ON_SIGNAL
 
 
 def has_sharded_gradients(strategy: pl.strategies.Strategy) -> bool:
