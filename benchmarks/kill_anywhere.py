@@ -2,22 +2,26 @@
 
 Every finished job must have the unbroken job's weights and logs, and no start may warn of an inexact resume. A third
 of the kills come in a save, a third while another file is written or removed, and a third by the clock, start-up
-included. Every other job saves in the background.
+included. Every other job saves in the background. With --sharded the job trains under FSDP and also replaces
+`last.ckpt` with each save, and a kill ends all ranks at once.
 """
 
 import argparse
 import contextlib
 import gc
+import importlib
 import itertools
 import json
 import logging
 import multiprocessing
 import os
 import random
+import re
 import shutil
 import signal
 import sys
 import tempfile
+import threading
 import time
 import warnings
 from pathlib import Path
@@ -27,13 +31,17 @@ os.environ.update(
     OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo"
 )  # threads do not survive a fork
 
+from restrike.checkpoints.sharded import ShardedStore
 from support import job
+from support.ranks import free_port
 
 SETTINGS = {"save_every": 2, "samples": 40, "max_epochs": 3, "ballast": 2**19, "val_check_interval": 15, "columns": 4}
+SAVED_FILE = re.compile(r"\.ckpt|\.distcp|rest-|index-|\.metadata")
+SAVING = multiprocessing.RawArray("b", 64)  # by rank: 1 during a sharded save, and 2 during one in the background
 
 
 def is_save(event, name, mode):
-    return event == "open" and "w" in mode and ".ckpt" in name and not name.startswith(".restrike-")
+    return event == "open" and "w" in mode and SAVED_FILE.search(name) and not name.startswith(".restrike-")
 
 
 def is_other_change(event, name, mode):
@@ -60,14 +68,36 @@ def die_in(is_target, count, calls):
 def train(folder, settings, trap):
     os.setsid()
     os.dup2(os.open(folder / "stderr", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
-    if trap:
+    rank, others = start_ranks(settings["devices"]) if settings.get("strategy") == "fsdp2" else (0, [])
+    if trap and rank == (trap[2] % (len(others) + 1) if trap[0] is is_save else 0):
         die_in(*trap)
     job.train(folder, **settings)
+    if rank == 0 and any(os.waitpid(other, 0)[1] for other in others):
+        sys.exit("Another rank failed.")
+
+
+def start_ranks(count):
+    """Forks the other ranks. Returns this one's number, and a process id for each of the others."""
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()), NODE_RANK="0", WORLD_SIZE=str(count))
+    rank, others, write = 0, [], ShardedStore.write
+    while len(others) < count - 1:
+        others.append(0 if rank else os.fork())
+        rank = rank or (0 if others[-1] else len(others))
+    os.environ["LOCAL_RANK"] = str(rank)
+
+    def noted_write(*arguments):
+        SAVING[rank] = 1 if threading.current_thread() is threading.main_thread() else 2
+        write(*arguments)
+        SAVING[rank] = 0
+
+    ShardedStore.write = noted_write
+    return rank, others
 
 
 def was_killed(folder, settings, trap=None, seconds=None):
     """Starts the job once, as a fork of this process."""
     folder.mkdir(exist_ok=True)
+    SAVING[:] = bytes(len(SAVING))
     process = multiprocessing.get_context("fork").Process(target=train, args=(folder, settings, trap))
     process.start()
     process.join(seconds)
@@ -118,11 +148,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--ranks", type=int, default=1)
+    parser.add_argument("--ranks", type=int, help="default: 1, or 2 with --sharded")
+    parser.add_argument("--sharded", action="store_true")
     options = parser.parse_args()
+    options.ranks = options.ranks or 1 + options.sharded
     several = {"devices": options.ranks, "strategy": "ddp_fork", "samples": SETTINGS["samples"] * options.ranks}
     settings = SETTINGS | (several if options.ranks > 1 else {})
-    rng, kills, in_saves, resumes, finished = random.Random(options.seed), 0, 0, 0, 0
+    if options.sharded:
+        settings |= several | {"strategy": "fsdp2", "saver": {"save_last": True}}
+        for module in ("restrike.checkpoints.shards.writing", "torch.distributed.fsdp"):
+            importlib.import_module(module)  # once, and not in each fork
+    rng, kills, in_saves, in_background, resumes, finished = random.Random(options.seed), 0, 0, 0, 0, 0
     root = Path(tempfile.mkdtemp())  # it stays after a failure
     warm_up(root / "warm-up")
     began, cpu = time.perf_counter(), sum(os.times()[:4])
@@ -133,14 +169,16 @@ def main():
         background = {"async_checkpoints": finished % 2 == options.seed % 2}
         calls = round(2 ** rng.uniform(0, 11))
         ways = [
-            {"trap": (is_save, rng.randint(1 if kills else 2, 4), calls)},
-            {"trap": (is_other_change, rng.randint(1, 20), calls)},
+            {"trap": (is_save, rng.randint(1 if kills else 2 + 6 * options.sharded, 4 + 12 * options.sharded), calls)},
+            {"trap": (is_other_change, rng.randint(1, 20 + 40 * options.sharded), calls)},
             {"seconds": rng.uniform(0, seconds / 3)},
         ]
         unfinished = set(folder.glob("lightning_logs/*/checkpoints/*.ckpt.*"))
         if was_killed(folder, settings | background, **(ways[kills % 3] if kills < options.kills else {})):
             kills += 1
-            in_saves += bool(set(folder.glob("lightning_logs/*/checkpoints/*.ckpt.*")) - unfinished)
+            left = set(folder.glob("lightning_logs/*/checkpoints/*.ckpt.*")) - unfinished
+            in_saves += any(SAVING) if options.sharded else bool(left)
+            in_background += 2 in SAVING
             resumes += any(folder.glob("lightning_logs/*/checkpoints/*.ckpt"))
             continue
         said = [line for line in (folder / "stderr").read_text().splitlines() if "ResumeWarning" in line]
@@ -152,6 +190,8 @@ def main():
             break
     shutil.rmtree(root)
     print(f"{kills} kills, {in_saves} of them during a save, {resumes} with a checkpoint to resume from")
+    if options.sharded:
+        print(f"{in_saves - in_background} of those saves were blocking, and {in_background} in the background")
     print(f"{finished} job(s) ended with the unbroken weights and logs")
     print(f"{time.perf_counter() - began:.0f} s, and {sum(os.times()[:4]) - cpu:.0f} s of CPU")
 

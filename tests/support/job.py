@@ -95,8 +95,9 @@ class Result(Callback):
         self.first_step = trainer.global_step
 
     def on_fit_end(self, trainer, module):
+        whole = [one.full_tensor() if hasattr(one, "full_tensor") else one for one in module.parameters()]
         if trainer.is_global_zero:
-            weights = hashlib.sha256(b"".join(p.detach().numpy().tobytes() for p in module.parameters())).hexdigest()
+            weights = hashlib.sha256(b"".join(one.detach().numpy().tobytes() for one in whole)).hexdigest()
             result = {
                 "weights": weights,
                 "first_step": self.first_step,

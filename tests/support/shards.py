@@ -1,13 +1,15 @@
 """A small sharded checkpoint with every kind of member, and the whole tensors that it should come back as."""
 
 import os
+import uuid
 
+import fsspec
 import pytest
 import torch
 
 from restrike.checkpoints.shards.places import is_dtensor
 
-needs_fsdp2 = pytest.mark.skipif(torch.__version__ < "2.6", reason="FSDP2 needs torch 2.6")
+needs_fsdp2 = pytest.mark.skipif(torch.__version__ < "2.7", reason="FSDPPlugin needs torch 2.7")
 
 
 def whole(seed=0):
@@ -63,3 +65,15 @@ def connect(*shape):
         "gloo", rank=int(os.environ["LOCAL_RANK"]), world_size=int(os.environ["WORLD_SIZE"])
     )
     return ShardedStore(), init_device_mesh("cpu", shape)
+
+
+@pytest.fixture
+def server():
+    pytest.importorskip("moto")
+    pytest.importorskip("s3fs")
+    from support.s3 import serving
+
+    with serving() as server:
+        fsspec.filesystem("s3").mkdir(bucket := uuid.uuid4().hex)
+        server.run = f"s3://{bucket}/lr=[0.1]"
+        yield server

@@ -10,7 +10,6 @@ import resource
 import shutil
 import signal
 import sys
-import uuid
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -25,6 +24,7 @@ from restrike.checkpoints.store import DamagedCheckpointError
 from restrike.cli import main
 from support.ranks import on_ranks
 from support.shards import connect, needs_fsdp2, plain, sharded, whole
+from support.shards import server as server
 
 RELEASED = Path(__file__).parent / "formats" / "folder-1.ckpt"  # `whole()` on 2 ranks
 FILES = FileStore()
@@ -64,7 +64,7 @@ def test_the_commands_read_a_folder(folder, capsys):
     assert summary["bytes"] == sum(file.stat().st_size for file in folder.iterdir())
     assert summary["parts"]["state_dict"] == {
         "tensors": 6,
-        "bytes": sum(one.nbytes for one in whole()["state_dict"].values()),
+        "bytes": sum(one.numel() * one.element_size() for one in whole()["state_dict"].values()),
     }
     assert main(["diff", str(folder), "same.ckpt", "--all"]) == 0
     assert main(["diff", f"{folder}/", "other.ckpt"]) == 1
@@ -183,6 +183,8 @@ def test_three_ranks_write_read_and_fail_together(tmp_path):
             with open(next(Path(shutil.copytree("run/rank0.ckpt", "harmed.ckpt")).glob("__2_*")), "r+b") as file:
                 file.write(b"harm")
         torch.distributed.barrier()
+        store.save_checkpoint(state, "twin.ckpt")
+        errors["mixed"] = raised(store.load_checkpoint, "twin.ckpt" if rank == 1 else "run/rank0.ckpt")
         errors["load"] = raised(store.load_checkpoint, "harmed.ckpt")
         errors["verify"] = raised(store.verify_together, "harmed.ckpt", None)
         return errors
@@ -192,6 +194,7 @@ def test_three_ranks_write_read_and_fail_together(tmp_path):
         assert "of some ranks only" in str(errors["uneven"]) and "folder with other files" in str(errors["foreign"])
         for failing, name in ((2, "new"), (1, "rank0"), (0, "rank0")):
             assert errors[failing].errno == errno.EFBIG and f"write run/{name}.ckpt: " in str(errors[failing])
+        assert isinstance(errors["mixed"], ResumeError) and "found different checkpoints" in str(errors["mixed"])
         for error in (errors["load"], errors["verify"]):
             assert isinstance(error, DamagedCheckpointError) and "a checksum of __2_" in str(error)
     assert os.listdir("run") == ["rank0.ckpt"] and len(os.listdir("run/rank0.ckpt")) == 6
@@ -247,18 +250,6 @@ def test_the_disk_holds_the_old_or_the_new_one_at_every_moment(tmp_path):
         FILES.remove_unfinished(copy, depth=1)
         assert steps_in(copy) == found and sorted(os.listdir(copy)) == sorted(found)
         assert all(len(os.listdir(one)) == 4 for one in Path(copy).iterdir() if one.is_dir())
-
-
-@pytest.fixture
-def server():
-    pytest.importorskip("moto")
-    pytest.importorskip("s3fs")
-    from support.s3 import serving
-
-    with serving() as server:
-        fsspec.filesystem("s3").mkdir(bucket := uuid.uuid4().hex)
-        server.run = f"s3://{bucket}/lr=[0.1]"
-        yield server
 
 
 @pytest.mark.slow

@@ -146,9 +146,9 @@ class Search:
         listed = [(folder, *file) for folder in self._folders for file in self._checkpoints_in(folder).items()]
         self.files, self.damaged = [], {}
         for folder, path, written in listed:
-            if keeps_only_file and len(listed) == 1:
-                self._keep_open(path)
             with self._noting_damage(path):
+                if keeps_only_file and len(listed) == 1:
+                    self._keep_open(path)
                 self.files.append(replace(read_candidate(self._store, path), folder=folder, written=written))
         if self._explicit:
             self._leave_out_other_experiments()

@@ -100,7 +100,8 @@ class FileStore(pl.plugins.TorchCheckpointIO, CheckpointStore):
     def remove_unfinished(self, folder: str, *, depth: int) -> None:
         for path, is_folder in _find(folder, ("",), depth):
             with contextlib.suppress(OSError, ResumeError):
-                if is_folder and "." in os.path.basename(path) and not os.path.islink(path):
+                may_be_ours = path.endswith((".ckpt", UNFINISHED)) or os.path.exists(f"{path}/{layout.METADATA}")
+                if is_folder and may_be_ours and not os.path.islink(path):
                     self._tidy(path)
                 elif path.endswith(UNFINISHED):
                     self.remove_checkpoint(path)
@@ -226,6 +227,8 @@ def _open_file(path: str, *, whole: bool) -> Iterator[IO[bytes]]:
         try:
             filesystem.invalidate_cache(name)
             if filesystem.info(name)["type"] == "directory":
+                if layout.is_unfinished(layout.files_in(path)):
+                    raise FileNotFoundError
                 raise IsADirectoryError(f'{path} is a folder. Name a checkpoint file in it, or pass ckpt_path="auto".')
             if isinstance(filesystem, LocalFileSystem):
                 file = stack.enter_context(open(name, "rb"))

@@ -102,7 +102,7 @@ class Retention:
             if (
                 path in self._own
                 or not (is_ours or (path in stale and not file.run))
-                or (path == self._resumed and was_named)
+                or (path == self._resumed and not self._may_delete_resumed)
             ):
                 continue
             if path in stale or _has_our_name(path) or (file.rotates and file.is_finite is False):

@@ -11,6 +11,7 @@ from restrike.checkpoints.finite import FiniteCheck
 from restrike.checkpoints.shards.reading import ShardFolder
 from restrike.checkpoints.shards.together import Group, of_all_ranks, place, together
 from restrike.checkpoints.store import Checkpoint
+from restrike.data.errors import ResumeError
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -59,8 +60,17 @@ class ShardedStore(FileStore):
             return super().load_checkpoint(path, map_location, weights_only)
         with together(self.group), self._folder(str(path)) as folder:
             if folder is None:
-                return super().load_checkpoint(path, map_location, weights_only)
-            return folder.load(map_location, trusted=self._trusts(weights_only), mesh=self.mesh)
+                checkpoint = super().load_checkpoint(path, map_location, weights_only)
+            else:
+                checkpoint = folder.load(map_location, trusted=self._trusts(weights_only), mesh=self.mesh)
+        # Each rank keeps only its part, so two saves would give a model that never existed.
+        found = folder.save if folder else None, checkpoint.get("global_step")
+        if len(set(of_all_ranks(found, self.group))) > 1:
+            raise ResumeError(
+                f"The ranks found different checkpoints at {path}. If a live job has just replaced it, try again. "
+                "Otherwise, put it in a folder that all machines share."
+            )
+        return checkpoint
 
     def verify_together(self, path: str, check: FiniteCheck | None) -> bool:
         """Each rank reads an equal part of a folder, and all raise if one finds damage. False if `check` fails."""

@@ -148,7 +148,7 @@ def explain(error: BaseException) -> str:
 def copy_outputs(source: Path, target: Path) -> None:
     def copy(file: str, new_file: str) -> None:
         # Checkpoints are large, and are replaced but never edited, so a link will do.
-        (os.link if file.endswith(".ckpt") else shutil.copy2)(file, new_file)
+        (os.link if file.endswith((".ckpt", ".distcp")) else shutil.copy2)(file, new_file)
 
     live = shutil.ignore_patterns(".restrike-*")  # a running job's own files, which come and go
     shutil.copytree(source, target, symlinks=True, copy_function=copy, ignore=live)

@@ -106,7 +106,8 @@ class ShortFit(Interceptor):
             run.end(f"It fits the same {type(model).__name__} every time. Build the module inside the function.")
         run.earlier_modules.append(weakref.ref(model))
         if isinstance(trainer.strategy.launcher, SpawnLauncher):
-            run.end(f'Its {type(trainer.strategy).__name__} spawns the ranks. For the check, pass strategy="ddp".')
+            name = "fsdp2" if getattr(trainer.strategy, "shards_parameters", False) else "ddp"
+            run.end(f'Its {type(trainer.strategy).__name__} spawns the ranks. For the check, pass strategy="{name}".')
         if trainer.strategy.launcher is not None and trainer.num_devices > run.ranks:
             run.record.ranks_needed = trainer.num_devices
             run.end(
