@@ -50,6 +50,7 @@ bench: $(VENV)/.dev $(VENV)-bench/.installed $(filter build/photos,$(PHOTOS))
 	$(BIN)/python benchmarks/coco_open.py build/coco
 	$(BIN)/python benchmarks/coco_memory.py build/coco-small
 	$(BIN)/python benchmarks/kill_anywhere.py
+	$(BIN)/python benchmarks/kill_anywhere.py --sharded
 
 # Installs nothing. Unless PYTHON is given, it takes $(VENV) if that is there. See docs/gpu.md.
 gpu-check:
