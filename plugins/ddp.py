@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from restrike.compat.host_groups import host_channel, host_group
-from restrike.compat.lightning import rank_zero_warn
+from restrike.compat.lightning import pl, rank_zero_warn
 from restrike.compat.plugins import DDPBase, comm_hook_states
 from restrike.data.sources import random_state
 from restrike.plugins.comm_hooks import HookState, has_state
@@ -92,7 +92,7 @@ class DDPPlugin(TrainingTypePlugin, DDPBase):
     def all_gather(self, tensor: torch.Tensor, group: Any = None, sync_grads: bool = False) -> torch.Tensor:
         """Also works when ranks hold different numbers of rows, on which torch's gather would abort."""
         if not dist.is_initialized() or group not in (None, dist.group.WORLD) or tensor.ndim == 0:
-            return super().all_gather(tensor, group, sync_grads)
+            return pl.strategies.ParallelStrategy.all_gather(self, tensor, group, sync_grads)
         if self.steps_alone:
             raise RuntimeError(
                 "`all_gather` was called in a last evaluation step that some ranks have no batch for. Gather in the "
@@ -111,7 +111,7 @@ class DDPPlugin(TrainingTypePlugin, DDPBase):
         if len(tensor) < most:
             rows = tensor if len(tensor) else tensor.new_zeros((1, *tensor.shape[1:]))
             tensor = rows[torch.arange(most, device=rows.device) % len(rows)]
-        return super().all_gather(tensor, group, sync_grads)
+        return pl.strategies.ParallelStrategy.all_gather(self, tensor, group, sync_grads)
 
     def on_validation_start(self) -> None:
         super().on_validation_start()

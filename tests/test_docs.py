@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from restrike import LightningModule, Trainer
 from restrike.data import Pipeline, PipelineDataModule, readers
 from restrike.plugins import DDPPlugin, IPUPlugin
+from restrike.plugins.fsdp.sharded import has_new_torch
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = {
@@ -255,6 +256,19 @@ def test_the_cluster_script_runs_as_one_rank_and_then_resumes(run, monkeypatch):
     assert type(first.training_type_plugin) is DDPPlugin
     assert [len(trainer.lightning_module.trained) for trainer in (first, second)] == [60, 10]
     assert first.lightning_module.weight.item() == second.lightning_module.weight.item()
+
+
+@pytest.mark.skipif(not has_new_torch() or torch.cuda.device_count() > 1, reason="needs torch 2.7, and one rank")
+@block("docs/fsdp.md", 'strategy="fsdp2"')
+def test_the_fsdp_script_runs_as_one_rank_and_then_resumes(run, monkeypatch):
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+    try:
+        first, second = (run(model=Recorder(), loader=numbers(6, 1))["trainer"] for _ in range(2))
+    finally:
+        if torch.distributed.is_initialized():
+            torch.distributed.destroy_process_group()
+    assert len(first.lightning_module.trained) == 12 and Path(second.ckpt_path).is_dir()
+    assert first.lightning_module.weight.item() == second.lightning_module.weight.item() > 0
 
 
 @block("docs/resuming.md", 'ckpt_path="last.ckpt"')

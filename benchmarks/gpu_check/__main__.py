@@ -18,7 +18,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 # A group that resumes is started twice: for the unbroken runs, and then for the resumed ones.
 TWICE, ONCE = ("unbroken", "resumed"), ("once",)
-GROUPS = {"resume": TWICE, "transfers": ONCE, "nccl": TWICE, "jax": TWICE, "dali": TWICE, "speed": ONCE}
+GROUPS = {"resume": TWICE, "transfers": ONCE, "nccl": TWICE, "fsdp": TWICE, "jax": TWICE, "dali": TWICE, "speed": ONCE}
 FAILED, SKIPPED, PASSED = STATUSES = ("FAILED", "skipped", "passed")
 WAITING = "waiting"  # for its resumed run
 # Inside a cluster's job, Lightning would take that job's tasks for our ranks.
@@ -66,7 +66,7 @@ class Launcher:
         with log.open("ab") as output:
             processes = [
                 subprocess.Popen(command, cwd=self.folder, env=self.environment | place, stdout=output, stderr=output)
-                for place in (_places(ranks) if group == "nccl" else [{}])
+                for place in (_places(ranks) if group in ("nccl", "fsdp") else [{}])
             ]
         trouble = _wait(processes, seconds)
         rows = [json.loads(line) for line in results.read_text().splitlines()]

@@ -11,6 +11,7 @@ from common import BARE
 from pytorch_lightning.callbacks import Checkpoint, LambdaCallback
 
 from restrike import ResumeWarning, Trainer, seed_everything
+from restrike.plugins.fsdp.tensors import whole
 
 # Numbers of batches done. In epochs of 8 batches: half of an accumulation, an epoch's last batch, and the second epoch.
 SAVES = (3, 8, 11)
@@ -34,7 +35,7 @@ class Watcher(Checkpoint):
 
 
 def _digest(module):
-    weights = (value.cpu().contiguous().flatten().view(torch.uint8) for value in module.state_dict().values())
+    weights = (whole(value).cpu().contiguous().flatten().view(torch.uint8) for value in module.state_dict().values())
     return hashlib.sha256(b"".join(value.numpy().tobytes() for value in weights)).hexdigest()[:16]
 
 

@@ -4,12 +4,11 @@ from collections.abc import Collection
 from functools import partial
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from restrike.compat.fsdp import convert_tensors, initializer_of, own_tensors
 from restrike.compat.lightning import MisconfigurationException, pl
-from restrike.plugins.fsdp.tensors import is_sharded, laid_out_as
+from restrike.plugins.fsdp.tensors import is_sharded, laid_out_as, of_rank_zero
 from restrike.plugins.fsdp.units import submodules
 
 
@@ -18,7 +17,7 @@ def take_from_rank_zero(module: nn.Module, device: torch.device) -> None:
     """As DDP does. Otherwise ranks with different seeds would each add a part of another model."""
     for tensor in (*module.parameters(), *module.buffers()):
         if not (is_sharded(tensor) or tensor.is_meta or tensor.is_sparse):
-            first = _of_rank_zero(tensor, device)
+            first = of_rank_zero(tensor, device)
             if not torch.equal(first, tensor.to(device)):  # an expanded buffer cannot be written to
                 tensor.copy_(first)
 
@@ -48,7 +47,7 @@ def materialize(module: pl.LightningModule, device: torch.device, loaded: Collec
         reset()
         for held, name, tensor in places:
             if name in names:
-                tensor.copy_(laid_out_as(_of_rank_zero(held[name], device), tensor))
+                tensor.copy_(laid_out_as(of_rank_zero(held[name], device), tensor))
             held[name] = tensor
 
 
@@ -60,9 +59,3 @@ def _placed(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 def _on_meta(layer: nn.Module) -> list[str]:
     return [name for held in own_tensors(layer) for name, one in held.items() if one is not None and one.is_meta]
-
-
-def _of_rank_zero(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    copy = tensor.detach().to(device, copy=True, memory_format=torch.contiguous_format)
-    dist.broadcast(copy, src=0)
-    return copy

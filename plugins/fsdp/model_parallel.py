@@ -9,8 +9,9 @@ from restrike.compat.fsdp import ModelParallelBase, name_before_compiling
 from restrike.compat.host_groups import host_group
 from restrike.compat.lightning import TrainerFn, pl, rank_zero_warn
 from restrike.data.sources import random_state
+from restrike.plugins.ddp import DDPPlugin
 from restrike.plugins.fsdp.sharded import ShardedPlugin, has_new_torch
-from restrike.plugins.fsdp.tensors import is_sharded
+from restrike.plugins.fsdp.tensors import is_sharded, same_layout
 from restrike.plugins.training_type import StateDict
 
 
@@ -19,6 +20,9 @@ class ModelParallelPlugin(ShardedPlugin, ModelParallelBase):
 
     #: True in a run that an earlier version began. It keeps Lightning's samplers and means.
     continues_stock_run = False
+
+    # Nothing is padded, so ranks may hold different numbers of rows.
+    steps_alone, all_gather = False, DDPPlugin.all_gather
 
     @property
     def lightning_restore_optimizer(self) -> bool:
@@ -45,10 +49,15 @@ class ModelParallelPlugin(ShardedPlugin, ModelParallelBase):
 
     def backward(self, closure_loss: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         share = 1.0 if self.continues_stock_run else self.share
-        return super().backward(closure_loss if share == 1 else closure_loss * share, *args, **kwargs)
+        loss = super().backward(closure_loss if share == 1 else closure_loss * share, *args, **kwargs)
+        # Sequence parallelism leaves each rank a term of a sum, which can be neither clipped nor saved as it is.
+        for parameter in self._shards.values():
+            if parameter.grad is not None and not same_layout(parameter.grad, parameter):
+                parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
+        return loss
 
     def state_dict(self) -> StateDict:
-        return {"continues_stock_run": True} if self.continues_stock_run else {}
+        return {**super().state_dict(), **({"continues_stock_run": True} if self.continues_stock_run else {})}
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         assert self.lightning_module is not None

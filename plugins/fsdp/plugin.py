@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint as recomputed
 
 from restrike.compat import fsdp
-from restrike.compat.callbacks import all_callbacks, callbacks_of
+from restrike.compat.callbacks import all_callbacks
 from restrike.compat.lightning import WEIGHT_AVERAGING, MisconfigurationException, TrainerFn, is_overridden, pl
 from restrike.plugins.ddp import DDPPlugin
 from restrike.plugins.fsdp import gradients, initial_values, units
@@ -18,7 +18,6 @@ from restrike.plugins.fsdp.root import Root, without_views
 from restrike.plugins.fsdp.sharded import OLDEST_TORCH, ShardedPlugin, has_new_torch
 from restrike.plugins.fsdp.tensors import gathered, is_sharded
 from restrike.plugins.fsdp.units import Policy
-from restrike.plugins.training_type import StateDict
 
 _BEFORE_BACKWARD = ("on_before_zero_grad", "optimizer_zero_grad", "on_before_backward")
 
@@ -95,7 +94,8 @@ class FSDPPlugin(ShardedPlugin, DDPPlugin):
         super().setup_environment()
         module = self.lightning_module
         assert module is not None
-        if averaging := callbacks_of(module.trainer, (pl.callbacks.StochasticWeightAveraging, *WEIGHT_AVERAGING)):
+        copying = (pl.callbacks.StochasticWeightAveraging, *WEIGHT_AVERAGING)
+        if averaging := [one for one in all_callbacks(module.trainer) if isinstance(one, copying)]:
             raise MisconfigurationException(
                 f"{type(averaging[0]).__name__} copies the module, which cannot be done with a sharded one. Average "
                 'the tensors of `parameters()` in a callback of your own, or use strategy="ddp".'
@@ -166,19 +166,10 @@ class FSDPPlugin(ShardedPlugin, DDPPlugin):
 
     def on_validation_start(self) -> None:
         """All ranks evaluate with rank 0's buffers, which are those that a checkpoint has."""
-        for buffer in self.synced_buffers().values():
-            if not torch.equal(buffer, first := self._from_rank_zero(buffer)):
-                buffer.copy_(first)
+        for _, buffer, first in self.drifted_buffers():
+            buffer.copy_(first)
 
     on_test_start = on_predict_start = on_validation_start
-
-    def synced_buffers(self) -> dict[str, torch.Tensor]:
-        return {name: one for name, one in super().synced_buffers().items() if not is_sharded(one)}
-
-    def load_state_dict(self, state: StateDict) -> None:
-        buffers = self.synced_buffers()
-        for name, saved in state["buffers"].items() if state["ranks"] == self.world_size else ():
-            buffers[name].copy_(saved)
 
     def teardown(self) -> None:
         """The shards stay on their devices."""

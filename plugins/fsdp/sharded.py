@@ -6,16 +6,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
+from restrike.compat.buffers import non_persistent_buffers
 from restrike.compat.fsdp import holds_unreduced_gradients, is_fsdp_module, name_before_compiling
-from restrike.compat.host_groups import host_group
+from restrike.compat.host_groups import host_channel, host_group
 from restrike.compat.lightning import pl
 from restrike.plugins.fsdp import gradients
 from restrike.plugins.fsdp.lockstep import Lockstep
-from restrike.plugins.fsdp.tensors import gathered, is_sharded, laid_out_as
+from restrike.plugins.fsdp.tensors import gathered, is_sharded, laid_out_as, of_rank_zero
 from restrike.plugins.fsdp.unused import checking_use
-from restrike.plugins.training_type import TrainingTypePlugin
+from restrike.plugins.training_type import StateDict, TrainingTypePlugin
 
 #: The first torch whose `fully_shard` can leave parameters out, and that divides a tensor without communication.
 OLDEST_TORCH = "2.7"
@@ -26,6 +28,7 @@ def has_new_torch() -> bool:
 
 
 class ShardedPlugin(TrainingTypePlugin):
+    world_size: int
     shards_parameters = True
     #: Whether the Trainer gives it a store of folders. Otherwise rank 0 gathers each checkpoint and writes one file.
     saves_shards: bool
@@ -33,7 +36,7 @@ class ShardedPlugin(TrainingTypePlugin):
     store: Any = None
 
     _units: tuple[Any, ...] = ()
-    _shards: Mapping[str, torch.Tensor] = {}  # during a step, `parameters()` may give gathered copies
+    _shards: Mapping[str, Any] = {}  # during a step, `parameters()` may give gathered copies
 
     def prepare_store(self, mesh: object) -> None:
         """Once the ranks are connected."""
@@ -74,6 +77,27 @@ class ShardedPlugin(TrainingTypePlugin):
 
     def end_evaluation_loader(self) -> None:
         Lockstep(self._units, self).serve()
+
+    def state_dict(self) -> StateDict:
+        """The buffers that have drifted from rank 0's. The checkpoint has only rank 0's."""
+        return {"ranks": self.world_size, "buffers": {name: own for name, own, _ in self.drifted_buffers()}}
+
+    def load_state_dict(self, state: StateDict) -> None:
+        assert self.lightning_module is not None
+        for name, buffer in self.lightning_module.named_buffers() if state["ranks"] == self.world_size else ():
+            if name in state["buffers"]:
+                buffer.copy_(state["buffers"][name])
+
+    def drifted_buffers(self) -> Iterator[tuple[str, torch.Tensor, torch.Tensor]]:
+        """The persistent ones, with this rank's and rank 0's values. Every rank must go through them."""
+        module = self.lightning_module
+        assert module is not None
+        unsaved = {id(one) for layer in module.modules() for one in non_persistent_buffers(layer).values()}
+        for name, own in module.named_buffers() if self.world_size > 1 and dist.is_initialized() else ():
+            if not (id(own) in unsaved or is_sharded(own) or own.is_sparse):
+                group, device = host_channel(self) if own.device.type == "cpu" else (None, own.device)
+                if not torch.equal(own, first := of_rank_zero(own, device, group).to(own.device)):
+                    yield name, own, first
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
         if self.store is None:

@@ -4,6 +4,7 @@ import copy
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 
 def is_sharded(value: object) -> bool:
@@ -19,6 +20,13 @@ def local(tensor: Any) -> torch.Tensor:
 def whole(tensor: Any) -> torch.Tensor:
     """For a DTensor, every rank must call this."""
     return tensor.detach().to(tensor.device_mesh.device_type).full_tensor() if is_sharded(tensor) else tensor
+
+
+def of_rank_zero(tensor: torch.Tensor, device: torch.device, group: "dist.ProcessGroup | None" = None) -> torch.Tensor:
+    """A copy on `device` of rank 0's tensor. Every rank must call this."""
+    first = tensor.detach().to(device, copy=True, memory_format=torch.contiguous_format)
+    dist.broadcast(first, src=0, group=group)
+    return first
 
 
 def same_layout(one: Any, other: Any) -> bool:

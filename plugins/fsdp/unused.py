@@ -31,6 +31,6 @@ def checking_use(parameters: Mapping[str, torch.Tensor], strategy: pl.strategies
     if extremes.sum():
         raise RuntimeError(
             f"The ranks have used different parameters in this step, and FSDP has mixed up their gradients. Rank "
-            f"{strategy.global_rank} has none for {unused[:5]}. Pass FSDPPlugin(find_unused_parameters=True), or make "
+            f"{dist.get_rank()} has none for {unused[:5]}. Pass FSDPPlugin(find_unused_parameters=True), or make "
             "the loss depend on the same parameters on every rank."
         )

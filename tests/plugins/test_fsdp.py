@@ -13,6 +13,7 @@ from torch.testing import assert_close
 from restrike import Trainer
 from restrike.plugins import FSDPPlugin
 from restrike.plugins.fsdp import sharded, units
+from support import sweeps
 from support.language_model import Block, LanguageModel, texts, train_plainly, weights_of
 from support.ranks import on_ranks
 from support.runs import BARE
@@ -212,6 +213,39 @@ def check_reset_hooks():
     assert_close(fitted(seeded(), texts(8, 1), strategy=Doubled()), train_plainly(seeded(), texts(8, 4)))
 
 
+class Routed(LanguageModel):
+    """Each rank uses one of two parameters of the same size."""
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.offsets = nn.ParameterList(torch.zeros(8) for _ in range(2))
+
+    def loss(self, batch):
+        return super().loss(batch) + sum(
+            (self.offsets[index % 2] - 1 - index).square().mean() for index in batch["index"].tolist()
+        ) / len(batch["index"])
+
+
+def check_ranks_that_use_different_parameters():
+    with pytest.raises(RuntimeError, match=rf"has none for \['offsets.{1 - rank()}'\].*find_unused_parameters=True"):
+        fitted(seeded(Routed), texts(2, 1))
+    if hasattr(torch.distributed.fsdp.FSDPModule, "set_reduce_scatter_unused_params"):
+        weights = fitted(seeded(Routed), texts(4, 1), strategy=FSDPPlugin(find_unused_parameters=True))
+        assert_close(weights, train_plainly(seeded(Routed), texts(4, 2)))
+    plain, module = seeded(), seeded()
+    plain.spare, module.spare = nn.Parameter(torch.ones(3)), nn.Parameter(torch.ones(3))
+    assert_close(fitted(module, texts(4, 1)), train_plainly(plain, texts(4, 2)))
+
+
+def check_a_policy_for_mixed_precision():
+    policy = torch.distributed.fsdp.MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    module, seen = seeded(), []
+    module.blocks[0].norm.register_forward_hook(lambda layer, *_: seen.append(layer.weight.dtype))
+    weights = fitted(module, texts(8, 2), strategy=FSDPPlugin(mp_policy=policy))
+    assert seen == [torch.bfloat16] * 2
+    assert_close(weights, train_plainly(seeded(), texts(8, 4)), rtol=0, atol=5e-3)
+
+
 def check_refusals():
     for flags, message in (
         ({"strategy": FSDPPlugin(policy=nn.LSTM)}, r"no submodule of the classes \['LSTM'\]"),
@@ -222,9 +256,20 @@ def check_refusals():
             fitted(seeded(), texts(4, 2), **flags)
 
 
+CHECKS = [function for name, function in list(globals().items()) if name.startswith("check_")]
+QUICK = [
+    check_it_trains_as_one_process_does,
+    check_policies_recomputation_and_clipping_by_value,
+    check_evaluation_with_unequal_numbers_of_batches,
+    check_reset_hooks,
+    check_ranks_that_use_different_parameters,
+]
+
+
 @needs_fsdp
-def test_on_two_ranks():
-    checks = [function for name, function in globals().items() if name.startswith("check_")]
+@pytest.mark.parametrize("quick", [True, sweeps.slow(False)])
+def test_on_two_ranks(quick):
+    checks = [check for check in CHECKS if (check in QUICK) == quick]
 
     def work():
         import torch.distributed.fsdp  # noqa: F401

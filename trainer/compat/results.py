@@ -284,7 +284,9 @@ class Results(dict[str, Entry]):
     def _over_ranks(self, entry: Entry, value: torch.Tensor, reduction: str) -> torch.Tensor:
         # NCCL takes no CPU tensor, and a rank without batches cannot know where the others' values are.
         strategy = self._trainer.strategy
-        moves = entry.group is None and isinstance(strategy, pl.strategies.DDPStrategy)
+        moves = entry.group is None and isinstance(
+            strategy, (pl.strategies.DDPStrategy, pl.strategies.ModelParallelStrategy)
+        )
         copy = value.to(strategy.root_device if moves else value.device, copy=True)
         return strategy.reduce(copy, group=entry.group, reduce_op=reduction)
 

@@ -6,9 +6,10 @@ from restrike.compat import cuda
 from restrike.compat.lightning import pl, takes_dataloader_iter
 from restrike.compat.plugins import comm_hook_states
 from restrike.data.errors import warn_resume
-from restrike.plugins import DDPPlugin, FSDPPlugin, TrainingTypePlugin
+from restrike.plugins import DDPPlugin, TrainingTypePlugin
 from restrike.plugins.comm_hooks import has_state
 from restrike.plugins.fsdp.model_parallel import ModelParallelPlugin
+from restrike.plugins.fsdp.sharded import ShardedPlugin
 from restrike.plugins.stock_ddp import Adopted
 from restrike.state.component import Component
 
@@ -51,9 +52,10 @@ class PluginState(Component[SavedPlugin]):
             plugin.load_state_dict(state["state"])
         elif isinstance(plugin, DDPPlugin) and state["kind"] == DDPPlugin.__name__:  # now a subclass
             DDPPlugin.load_state_dict(plugin, state["state"])
-        elif isinstance(plugin, FSDPPlugin) and state["kind"] == FSDPPlugin.__name__:
-            FSDPPlugin.load_state_dict(plugin, state["state"])
-        elif state["kind"] not in (DDPPlugin.__name__, FSDPPlugin.__name__):  # their state is the other ranks' buffers
+        elif state["state"].keys() == {"ranks", "buffers"}:  # of any sharding plugin
+            if isinstance(plugin, ShardedPlugin):
+                ShardedPlugin.load_state_dict(plugin, state["state"])
+        elif state["kind"] != DDPPlugin.__name__:  # its state is the other ranks' buffers, which one device lacks
             warn_resume(f"{path} holds the state of a {state['kind']}, which a {type(plugin).__name__} cannot use.")
 
     def warn_if_inexact(self, state: SavedPlugin) -> None:
