@@ -59,5 +59,6 @@ def test_a_length_grouped_sampler_takes_other_ranks_while_its_own_batch_size_sta
 
     unbroken = across_layouts(grouped, tmp_path / "unbroken", [(2, 3, None)])
     assert across_layouts(grouped, tmp_path / "resumed", [(2, 3, 1), (1, 6, None)]) == unbroken
+    # It sorts groups of 18 samples for a batch size of 3, and of 16 for one of 4.
     with pytest.raises(AssertionError, match=r"ResumeError.*another order.*depends on the batch size"):
-        across_layouts(lambda rows: grouped(rows, rows), tmp_path / "refused", [(1, 3, 1), (1, 6, None)])
+        across_layouts(lambda rows: grouped(rows, rows), tmp_path / "refused", [(1, 3, 1), (1, 4, None)])
