@@ -20,7 +20,7 @@ LAYERS = [
     ["cli"],
     ["testing", "demo"],
     ["installation"],
-    ["trainer", "jax_module"],
+    ["trainer", "jax_module", "ray"],
     ["hardware"],
     ["loops"],
     ["checkpoints"],

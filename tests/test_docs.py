@@ -25,6 +25,7 @@ PAGES = {
 FENCED = re.compile(r"^( *)```(\w*).*?\n(.*?)^\1```", re.DOTALL | re.MULTILINE)
 # Blocks that have a test, each known by its page and some of its text. `block` adds to them.
 CLAIMED = [("docs/checking.md", "def test_it_resumes")]  # run by tests/testing/test_check_scripts.py
+CLAIMED += [("docs/ray.md", "TorchTrainer(train")]  # run by tests/ecosystem/test_ray.py
 
 pytestmark = pytest.mark.filterwarnings("ignore:Checkpoint directory", "ignore:You defined a `validation_step`")
 poptorch = runpy.run_path(str(ROOT / "tests/plugins/ipu/conftest.py"))["poptorch"]  # the fixture of the test double

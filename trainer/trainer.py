@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from functools import partial, wraps
 from typing import Any
 
+from restrike.checkpoints import ray_train
 from restrike.checkpoints.background import check_can_save_in_background, wait_for_files
 from restrike.checkpoints.connector import AUTO, CheckpointConnector
 from restrike.checkpoints.files import FileStore
@@ -152,8 +153,9 @@ class Trainer(BaseTrainer):
 
     @wraps(pl.Trainer.save_checkpoint)
     def save_checkpoint(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
-        save = super().save_checkpoint
-        self._checkpoints.save(lambda path: save(path, *args, **kwargs), current_interceptor().save_path(filepath))
+        save, target = super().save_checkpoint, current_interceptor().save_path(filepath)
+        with ray_train.saving(self, filepath):
+            self._checkpoints.save(lambda path: save(path, *args, **kwargs), target)
 
     def wait_for_checkpoints(self) -> None:
         """Return once this rank's background saves are on the disk. Call it before a hook reads one of the files."""
@@ -179,8 +181,8 @@ class Trainer(BaseTrainer):
         if _has_no_validation(getattr(self, "datamodule", None)) and not is_overridden("validation_step", model):
             self.fit_loop.ignore_validation_data(model)  # or Lightning would warn that the step is missing
         try:
-            with self._checkpoints.folders.during_run():
-                is_auto, path = path == AUTO, self._checkpoints.prepare(path)
+            with self._checkpoints.folders.during_run(), ray_train.resolving_auto(self, path) as resolved:
+                is_auto, path = path == AUTO, self._checkpoints.prepare(resolved)
                 with (
                     without_folder_warning(path, in_any_folder=is_auto),
                     replacing_config(self, is_auto=is_auto, resumes=bool(path)),

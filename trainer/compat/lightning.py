@@ -28,8 +28,10 @@ if TYPE_CHECKING:
     import pytorch_lightning.trainer.connectors  # noqa: F401
     from pytorch_lightning.cli import LightningCLI as LightningCLI
     from pytorch_lightning.cli import SaveConfigCallback as SaveConfigCallback
+    from pytorch_lightning.plugins import environments as environments
 else:
     pl = importlib.import_module(NAMESPACE)
+    environments = importlib.import_module(f"{NAMESPACE}.plugins.environments")
 
     def __getattr__(name: str) -> type:
         if name != "LightningCLI":  # which is slow to import, and only the command line needs it

@@ -90,4 +90,7 @@ class PluginState(Component[SavedPlugin]):
 def _kind(plugin: pl.strategies.Strategy) -> str:
     if isinstance(plugin, ModelParallelPlugin):
         return ModelParallelPlugin.__name__
-    return DDPPlugin.__name__ if isinstance(plugin, Adopted) else type(plugin).__name__
+    if isinstance(plugin, Adopted):
+        return DDPPlugin.__name__
+    # Ray's plugins add no state, so their checkpoints go on outside Ray too. A subclass may add some.
+    return str(vars(type(plugin)).get("saved_as", type(plugin).__name__))
