@@ -94,7 +94,7 @@ class FSDPPlugin(ShardedPlugin, DDPPlugin):
         super().setup_environment()
         module = self.lightning_module
         assert module is not None
-        copying = (pl.callbacks.StochasticWeightAveraging, *WEIGHT_AVERAGING)
+        copying: tuple[Any, ...] = (pl.callbacks.StochasticWeightAveraging, *WEIGHT_AVERAGING)
         if averaging := [one for one in all_callbacks(module.trainer) if isinstance(one, copying)]:
             raise MisconfigurationException(
                 f"{type(averaging[0]).__name__} copies the module, which cannot be done with a sharded one. Average "
@@ -151,6 +151,15 @@ class FSDPPlugin(ShardedPlugin, DDPPlugin):
         if output is None or not self._stays_whole_for_backward:
             root.unit.reshard()
         return output
+
+    def backward(self, closure_loss: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if is_sharded(closure_loss):  # torch would take the rest of it for equal on all ranks
+            raise MisconfigurationException(
+                "The loss is computed from a sharded parameter outside the call of its block, as a penalty on all "
+                "`parameters()` is. Use the optimizer's `weight_decay`, compute that term in the block's `forward`, or "
+                "pass FSDPPlugin(policy=()), under which all parameters are whole during a step."
+            )
+        return super().backward(closure_loss, *args, **kwargs)
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
         with self.precision_plugin.val_step_context():

@@ -246,6 +246,29 @@ def check_a_policy_for_mixed_precision():
     assert_close(weights, train_plainly(seeded(), texts(8, 4)), rtol=0, atol=5e-3)
 
 
+class LogsNorm(LanguageModel):
+    def on_before_optimizer_step(self, optimizer):
+        self.log("norm", self.places.grad.norm(), on_epoch=True, batch_size=1)
+
+
+def check_a_logged_norm_is_that_of_the_whole_gradient():
+    (plain := pl.Trainer(max_epochs=1, devices=1, **BARE)).fit(seeded(LogsNorm), texts(8, 4))
+    (trainer := trainer_of()).fit(seeded(LogsNorm), texts(8, 2))
+    assert_close(trainer.callback_metrics, plain.callback_metrics)
+
+
+class Penalised(LanguageModel):
+    def loss(self, batch):
+        return super().loss(batch) + sum(one.square().sum() for one in self.parameters()) / 100
+
+
+def check_a_penalty_on_all_parameters():
+    with pytest.raises(MisconfigurationException, match=r"sharded parameter outside.*policy=\(\)"):
+        fitted(seeded(Penalised), texts(5, 2))
+    weights = fitted(seeded(Penalised), texts(5, 2), strategy=FSDPPlugin(policy=()))
+    assert_close(weights, train_plainly(seeded(Penalised), texts(5, 4)))
+
+
 def check_refusals():
     for flags, message in (
         ({"strategy": FSDPPlugin(policy=nn.LSTM)}, r"no submodule of the classes \['LSTM'\]"),

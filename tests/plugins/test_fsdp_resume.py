@@ -18,6 +18,7 @@ from restrike.compat.signals import Preempted
 from restrike.plugins import FSDPPlugin
 from restrike.plugins.fsdp.sharded import has_new_torch
 from restrike.plugins.fsdp.tensors import whole
+from support import sweeps
 from support.language_model import LanguageModel, texts, train_plainly, weights_of
 from support.ranks import on_ranks
 from support.runs import BARE, BOUNDARIES, NOTED, Saver, noting, scramble
@@ -65,7 +66,7 @@ def go_on(make, folder, ranks, **flags):
 
 
 @needs_fsdp
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", [2, sweeps.slow(3)])
 def test_a_transformer_goes_on_bit_for_bit_after_a_signal_inside_an_update(ranks, tmp_path):
     make, flags = partial(LanguageModel, dropout=0.2), {"max_epochs": 2, "gradient_clip_val": 0.5}
 

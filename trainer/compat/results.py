@@ -143,6 +143,8 @@ class Results(dict[str, Entry]):
         if isinstance(value, Metric):
             entry.metric, entry.latest = value, value._forward_cache
             return
+        if whole := getattr(value, "full_tensor", None):  # a DTensor, such as a sharded gradient's norm
+            value = torch.as_tensor(whole())
         value = _as_float(value.detach() if value.requires_grad and not enable_graph else value, meta)
         if on_step:
             entry.latest = self._step_value(entry, value) if meta.sync and not self.uneven else value
