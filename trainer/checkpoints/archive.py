@@ -85,8 +85,7 @@ def storage_spans(file: io.BufferedReader, *, least: int) -> Iterator[tuple[int,
     """The start and the size of each record that has at least `least` bytes and is not compressed."""
     for record in zipfile.ZipFile(file).infolist():
         if record.file_size >= least and record.compress_type == zipfile.ZIP_STORED:
-            file.seek(record.header_offset)
-            yield file.seek(sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))), io.SEEK_CUR), record.file_size
+            yield _start_of(record, file), record.file_size
 
 
 def _has_checksums(archive: zipfile.ZipFile) -> bool:

@@ -61,6 +61,11 @@ class PluginState(Component[SavedPlugin]):
     def warn_if_inexact(self, state: SavedPlugin) -> None:
         self._warn_of_comm_hooks(state["state"])
         trainer, module = self.trainer, self.trainer.lightning_module
+        if trainer.world_size > 2 and getattr(trainer.strategy.model, "static_graph", False) is True:
+            warn_resume(
+                "With static_graph=True, DDP sums gradients in another order in its first steps, so from three ranks "
+                "up this resume may round differently from the unbroken run. Leave the flag out for an exact one."
+            )
         layers = cuda.cudnn_dropout_layers(module, trainer.strategy.root_device)
         if layers and (takes_dataloader_iter(module.training_step) or not cuda.wants_determinism()):
             warn_resume(
