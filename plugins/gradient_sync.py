@@ -15,10 +15,14 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from restrike.compat.lightning import pl, prepare_for_backward
-from restrike.compat.plugins import tensor_versions
+from restrike.compat.plugins import is_view, tensor_versions
 
 
-class SyncState(TypedDict):
+class _OptionalState(TypedDict, total=False):
+    in_buckets: list[str]  # with `gradient_as_bucket_view`, the gradients that are such views
+
+
+class SyncState(_OptionalState):
     flags_when_wrapped: dict[str, bool]  # each `requires_grad` that has changed since
     unsynced: list[str]  # the parameters whose gradients the next reduction has to take
 
@@ -37,6 +41,11 @@ class GradientSync:
         self._unfrozen: set[str] = set()  # outside the wrapper, and trained since the last reduction
         self._frozen: list[str] = []  # inside the wrapper, at the last reduction
         self._synced: dict[str, tuple[weakref.ref[torch.Tensor], int]] = {}  # the gradients that it left
+        # DDP divides a gradient that is a view of its bucket by the number of ranks, and multiplies any other by the
+        # inverse. That rounds differently, so a resume makes views of the same ones.
+        self._makes_views = wrapper.gradient_as_bucket_view and not wrapper.static_graph
+        self._views: dict[str, torch.Tensor] = {}  # of buckets that are never regrouped
+        self._restored_views: list[str] | None = None  # until the first backward pass
 
     def settle_buckets(self, wrapper: DistributedDataParallel) -> None:
         """Make DDP settle its gradient buckets before the first step.
@@ -45,16 +54,22 @@ class GradientSync:
         a resumed run's first step would round differently from the unbroken run's. A dummy pass triggers the
         regrouping. Like a real one, it reaches the parameters from last to first.
         """
-        if self._expects_all:
+        if self._expects_all or self._makes_views:
             with torch.enable_grad():
-                prepare_for_backward(wrapper, None)
+                prepare_for_backward(wrapper, [one.sum() for one in self._inside.values() if self._finds_unused])
             self._add_zeros(list(self._inside.values()))
+            self._views = self._gradients() if self._finds_unused else {}
             for parameter in self._inside.values():
                 parameter.grad = None
 
     @contextmanager
     def around_backward(self, wrapper: DistributedDataParallel, precision: pl.plugins.Precision) -> Iterator[None]:
         self._unfrozen.update([name for name, one in self._outside.items() if one.requires_grad])
+        if self._restored_views is not None:
+            for name, gradient in self._gradients().items():
+                if is_view(gradient) and name not in self._restored_views:  # regrouping makes views of all
+                    self._inside[name].grad = gradient.clone()
+            self._restored_views = None
         if not wrapper.require_backward_grad_sync:
             yield
             return
@@ -85,10 +100,18 @@ class GradientSync:
             synced = self._synced.get(name)
             if synced is None or synced[0]() is not gradient or synced[1] != version:
                 unsynced.append(name)
-        return SyncState(flags_when_wrapped=flags, unsynced=unsynced)
+        state = SyncState(flags_when_wrapped=flags, unsynced=unsynced)
+        if self._makes_views:
+            views = [name for name, gradient in self._gradients().items() if is_view(gradient)]
+            state["in_buckets"] = views if self._restored_views is None else self._restored_views
+        return state
 
     def load_state_dict(self, state: SyncState | None) -> None:
         """After the gradients. None stands for a file that did not note which of them were reduced."""
+        self._restored_views = state.get("in_buckets") if state and self._makes_views else None
+        for name, gradient in self._gradients().items():
+            if name in self._views and name in (self._restored_views or ()):
+                self._inside[name].grad = self._views[name].copy_(gradient)
         gradients = self._gradients()
         unsynced = set(gradients if state is None else state["unsynced"])
         self._unfrozen = unsynced & self._outside.keys()

@@ -14,7 +14,7 @@ from support.runs import BARE
 
 
 class Base(pl.LightningModule):
-    finds_unused, accumulation, callbacks = False, 2, list
+    finds_unused, uses_views, accumulation, callbacks = False, False, 2, list
 
     def __init__(self, folder=None):
         super().__init__()
@@ -130,20 +130,36 @@ class Sparse(UnfrozenByALoadHook):
         return torch.optim.SGD(self.parameters(), 0.1)
 
 
+class InBuckets(Base):
+    uses_views = True
+
+
+class KeptInBuckets(InBuckets):
+    def optimizer_zero_grad(self, epoch, batch_idx, optimizer):
+        optimizer.zero_grad(set_to_none=False)
+
+
+class KeptAndFound(KeptInBuckets):
+    finds_unused = True
+
+
 def weights(kind, count, folder=None, resume=None, trainer=Trainer):
     module, rows = kind(folder), torch.randn(36, 4, generator=torch.Generator().manual_seed(1))
     flags = {"accumulate_grad_batches": kind.accumulation, "callbacks": module.callbacks(), "devices": count, **BARE}
     if count > 1:
-        flags["strategy"] = DDPPlugin(find_unused_parameters=kind.finds_unused)
+        flags["strategy"] = DDPPlugin(find_unused_parameters=kind.finds_unused, gradient_as_bucket_view=kind.uses_views)
     trainer(max_epochs=2, **flags).fit(module, DataLoader(rows, batch_size=6 // count), ckpt_path=resume)
     return torch.cat([one.detach().flatten() for one in module.parameters()])
 
 
 QUICK = [Experts, Finetuned, UnfrozenInTheStep, Frozen]
 OTHERS = [UnfrozenByALoadHook, FrozenAndFound, Toggled, ToggledAndFound, Sparse]
+VIEWS = [InBuckets, KeptInBuckets, KeptAndFound]
 
 
-@pytest.mark.parametrize(("count", "kinds"), [(3, QUICK), sweeps.slow(3, OTHERS), sweeps.slow(2, QUICK + OTHERS)])
+@pytest.mark.parametrize(
+    ("count", "kinds"), [(3, QUICK), sweeps.slow(3, OTHERS), sweeps.slow(2, QUICK + OTHERS), sweeps.slow(3, VIEWS)]
+)
 def test_the_replicas_train_as_one_process_and_resume_exactly(count, kinds, tmp_path):
     def work():
         return [(weights(kind, count, tmp_path), weights(kind, count, resume=tmp_path / "1.ckpt")) for kind in kinds]

@@ -81,6 +81,10 @@ def tensor_versions(tensors: list[torch.Tensor]) -> list[int]:
         return [object.__getattribute__(tensor, "_version") for tensor in tensors]
 
 
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._base is not None
+
+
 def ignore_moves(module: nn.Module) -> None:
     """Keep the tensors of `module` where they are when a parent is moved. It adds one entry to `vars(module)`."""
     vars(module)["_apply"] = lambda *args, **kwargs: module
