@@ -119,6 +119,7 @@ def test_no_ranks_memory_grows_with_their_number(tmp_path):
 
     def peaks(count, own, other):
         ctypes.CDLL(None).mallopt(-3, 2**16)  # M_MMAP_THRESHOLD: freed tensors leave the process at once
+        gathering._BLOCK = 4 * LAYER  # as in a large model, what is in transit is a small part of the gradients
         fit(Module(own), count)  # loads all code
         runs = [
             lambda: fit(Module(own, depth), count),

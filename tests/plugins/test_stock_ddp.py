@@ -1,6 +1,7 @@
 """A stock `DDPStrategy` object, or one of a subclass, keeps the whole contract."""
 
 import pickle
+import warnings
 from pathlib import Path
 
 import pytest
@@ -61,9 +62,9 @@ def pipeline(rows):
     return Pipeline(readers.arrays(x=ROWS.numpy()), [], batch_size=rows, shuffle=True)
 
 
-def fit(strategy, count, data=shuffled, *, save=None, resume=None, trainer=Trainer):
+def fit(strategy, count, data=shuffled, *, save=None, resume=None, trainer=Trainer, accumulation=2):
     pl.seed_everything(3)
-    module, flags = Module(save), {"devices": count, "max_epochs": 2, "accumulate_grad_batches": 2, **BARE}
+    module, flags = Module(save), {"devices": count, "max_epochs": 2, "accumulate_grad_batches": accumulation, **BARE}
     trainer(strategy=strategy, **flags).fit(module, data(6 // count), ckpt_path=resume)
     return {name: value.detach() for name, value in module.named_parameters()}, module.centre, module.seen
 
@@ -94,6 +95,19 @@ def test_a_file_from_when_it_was_left_stock_goes_on_in_the_order_of_lightning(tm
         torch.testing.assert_close(again[:2], resumed[:2], rtol=0, atol=0)
 
     on_ranks(2, work)
+
+
+@pytest.mark.slow
+def test_a_static_graph_is_named_from_three_ranks_up(tmp_path):
+    def work():
+        unbroken = fit(DDPStrategy(static_graph=True), 3, save=tmp_path / "static.ckpt", accumulation=1)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            resumed = fit(DDPStrategy(static_graph=True), 3, resume=tmp_path / "static.ckpt", accumulation=1)
+        torch.testing.assert_close(resumed[:2], unbroken[:2])
+        return sum(one.category is ResumeWarning and "static_graph" in str(one.message) for one in caught)
+
+    assert on_ranks(3, work)[0] == 1
 
 
 @pytest.mark.parametrize("kind", [DDPStrategy, Own])
