@@ -5,6 +5,7 @@ import errno
 import os
 import re
 import sys
+import weakref
 from pathlib import Path
 from unittest import mock
 
@@ -75,6 +76,24 @@ def test_equal_state_is_stored_once_and_the_rest_for_each_rank(tmp_path):
     first, second = (rank["components"]["gradients"] for rank in torch.load(tmp_path / "2.ckpt")["restrike"]["ranks"])
     assert first.keys() == second.keys() and not torch.equal(first["net.0.weight"], second["net.0.weight"])
     torch.testing.assert_close(fit(Module(), 1, tmp_path / "2.ckpt"), unbroken)
+
+
+@pytest.mark.filterwarnings("ignore:Checkpoint directory")
+def test_what_was_loaded_is_freed_before_the_first_step(tmp_path):
+    class Watching(Module):
+        loaded = ()
+
+        def on_load_checkpoint(self, checkpoint):
+            gradients = checkpoint["restrike"]["ranks"][0]["components"]["gradients"]
+            self.loaded = [weakref.ref(part["net.0.weight"]) for part in (checkpoint["state_dict"], gradients)]
+
+        def on_train_batch_start(self, batch, batch_idx):
+            self.kept = [reference() is not None for reference in self.loaded]
+
+    flags = {"enable_checkpointing": True, "default_root_dir": tmp_path}
+    fit(Watching(tmp_path), 1, **flags)
+    fit(module := Watching(), 1, tmp_path / "2.ckpt", **flags)
+    assert module.kept == [False, False]
 
 
 class OnEveryRank(DDPPlugin):

@@ -14,11 +14,11 @@ from restrike.durable import full_name, is_inside
 
 
 @contextmanager
-def following_moved_files(trainer: pl.Trainer, path: str, loaded: Checkpoint) -> Iterator[None]:
+def following_moved_files(trainer: pl.Trainer, path: str, callback_states: Checkpoint) -> Iterator[None]:
     """Inside, a saver whose folder has changed loads its state with each file's present path. Every rank enters it."""
     with ExitStack() as stack:
         for saver in callbacks_of(trainer, ModelCheckpoint):
-            state = loaded.get("callbacks", {}).get(saver.state_key)
+            state = callback_states.get(saver.state_key)
             if not state or state.get("dirpath") in (None, saver.dirpath):
                 continue
             places = trainer.strategy.broadcast(_places(trainer, saver, state, path) if trainer.is_global_zero else {})

@@ -140,7 +140,7 @@ class Folders:
                 return
             self.retention = Retention(trainer, self._claims)
             self._until_end.enter_context(self.retention.watching())
-            self._until_end.enter_context(following_moved_files(trainer, path, loaded))
+            self._until_end.enter_context(following_moved_files(trainer, path, loaded.get("callbacks", {})))
             yield
             is_finite = self.retention.first_bad(loaded) is None
             with self.retention.together():

@@ -134,7 +134,7 @@ class FitLoop:
             self.components[StartHookRNG].record("on_train_start")
             with self.components[LostAttributes].around_train_start():
                 train_start(trainer)()
-        state.checkpoint = None
+        state.checkpoint = resume = None  # or the loaded weights and gradients would stay in memory for the whole run
         self.facade.end_restart()
         self.facade.signals.agree()
         with self._saving():

@@ -9,11 +9,12 @@ from restrike.compat.callbacks import ModelCheckpoint
 from restrike.compat.lightning import pl, rank_zero_info
 from restrike.data.errors import warn_resume
 from restrike.loops.hooks import Event, is_override, only_displays
+from restrike.plugins import FSDPPlugin
 from restrike.state.fit_state import LoadedCheckpoint
 from restrike.state.optimizers import OptimizerSnapshot
 
 # Their start hooks change nothing that a checkpoint holds.
-_STATELESS_AT_START = (ModelCheckpoint, pl.callbacks.Timer, pl.callbacks.LearningRateMonitor)
+_STATELESS_AT_START = (ModelCheckpoint, pl.callbacks.Timer, pl.callbacks.LearningRateMonitor, FSDPPlugin)
 
 
 class StartHookGuard:
