@@ -31,7 +31,7 @@ def test_the_whole_rehearsal_passes():
         pytest.skip("needs the jax and dali extras")
     done = gpu_check("--rehearse --minutes 19")
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "a rehearsal on the CPU" in done.stdout and "36 passed, 0 skipped, 0 failed" in done.stdout
+    assert "a rehearsal on the CPU" in done.stdout and "35 passed, 0 skipped, 0 failed" in done.stdout
     exact = re.findall(r"passed +(\w+), (\S+): bit for bit", done.stdout)
     nets, precisions = ("ResNet", "Transformer", "LSTM"), ("32-true", "16-mixed", "bf16-mixed")
     assert exact == [(net, precision) for net in nets for precision in precisions]

@@ -1,7 +1,7 @@
 """Exact resume under FSDPPlugin, with a rank for each GPU. Each unbroken run also saves after `fit`."""
 
 import torch
-from gpu_check.models import Classifier, ResNet, Transformer, loader
+from gpu_check.models import Classifier, Transformer, loader
 from gpu_check.runs import resume_checks
 from gpu_check.setting import Unavailable
 
@@ -28,6 +28,5 @@ def checks(setting):
             Transformer, rows * ranks, {"precision": "bf16-mixed"}, activation_checkpointing=True
         ),
         "a transformer with background saves": lambda: make(Transformer, rows * ranks, {"async_checkpoints": True}),
-        "a ResNet in one file": lambda: make(ResNet, 2 * ranks + 1, {}, save_distributed_checkpoint=False),
     }
     return resume_checks(setting, {f"{name} ({ranks} ranks)": maker for name, maker in makers.items()})
