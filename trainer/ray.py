@@ -11,6 +11,7 @@ import torch
 from restrike.checkpoints import ray_train
 from restrike.compat.lightning import MisconfigurationException, environments, pl
 from restrike.data import checks
+from restrike.data.errors import warn_resume
 from restrike.plugins import DDPPlugin, FSDPPlugin
 
 __all__ = ["RayCheckpoint", "RayDDPPlugin", "RayFSDPPlugin"]
@@ -94,6 +95,10 @@ class RayCheckpoint(pl.callbacks.Checkpoint):
             )
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        import ray.train
+
+        if not trainer.ckpt_path and not trainer.global_step and (latest := ray.train.get_checkpoint()):
+            warn_resume(f'Training starts afresh, although Ray has {latest.path}. To go on, pass ckpt_path="auto".')
         self._step_before_batch, self._reported_at = trainer.global_step, time.monotonic()
 
     def on_train_batch_end(self, trainer: pl.Trainer, *args: object, **kwargs: object) -> None:

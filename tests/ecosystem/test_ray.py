@@ -51,6 +51,7 @@ def test_ddp_goes_on_inside_an_epoch_and_then_on_one_worker(tmp_path):
     assert [(report["epoch"], report["step"]) for report in reports] == [(0, 3), (0, 4), (1, 6), (1, 8)]
     assert logs(tmp_path, "broken").splitlines()[:8] == logs(tmp_path, "unbroken").splitlines()[:8]
     assert plugin_in(max(tmp_path.glob("run/checkpoint_*/checkpoint.ckpt"))) == "DDPPlugin"
+    assert "Training starts afresh, although Ray has" in (tmp_path / "warning").read_text()  # a fit without "auto"
     assert reports[1]["loss_epoch"] == float(logs(tmp_path, "unbroken").splitlines()[5].split(",")[1])
 
 

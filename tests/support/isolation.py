@@ -40,6 +40,7 @@ def run_isolated(*arguments, **variables):
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this makes the node's address 127.0.0.1
             "RAY_OVERRIDE_RESOURCES": '{"CPU": 3}',
             "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2",  # each report waits for a check
+            "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "300",  # on a busy machine, importing torch takes long
             "RAY_worker_niceness": "0",  # or the other tests leave its workers no time
             "RAY_prestart_worker_first_driver": "0",
             "GLOO_SOCKET_IFNAME": "lo",

@@ -59,7 +59,7 @@ class Model(pl.LightningModule):
         return torch.optim.Adam(self.parameters(), lr=0.01)
 
 
-def fit(model, folder, *, plugin, reporter=None, own_folder=None, **flags):
+def fit(model, folder, *, plugin, reporter=None, own_folder=None, ckpt_path="auto", **flags):
     from restrike import ResumeWarning, Trainer
     from restrike import ray as ours
 
@@ -90,7 +90,7 @@ def fit(model, folder, *, plugin, reporter=None, own_folder=None, **flags):
     if plugin == "RayDDPStrategy":
         trainer = prepare_trainer(trainer)
     loader = DataLoader(torch.arange(SAMPLES), GLOBAL_BATCH // trainer.world_size, shuffle=True)
-    trainer.fit(model, loader, ckpt_path="auto" if callbacks else None)
+    trainer.fit(model, loader, ckpt_path=ckpt_path if callbacks else None)
 
 
 def main(folder, *, workers, kills, is_remote=False, **settings):
@@ -102,6 +102,11 @@ def main(folder, *, workers, kills, is_remote=False, **settings):
             fit(Model(folder / "unbroken"), folder, plugin=settings["plugin"])
             pl.seed_everything(0)
         fit(Model(folder / "broken", kills), folder, **settings)
+        if ray.train.get_context().get_world_size() == 1:
+            try:
+                fit(Model(folder / "afresh"), folder, **settings, ckpt_path=None)
+            except Warning as warning:
+                (folder / "warning").write_text(str(warning))
 
     ray.init(include_dashboard=False, object_store_memory=2**27)
     storage = {"storage_path": str(folder)}

@@ -67,7 +67,8 @@ def resolving_auto(trainer: pl.Trainer, given: CheckpointPath) -> Iterator[Check
 
 def _report_folders(trainer: pl.Trainer) -> list[str]:
     """Ray's own callback and ours both have this attribute."""
-    return [one.tmpdir_prefix for one in all_callbacks(trainer) if hasattr(one, "tmpdir_prefix")]
+    folders = (getattr(one, "tmpdir_prefix", None) for one in all_callbacks(trainer))
+    return [folder for folder in folders if isinstance(folder, str)]
 
 
 def _checkpoint_in(folder: str, latest: Any, *, is_expected: bool) -> str | None:
