@@ -14,8 +14,11 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from restrike.compat.lightning import pl, prepare_for_backward
+from restrike.compat.lightning import pl, prepare_for_backward, rank_zero_warn
 from restrike.compat.plugins import is_view, tensor_versions
+
+#: Before torch 2.4, DDP does not note which parameters a backward pass reaches while gradients accumulate.
+MISSES_ACCUMULATED_USE = bool(torch.__version__ < "2.4")
 
 
 class _OptionalState(TypedDict, total=False):
@@ -71,6 +74,12 @@ class GradientSync:
                     self._inside[name].grad = gradient.clone()
             self._restored_views = None
         if not wrapper.require_backward_grad_sync:
+            if self._finds_unused and MISSES_ACCUMULATED_USE:
+                rank_zero_warn(
+                    f"With find_unused_parameters=True, torch {torch.__version__} does not average the gradient of a "
+                    "parameter that an update's last batch leaves out, so the replicas may drift apart. Upgrade torch, "
+                    "or do not accumulate gradients."
+                )
             yield
             return
         frozen = [name for name, one in self._inside.items() if not one.requires_grad] if self._expects_all else []

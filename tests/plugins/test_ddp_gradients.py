@@ -1,5 +1,7 @@
 """Under DDP, parameters that are unused, frozen or unfrozen on the way: one process is the independent answer."""
 
+import warnings
+
 import pytest
 import pytorch_lightning as pl
 import torch
@@ -8,6 +10,7 @@ from torch.utils.data import DataLoader
 
 from restrike import Trainer
 from restrike.plugins import DDPPlugin
+from restrike.plugins.gradient_sync import MISSES_ACCUMULATED_USE
 from support import sweeps
 from support.ranks import on_ranks
 from support.runs import BARE
@@ -152,8 +155,8 @@ def weights(kind, count, folder=None, resume=None, trainer=Trainer):
     return torch.cat([one.detach().flatten() for one in module.parameters()])
 
 
-QUICK = [Experts, Finetuned, UnfrozenInTheStep, Frozen]
-OTHERS = [UnfrozenByALoadHook, FrozenAndFound, Toggled, ToggledAndFound, Sparse]
+QUICK = [Finetuned, UnfrozenInTheStep, Frozen, *([] if MISSES_ACCUMULATED_USE else [Experts])]
+OTHERS = [UnfrozenByALoadHook, Toggled, ToggledAndFound, Sparse, *([] if MISSES_ACCUMULATED_USE else [FrozenAndFound])]
 VIEWS = [InBuckets, KeptInBuckets, KeptAndFound]
 
 
@@ -170,7 +173,19 @@ def test_the_replicas_train_as_one_process_and_resume_exactly(count, kinds, tmp_
         assert [[torch.equal(first, one) for one in rank] for rank in ranks] == [[True] * 2] * count, kind.__name__
 
 
+@pytest.mark.skipif(not MISSES_ACCUMULATED_USE, reason="this torch averages them")
+def test_an_old_torch_that_leaves_accumulated_gradients_out_is_named():
+    def work():
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            weights(Experts, 2)
+        return any("the replicas may drift apart" in str(one.message) for one in caught)
+
+    assert on_ranks(2, work)[0]
+
+
 @pytest.mark.slow
+@pytest.mark.skipif(MISSES_ACCUMULATED_USE, reason="this torch never averages them")
 def test_a_file_that_did_not_note_the_unreduced_gradients(tmp_path):
     def work():
         unbroken = weights(Experts, 2, tmp_path)
