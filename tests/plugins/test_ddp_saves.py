@@ -134,7 +134,7 @@ def peak_of(work):
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_no_ranks_memory_grows_with_their_number(tmp_path):
-    depth, small, large = 64, tmp_path / "2", tmp_path / "4"
+    depth, small, large = 64, tmp_path / "3", tmp_path / "5"  # from three up, DDP is set up alike
 
     def peaks(count, own, other):
         ctypes.CDLL(None).mallopt(-3, 2**16)  # M_MMAP_THRESHOLD: freed tensors leave the process at once
@@ -148,9 +148,9 @@ def test_no_ranks_memory_grows_with_their_number(tmp_path):
         ]
         return [peak_of(run) / (depth * LAYER) for run in runs]
 
-    four = torch.tensor(on_ranks(4, lambda: peaks(4, large, large))).amax(0)
-    two = torch.tensor(on_ranks(2, lambda: peaks(2, small, large))).amax(0)
-    assert (four[:3] < two[:3] + 0.5).all() and two[3] < two[2] + 1.5, (two, four)  # in sets of gradients
+    five = torch.tensor(on_ranks(5, lambda: peaks(5, large, large))).amax(0)
+    three = torch.tensor(on_ranks(3, lambda: peaks(3, small, large))).amax(0)
+    assert (five[:3] < three[:3] + 0.5).all() and three[3] < three[2] + 1.5, (three, five)  # in sets of gradients
 
 
 def test_a_full_temporary_folder_is_named():
