@@ -1,11 +1,13 @@
 """What `preemption_timeout` must leave alone. test_preemption.py has the processes that it kills."""
 
+import contextlib
 import os
 import signal
 import socket
 import sys
 import time
 from datetime import timedelta
+from pathlib import Path
 
 import cloudpickle
 import pytest
@@ -96,3 +98,39 @@ def test_the_wakeup_file_of_another_library_stays_in_use():
         finally:
             assert signal.set_wakeup_fd(earlier) == writer.fileno()
         assert reader.recv(1, socket.MSG_DONTWAIT) == bytes([signal.SIGTERM])
+
+
+def waits_for_children_and_output():
+    """As a tool does that copies the output of a run."""
+    signal.alarm(60)
+    (reader, writer), errors = os.pipe(), os.dup(2)
+    os.dup2(writer, 2)
+    os.close(writer)
+    fit(1)
+    os.dup2(errors, 2)
+    while os.read(reader, 4096):
+        pass
+    with pytest.raises(ChildProcessError):
+        os.waitpid(-1, os.WNOHANG)
+
+
+def test_a_run_leaves_no_child_to_wait_for_and_keeps_no_pipe_open():
+    assert status_of(waits_for_children_and_output) == 0
+
+
+def hangs_in_a_later_run():
+    fit(1, every(1, "first"))
+    for path in Path("/proc").glob("[0-9]*/cmdline"):
+        with contextlib.suppress(OSError):
+            if f"watchdog.py\0{os.getpid()}\0".encode() in path.read_bytes():
+                os.kill(int(path.parent.name), signal.SIGKILL)
+                time.sleep(1)
+    fit(1, every(1, "second"))
+    os.dup2(os.open("errors", os.O_WRONLY | os.O_CREAT), 2)
+    hung_step()
+
+
+@pytest.mark.slow
+def test_a_later_run_has_a_deadline_and_its_own_output_even_if_the_clock_was_killed():
+    assert status_of(hangs_in_a_later_run) == -signal.SIGKILL
+    assert "has not stopped within" in Path("errors").read_text()

@@ -6,6 +6,7 @@ import marshal
 import math
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -110,7 +111,7 @@ class Deadline:
 
 
 class _Link:
-    """To this process's watchdog, which starts with the first run and ends when the pipe is closed."""
+    """To this process's watchdog, which starts with the first run and ends when the socket is closed."""
 
     def __init__(self) -> None:
         self.deadlines: list[Deadline] = []  # of the runs under way
@@ -119,12 +120,17 @@ class _Link:
         self._forking = threading.local()
 
     def add(self, deadline: Deadline) -> None:
+        if self._pipe is not None and not self.deadlines and _has_ended(self._pipe):
+            os.close(self._pipe)
+            self._pipe = None
         if self._pipe is None:
             try:
                 self._pipe = _start_watchdog()
             except OSError as error:
                 return rank_zero_warn(f"preemption_timeout has no effect, as its process did not start: {error}")
         if not self.deadlines:
+            with contextlib.suppress(OSError), _as_socket(self._pipe) as link:
+                socket.send_fds(link, [watchdog.NO_SIGNAL], [2])  # for this run only: its reader may wait for its end
             faulthandler.register(_STACK_SIGNAL, file=2)
             earlier = signal.set_wakeup_fd(self._pipe, warn_on_full_buffer=False)
             self._has_wakeup_file = earlier == -1
@@ -169,24 +175,42 @@ class _Link:
 
 
 def _start_watchdog() -> int:
-    """Returns the pipe to it."""
+    """Returns the socket to it."""
     if not sys.executable or getattr(sys, "frozen", False):  # a bundled program would start itself again
         raise OSError("there is no Python interpreter to run it")
     command = [sys.executable, "-I", "-S", watchdog.__file__, str(os.getpid()), str(int(_STACK_SIGNAL))]
-    theirs, ours = os.pipe()
+    theirs, ours = (end.detach() for end in socket.socketpair())
     # It inherits the mask, and so outlives the signals that a scheduler sends to all of a job's processes.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     try:
-        process = subprocess.Popen(command, stdin=theirs, stdout=subprocess.DEVNULL, start_new_session=True)
+        subprocess.call(command, stdin=theirs, stdout=subprocess.DEVNULL, start_new_session=True)
     except OSError:
         os.close(ours)
         raise
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         os.close(theirs)
-    process.returncode = 0  # or Popen would warn that nobody waits for it
     os.set_blocking(ours, False)
+    if _has_ended(ours):
+        os.close(ours)
+        raise OSError(f"{sys.executable} could not run {watchdog.__file__}")
     return ours
+
+
+def _has_ended(link: int) -> bool:
+    try:
+        return not os.read(link, 1)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)
+
+
+@contextlib.contextmanager
+def _as_socket(number: int) -> Iterator[socket.socket]:
+    link = socket.socket(fileno=number)
+    try:
+        yield link
+    finally:
+        link.detach()
 
 
 _link = _Link()

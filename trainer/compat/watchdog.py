@@ -2,15 +2,17 @@
 
 A thread would not do: C code that hangs may hold the interpreter's lock. It imports little, to start quickly.
 Its input is the parent's wake-up file, to which Python's C handler writes each signal's number as one byte.
-A zero byte announces a message with settings.
+A zero byte announces a message with settings. `NO_SIGNAL` comes with the parent's present standard error.
 """
 
+import _socket
 import marshal
 import os
 import select
 import sys
 import time
 
+NO_SIGNAL = b"\xff"
 HEAD_START_SECONDS = 3.0  # of rank 0, which must have requeued the job before a launcher kills it for another's end
 
 
@@ -25,6 +27,8 @@ class Watchdog:
         self._cause, self._since = "", 0.0
 
     def run(self) -> None:
+        link = _socket.socket(fileno=0)
+        _drop_output()
         while True:
             left = None
             if self._cause and self._seconds is not None:
@@ -32,8 +36,11 @@ class Watchdog:
             if left is not None and left <= 0:
                 return self._end_parent()
             if select.select([0], [], [], left)[0]:
-                if not (byte := os.read(0, 1)):
+                byte, files, _, _ = link.recvmsg(1, _socket.CMSG_SPACE(4))
+                if not byte:
                     return None
+                for _, _, number in files:
+                    _use_as_output(int.from_bytes(number[:4], sys.byteorder))
                 self._on_signal(byte[0]) if byte[0] else self._on_message()
 
     def _on_signal(self, number: int) -> None:
@@ -47,6 +54,7 @@ class Watchdog:
         self._seconds, self._rank = message["seconds"], message["rank"]
         if not self._signals:
             self._cause, self._received = "", set()
+            _drop_output()
         if message["cause"]:
             self._start(message["cause"])
         if message["restart"]:
@@ -89,6 +97,16 @@ def requeue(command: list[str]) -> str | None:
     return None
 
 
+def _use_as_output(file: int) -> None:
+    if file != 2:
+        os.dup2(file, 2)
+        os.close(file)
+
+
+def _drop_output() -> None:
+    _use_as_output(os.open(os.devnull, os.O_WRONLY))
+
+
 def _family(root: int) -> list[int]:
     """It and its descendants, but for this process."""
     parents, family = _parents(), [root]
@@ -126,4 +144,6 @@ def _say(text: str) -> None:
 
 
 if __name__ == "__main__":
+    if os.fork():  # it lives on as nobody's child, since a program may wait for all of its own
+        os._exit(0)
     Watchdog(*map(int, sys.argv[1:])).run()
