@@ -96,6 +96,10 @@ def sharding_of(loader: object) -> ShardedBatches | None:
     return next((part.owner for part in parts_of(loader) if isinstance(part.owner, ShardedBatches)), None)
 
 
+def _ignore_epoch(epoch: int) -> None:
+    """Scripts call `set_epoch` on the sampler that Lightning would have put in. Our order needs no such call."""
+
+
 def sharded(loader: TorchLoader, shard: Shard, *, training: bool) -> TorchLoader:
     """A copy of a map-style DataLoader that gives only this rank's batches. Another comes back as it is."""
     if not is_map_style(loader) or any(
@@ -103,6 +107,8 @@ def sharded(loader: TorchLoader, shard: Shard, *, training: bool) -> TorchLoader
     ):
         return loader
     batches = getattr(loader, index_slot(loader))
+    if type(loader.sampler).__module__ == BatchSampler.__module__:  # a user's may take its `__dict__` for its state
+        vars(loader.sampler)["set_epoch"] = _ignore_epoch
     order = Attributes(loader, order_only=True)
     with random_state.fork_rng():
         seed, attributes = shard.from_first_rank((random_state.draw_seed(None), order.capture()))

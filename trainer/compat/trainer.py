@@ -31,6 +31,7 @@ class BaseTrainer(pl.Trainer):
     validate_loop: EvaluationFacade
     test_loop: EvaluationFacade
     predict_loop: PredictionFacade
+    known_log_dir: str | None = None  # rank 0's, in a step that some ranks lack
 
     def _install_facades(self) -> None:
         self._logger_connector = LoggerConnector(self)
@@ -39,6 +40,10 @@ class BaseTrainer(pl.Trainer):
         self.validate_loop = EvaluationFacade(self.validate_loop)
         self.test_loop = EvaluationFacade(self.test_loop)
         self.predict_loop = PredictionFacade(self, self.predict_loop.inference_mode)
+
+    @property
+    def log_dir(self) -> str | None:
+        return self.known_log_dir or super().log_dir
 
     @property
     def is_resuming(self) -> bool:

@@ -104,7 +104,6 @@ class EvaluationLoop(InferenceLoop):
         if self.trainer.world_size > 1:
             uneven = not self.loaders.all_ranks_have(*item[1:])
             logs.set_loss_weight(fetcher.loss_weight(), uneven=uneven)
-            self.trainer.strategy.steps_alone = uneven and fetcher.length is not None  # type: ignore[attr-defined]
 
     def _after_hooks(self, item: Fetched, output: object) -> None:
         self.facade.logs.on_batch_end()
@@ -114,7 +113,6 @@ class EvaluationLoop(InferenceLoop):
     def _end_loaders(self, stop: int) -> None:
         """Collect the results of loaders before `stop`, also of those that had batches only for other ranks."""
         loaders, self._dataloader_idx = range(self._dataloader_idx, stop), stop
-        self.trainer.strategy.steps_alone = False  # type: ignore[attr-defined]
         for loader in loaders if self.trainer.world_size > 1 else loaders[:1]:
             if 0 in self.loaders.min_lengths:
                 align_list_states(self.trainer)

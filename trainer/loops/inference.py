@@ -1,12 +1,15 @@
 """What validation, testing and prediction have in common: one pass over the loaders, with no gradients."""
 
 from abc import ABC, abstractmethod
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
+from typing import Any
 
 from restrike.compat.evaluation_loop import InferenceFacade
 from restrike.compat.lightning import pl, verify_dataloader_idx
 from restrike.compat.loaders import mode_of
+from restrike.compat.lone_steps import refusing_collectives
 from restrike.data.sources.fetcher import Fetched
 from restrike.loops.bars import ThrottledBar
 from restrike.loops.hooks import Event, HookWatcher
@@ -85,6 +88,8 @@ class InferenceLoop(ABC):
         self._loaders_done = 0
         if sharded or trainer.world_size > 1:
             fetcher.after_source = partial(self._leave_loader, signature.takes_iterator)
+        # Steps often ask for it, and it is a broadcast.
+        log_dir = trainer.log_dir if min(self.loaders.lone_from) < max(self.loaders.limits) else None
         while not fetcher.done and (item := fetcher.latest if signature.takes_iterator else next(fetcher, None)):
             if watcher.changed():
                 hooks.bar.catch_up()
@@ -97,15 +102,16 @@ class InferenceLoop(ABC):
             facade.batch_ready()
             self._before_hooks(item)
             try:
-                hooks.start(*item[:width])
-                facade.batch_started()
-                alone = sharded and (signature.takes_iterator or not self.loaders.all_ranks_have(*item[1:]))
-                with sharded.evaluation_step(all_ranks_have_it=not alone) if sharded else _UNCHANGED:
-                    output = step(*signature.arguments(fetcher, item[:width]))
-                facade.batch_processed()
-                if signature.takes_iterator:
-                    item = fetcher.latest
-                hooks.end(output, *item[:width])
+                with self._lone_step(log_dir) if self.loaders.some_rank_lacks(*item[1:]) else _UNCHANGED:
+                    hooks.start(*item[:width])
+                    facade.batch_started()
+                    alone = sharded and (signature.takes_iterator or not self.loaders.all_ranks_have(*item[1:]))
+                    with sharded.evaluation_step(all_ranks_have_it=not alone) if sharded else _UNCHANGED:
+                        output = step(*signature.arguments(fetcher, item[:width]))
+                    facade.batch_processed()
+                    if signature.takes_iterator:
+                        item = fetcher.latest
+                    hooks.end(output, *item[:width])
             except StopIteration:  # from `next(dataloader_iter)`, or a step's or a hook's way to end the pass
                 break
             facade.batch_completed()
@@ -118,6 +124,17 @@ class InferenceLoop(ABC):
         hooks.bar.catch_up()
         while fetcher.after_source and self._loaders_done < len(self.loaders.min_lengths):
             fetcher.after_source()
+
+    @contextmanager
+    def _lone_step(self, log_dir: str | None) -> Iterator[None]:
+        trainer: Any = self.trainer
+        trainer.strategy.steps_alone, trainer.known_log_dir = True, log_dir
+        try:
+            # Under FSDP the other ranks do join the model's own collectives.
+            with _UNCHANGED if isinstance(trainer.strategy, ShardedPlugin) else refusing_collectives():
+                yield
+        finally:
+            trainer.strategy.steps_alone, trainer.known_log_dir = False, None
 
     def _leave_loader(self, takes_iterator: bool) -> None:
         """Every rank does this once for each loader, even if it had no batch of it, before it starts the next."""

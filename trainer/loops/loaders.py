@@ -101,11 +101,14 @@ def _set_up(facade: LoopFacade, request: LoaderRequest, saved_kinds: list[str]) 
     if training and trainer.world_size > 1 and any(math.isinf(max(each)) for each in lengths):
         fetcher.any_rank = partial(ranks.any_rank, trainer)
     min_lengths = [0 if math.isinf(max(each)) else min(each) for each in lengths]
+    lone_from = [math.inf if math.isinf(max(each)) else min(each) for each in lengths]
     if trainer.world_size == 1:
-        min_lengths = [math.inf] * len(loaders)
+        min_lengths = lone_from = [math.inf] * len(loaders)
     elif mode_of(combined) != "sequential":
         min_lengths = [min(min_lengths)]
-    return Loaders(fetcher=fetcher, originals=originals, limits=limits, min_lengths=min_lengths, request=request)
+        lone_from = [(min if mode_of(combined) == "min_size" else max)(lone_from)]
+    sizes = {"limits": limits, "min_lengths": min_lengths, "lone_from": lone_from}
+    return Loaders(fetcher=fetcher, originals=originals, request=request, **sizes)
 
 
 def _combined(facade: LoopFacade, given: object) -> CombinedLoader:

@@ -51,10 +51,14 @@ class Loaders:
     originals: list[object]  # as the user gave them, before sharding and the reset hook
     limits: list[int | float]  # the same on every rank
     min_lengths: list[int | float]  # how many batches of each loader every rank is sure to have
+    lone_from: list[int | float]  # the first batch of each loader that some rank is sure to lack
     request: LoaderRequest
 
     def all_ranks_have(self, batch_idx: int, dataloader_idx: int) -> bool:
         return batch_idx < self.min_lengths[dataloader_idx]
+
+    def some_rank_lacks(self, batch_idx: int, dataloader_idx: int) -> bool:
+        return batch_idx >= self.lone_from[dataloader_idx]
 
 
 @dataclass(kw_only=True)
