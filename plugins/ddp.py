@@ -12,9 +12,11 @@ from torch.nn.parallel import DistributedDataParallel
 from restrike.compat.host_groups import host_channel, host_group
 from restrike.compat.lightning import pl, rank_zero_warn
 from restrike.compat.plugins import DDPBase, comm_hook_states
+from restrike.compat.static_graph import restart_if_made_static
 from restrike.data.sources import random_state
 from restrike.plugins.comm_hooks import HookState, has_state
 from restrike.plugins.gradient_sync import GradientSync, SyncState, with_flags
+from restrike.plugins.late_parameters import LateParameters
 from restrike.plugins.training_type import StateDict, TrainingTypePlugin
 
 _LOST_PEER = re.compile("Connection (closed|reset) by peer|Broken pipe|remote process exited", re.IGNORECASE)
@@ -36,6 +38,7 @@ class DDPPlugin(TrainingTypePlugin, DDPBase):
     continues_stock_run = False
 
     _sync: GradientSync | None = None
+    _late: LateParameters | None = None
     _flags_for_wrapping: dict[str, bool] | None = None
 
     @property
@@ -61,7 +64,7 @@ class DDPPlugin(TrainingTypePlugin, DDPBase):
         return with_flags(model, flags or {})
 
     def on_model_wrapped(self, wrapper: DistributedDataParallel) -> None:
-        self._sync = GradientSync(wrapper)
+        self._sync, self._late = GradientSync(wrapper), LateParameters(wrapper)
         if any(map(has_state, comm_hook_states(wrapper))):  # a subclass has registered it, and would see a dummy pass
             self.hook_state = None
             return
@@ -71,6 +74,8 @@ class DDPPlugin(TrainingTypePlugin, DDPBase):
         self.hook_state = HookState(self.comm_state) if saves_hook else None
         if self.world_size > 2 or saves_hook:
             self._sync.settle_buckets(wrapper)
+            if not wrapper.static_graph:
+                restart_if_made_static(wrapper, self.on_model_wrapped)
 
     def backward(self, closure_loss: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         assert self.model is not None
@@ -85,6 +90,8 @@ class DDPPlugin(TrainingTypePlugin, DDPBase):
         syncing: AbstractContextManager[None] = nullcontext()
         if self._sync is not None and isinstance(self.model, DistributedDataParallel):
             syncing = self._sync.around_backward(self.model, self.precision_plugin)
+            if self._late is not None and self.world_size > 1:
+                self._late.warn(self.model, self.optimizers)
         with syncing:
             # DDP takes the plain mean over ranks; in a short step they hold different numbers of rows.
             return super().backward(closure_loss if share == 1 else closure_loss * share, *args, **kwargs)
@@ -171,7 +178,7 @@ class DDPPlugin(TrainingTypePlugin, DDPBase):
             )
 
     def __getstate__(self) -> dict[str, object]:
-        return {**super().__getstate__(), "_sync": None}
+        return {**super().__getstate__(), "_sync": None, "_late": None}
 
     def _from_rank_zero(self, tensor: torch.Tensor) -> torch.Tensor:
         # After `fit` the module is back on the CPU, and NCCL takes only GPU tensors.
