@@ -8,14 +8,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from restrike.compat.fsdp import unscale_with
+from restrike.compat.fsdp import has_gradient_hook, unscale_with
 from restrike.compat.lightning import pl
 from restrike.plugins.fsdp.tensors import is_sharded, local
 
 
 def average_over_ranks(parameter: nn.Parameter) -> None:
     """For a parameter that every rank keeps whole. It may be unfrozen later."""
-    if parameter.is_floating_point() or parameter.is_complex():
+    if (parameter.is_floating_point() or parameter.is_complex()) and not has_gradient_hook(parameter, _mean):
         is_trained = parameter.requires_grad
         parameter.requires_grad_().register_hook(_mean)
         parameter.requires_grad_(is_trained)

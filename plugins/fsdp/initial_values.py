@@ -13,9 +13,9 @@ from restrike.plugins.fsdp.units import submodules
 
 
 @torch.no_grad()
-def take_from_rank_zero(module: nn.Module, device: torch.device) -> None:
+def take_from_rank_zero(module: nn.Module, device: torch.device, *, buffers: bool = True) -> None:
     """As DDP does. Otherwise ranks with different seeds would each add a part of another model."""
-    for tensor in (*module.parameters(), *module.buffers()):
+    for tensor in (*module.parameters(), *(module.buffers() if buffers else ())):
         if not (is_sharded(tensor) or tensor.is_meta or tensor.is_sparse):
             first = of_rank_zero(tensor, device)
             if not torch.equal(first, tensor.to(device)):  # an expanded buffer cannot be written to

@@ -32,6 +32,7 @@ class ModelParallelPlugin(ShardedPlugin, ModelParallelBase):
         with random_state.fork_rng():  # as in DDPPlugin
             super().setup_environment()
         host_group(self)  # connects, while all ranks are sure to be here
+        self.note_parameters()
         mesh = self.device_mesh
         self.prepare_store(mesh["data_parallel"] if mesh["tensor_parallel"].size() == 1 else mesh)
 

@@ -106,6 +106,7 @@ class FSDPPlugin(ShardedPlugin, DDPPlugin):
         fsdp.set_device_mesh(module, self.device_mesh)
         fsdp.return_weights_with(self, partial(gathered, keep=self.local_rank == 0))
         self.prepare_store(self.device_mesh)
+        self.note_parameters()  # `configure_model` may shard some
 
     @contextmanager
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
@@ -196,10 +197,17 @@ class FSDPPlugin(ShardedPlugin, DDPPlugin):
         module = self.lightning_module
         assert module is not None
         if (root := Root.of(module)) is None:
+            self.note_parameters()
             root = self._new_root(module)
             initial_values.materialize(module, self.root_device, loaded)
-            for parameter in filterfalse(is_sharded, module.parameters()):
-                gradients.average_over_ranks(parameter)
+        else:  # a layer that was added since, such as a new head, stays whole
+            for unit in filter(fsdp.is_fsdp_module, root.unit.modules()):
+                unit.reshard()
+            initial_values.take_from_rank_zero(module, self.root_device, buffers=False)
+            for tensor in filterfalse(is_sharded, (*module.parameters(), *module.buffers())):
+                tensor.data = tensor.data.to(self.root_device)
+        for parameter in filterfalse(is_sharded, module.parameters()):
+            gradients.average_over_ranks(parameter)
         self._root = root
         return root
 
@@ -208,6 +216,9 @@ class FSDPPlugin(ShardedPlugin, DDPPlugin):
 
         if lazy := [name for name, one in module.named_parameters() if nn.parameter.is_lazy(one)]:
             raise MisconfigurationException(f"{lazy[:5]} have no shape yet to shard. Call the module once in `setup`.")
+        tables = {name: one for name, one in module.named_modules() if isinstance(one, nn.Embedding | nn.EmbeddingBag)}
+        if sparse := [name for name, one in tables.items() if one.sparse and one.weight.requires_grad]:
+            raise MisconfigurationException(f"FSDP cannot reduce the sparse gradients of {sparse}. Pass sparse=False.")
         given = [one for one in units.submodules(module) if fsdp.is_fsdp_module(one)]
         if not given:
             fsdp.sync_batch_norm(self, module)

@@ -1,7 +1,7 @@
 """What every plugin does whose parameters are DTensors: saving, loading, and evaluating unequal numbers of batches."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from restrike.compat.buffers import non_persistent_buffers
 from restrike.compat.fsdp import holds_unreduced_gradients, is_fsdp_module, name_before_compiling
 from restrike.compat.host_groups import host_channel, host_group
 from restrike.compat.lightning import pl
-from restrike.plugins.fsdp import gradients
+from restrike.plugins.fsdp import copies, gradients, replaced
 from restrike.plugins.fsdp.lockstep import Lockstep
 from restrike.plugins.fsdp.tensors import gathered, is_sharded, laid_out_as, of_rank_zero
 from restrike.plugins.fsdp.unused import checking_use
@@ -37,15 +37,44 @@ class ShardedPlugin(TrainingTypePlugin):
 
     _units: tuple[Any, ...] = ()
     _shards: Mapping[str, Any] = {}  # during a step, `parameters()` may give gathered copies
+    _hand_on: Callable[[], None] | None = None
 
     def prepare_store(self, mesh: object) -> None:
         """Once the ranks are connected."""
         if self.store is not None:
             self.store.mesh, self.store.group = mesh, host_group(self)
 
+    def note_parameters(self) -> None:
+        """Before they may be sharded."""
+        assert self.lightning_module is not None
+        self.hand_on_to_shards()
+        self._hand_on = replaced.before_sharding(self.lightning_module)
+
+    def hand_on_to_shards(self) -> None:
+        """After that, and before `configure_optimizers` reads the parameters' attributes."""
+        if self._hand_on is not None:
+            self._hand_on()
+        self._hand_on = None
+
+    def setup_optimizers(self, trainer: pl.Trainer) -> None:
+        self.hand_on_to_shards()
+        super().setup_optimizers(trainer)
+        for optimizer in self.optimizers:
+            replaced.point_at_shards(optimizer)
+            # A copy that was gathered before the update is stale. A wrapper of an optimizer may take no hooks.
+            with suppress(AttributeError):
+                optimizer.register_step_post_hook(lambda *_: self._reshard())
+
+    def _reshard(self) -> None:
+        for unit in self._units:
+            unit.reshard()
+
     def adapt_to_shards(self, trainer: pl.Trainer, outermost: nn.Module) -> None:
         """Once the module is sharded, and the optimizers are made."""
         self._units = tuple(filter(is_fsdp_module, outermost.modules()))
+        self.hand_on_to_shards()
+        copies.follow_shards(outermost, self._units)
+        copies.mend_dtensors()
         self._shards = {name: one for name, one in trainer.lightning_module.named_parameters() if is_sharded(one)}
         gradients.adapt_precision(self.precision_plugin)
         for optimizer in self.optimizers:
@@ -61,7 +90,17 @@ class ShardedPlugin(TrainingTypePlugin):
 
     def backward(self, closure_loss: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         with checking_use(self._shards if self._units else {}, self):
-            return super().backward(closure_loss, *args, **kwargs)
+            try:
+                return super().backward(closure_loss, *args, **kwargs)
+            except RuntimeError as error:
+                if "storage of size 0" not in str(error) and "not allocated yet" not in str(error):
+                    raise
+                raise RuntimeError(
+                    "The backward pass needs parameters that FSDP has freed. A unit is gathered again only for the "
+                    "tensors that its `forward` returns, so not for a loss kept in an attribute, nor for a gradient "
+                    "penalty. Return that loss, or make the model one unit, as FSDPPlugin(policy=()) does under "
+                    "automatic optimization."
+                ) from error
 
     @property
     def has_unreduced_gradients(self) -> bool:
@@ -72,8 +111,7 @@ class ShardedPlugin(TrainingTypePlugin):
     def evaluation_step(self, *, all_ranks_have_it: bool) -> Iterator[None]:
         with nullcontext() if all_ranks_have_it else Lockstep(self._units, self).announcing():
             yield
-        for unit in self._units:  # or hooks would find gathered copies in `parameters()`
-            unit.reshard()
+        self._reshard()  # or hooks would find gathered copies in `parameters()`
 
     def end_evaluation_loader(self) -> None:
         Lockstep(self._units, self).serve()

@@ -1,13 +1,17 @@
 """The private names of Lightning and torch that sharded training needs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
 from torch import nn
 
 from restrike.compat.lightning import SpawnLauncher, pl
+
+# By the shard's id, since a weak reference to a DTensor would make `module.to` fail.
+_RECORDS: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 def is_fsdp_module(module: nn.Module) -> bool:
@@ -38,6 +42,56 @@ def holds_unreduced_gradients(unit: Any) -> bool:
     return any(one is not None for one in (*held, *(group._partial_reduce_output for group in _groups(unit))))
 
 
+class GatheredCopy(NamedTuple):
+    whole: nn.Parameter
+    buffer: torch.Tensor  # that FSDP gathers into
+    shard: nn.Parameter
+    part: torch.Tensor  # the shard's local tensor
+    dim: int
+    start: int
+
+
+def gathered_copies(unit: Any) -> Iterator[GatheredCopy]:
+    """Of a unit that is whole now. Tensor-parallel and quantized parameters have another layout, and are left out."""
+    for group in _groups(unit):
+        for one in group.fsdp_params if group.is_unsharded else ():
+            part, dim = one.sharded_param._local_tensor, one.fsdp_placement.dim
+            if not one.is_dtensor and type(part) is torch.Tensor:
+                start = getattr(one.mesh_info, "shard_mesh_rank", 0) * one.padded_sharded_param_size[dim]
+                yield GatheredCopy(one._unsharded_param, one.all_gather_outputs[0], one.sharded_param, part, dim, start)
+
+
+def note_shards(unit: Any) -> None:
+    """For `replace_part`."""
+    _RECORDS.update({id(one.sharded_param): one for group in _groups(unit) for one in group.fsdp_params})
+
+
+def replace_part(tensor: Any, part: torch.Tensor) -> None:
+    """Give a DTensor new memory with these values. FSDP gathers from a padded tensor, which must be that memory."""
+    record = _RECORDS.get(id(tensor))
+    if record is None or record.sharded_param is not tensor or type(part) is not torch.Tensor:
+        tensor._local_tensor = part
+        return
+    old = record._sharded_param_data
+    record._sharded_param_data = torch.zeros_like(old, pin_memory=record.pin_memory)
+    padded, dim = record._sharded_param_data.view(record.padded_sharded_param_size), record.fsdp_placement.dim
+    tensor._local_tensor = padded.narrow(dim, 0, part.size(dim)).copy_(part)
+
+
+def gradient_hooks(parameter: torch.Tensor, *, before_reduction: bool = False) -> dict[str, object]:
+    """The attributes that hold them. FSDP itself calls the second kind, on the shard."""
+    kinds = ("_backward_hooks",) if before_reduction else ("_backward_hooks", "_post_accumulate_grad_hooks")
+    return {kind: hooks for kind in kinds if (hooks := getattr(parameter, kind))}
+
+
+def has_gradient_hook(parameter: torch.Tensor, hook: object) -> bool:
+    return hook in (parameter._backward_hooks or {}).values()
+
+
+def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    torch._foreach_copy_(list(targets), list(sources))
+
+
 def _groups(unit: Any) -> list[Any]:
     state = unit._get_fsdp_state()
     groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
@@ -54,7 +108,10 @@ def set_device_mesh(module: pl.LightningModule, mesh: Any) -> None:
 
 def convert_tensors(module: pl.LightningModule, convert: Callable[[torch.Tensor], Any], device: torch.device) -> None:
     """As `module.to(device)`, but `convert` decides for each tensor."""
+    attributes = {name: dict(vars(one)) for name, one in module.named_parameters()}
     module._apply(convert)
+    for name, one in module.named_parameters():  # torch drops those of a DTensor
+        vars(one).update(attributes.get(name, {}))
     for layer in module.modules():
         if isinstance(layer, pl.LightningModule):
             layer._device = device
