@@ -25,11 +25,12 @@ PACKAGES = [
     "restrike.data.readers",
     "restrike.plugins",
     "restrike.plugins.jax",
+    "restrike.ray",
     "restrike.testing",
 ]
 OUTSIDE_ALL = ["restrike:JaxModule", "restrike:__version__", "restrike.cli:main"]
 PROTOCOLS = ["__call__", "__enter__", "__exit__", "__getitem__", "__iter__", "__len__", "__next__"]
-COMMANDS = ["fit", "validate", "test", "predict", "inspect", "diff", "preview", "check-resume", "demo"]
+COMMANDS = ["fit", "validate", "test", "predict", "inspect", "diff", "export", "preview", "check-resume", "demo"]
 
 
 def is_ours(thing):

@@ -8,7 +8,11 @@ import pytest
 
 from released import interface
 
-RELEASED = json.loads(Path(__file__).with_name("0.1.1.json").read_text())
+RELEASES = {path.stem: json.loads(path.read_text()) for path in sorted(Path(__file__).parent.glob("*.json"))}
+
+
+def released(kind):
+    return [(version, name) for version, listed in RELEASES.items() for name in listed[kind]]
 
 
 def broken_by(now, before):
@@ -26,14 +30,14 @@ def accepts(now, parameter):
     return any(one in forms or one.partition("=")[0] in forms for one in now)
 
 
-@pytest.mark.parametrize("name", RELEASED["names"])
-def test_a_name_keeps_its_attributes_and_parameters(name):
+@pytest.mark.parametrize(("version", "name"), released("names"))
+def test_a_name_keeps_its_attributes_and_parameters(version, name):
     if "jax" in name.lower():
         pytest.importorskip("optax", reason="needs the jax extra")
     thing = interface.resolve(name)
     package, _, attribute = name.removesuffix("()").partition(":")
     assert name in interface.OUTSIDE_ALL or attribute in importlib.import_module(package).__all__
-    now, before = interface.describe(thing), RELEASED["names"][name]
+    now, before = interface.describe(thing), RELEASES[version]["names"][name]
     # An override may go, if the method is still inherited.
     assert [member for member in before if member not in now and not hasattr(thing, member)] == []
     methods = [member for member in before if before[member] is not None and member in now]
@@ -41,9 +45,9 @@ def test_a_name_keeps_its_attributes_and_parameters(name):
     assert {member: broken for member in methods if (broken := broken_by(now[member], before[member]))} == {}
 
 
-@pytest.mark.parametrize("command", RELEASED["commands"])
-def test_a_command_keeps_its_flags(command):
-    assert set(RELEASED["commands"][command]) <= set(interface.flags(command))
+@pytest.mark.parametrize(("version", "command"), released("commands"))
+def test_a_command_keeps_its_flags(version, command):
+    assert set(RELEASES[version]["commands"][command]) <= set(interface.flags(command))
 
 
 @pytest.mark.parametrize(
