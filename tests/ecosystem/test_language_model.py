@@ -14,7 +14,12 @@ from support import killer
 from support.isolation import run_isolated
 from support.ranks import on_ranks
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("transformers"), reason="needs transformers")]
+# Each worker that Ray starts imports torch anew.
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.timeout(900),
+    pytest.mark.skipif(not find_spec("transformers"), reason="needs transformers"),
+]
 EXAMPLE = Path(__file__).parents[2] / "examples/language_model.py"
 WORDS = ["<end>", *"abcdefghijklmn"]
 KILLED_AT, SAVED_AT = 11, 9  # inside the second of three epochs

@@ -10,7 +10,12 @@ import pytest
 from restrike.checkpoints.files import FileStore
 from support.isolation import run_isolated
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("ray"), reason="needs the ray extra")]
+# Each worker that Ray starts imports torch anew.
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.timeout(900),
+    pytest.mark.skipif(not find_spec("ray"), reason="needs the ray extra"),
+]
 ROOT = Path(__file__).parents[2]
 JOB = ROOT / "tests/support/ray_job.py"
 GIVEN_TO_THE_DOCS = """
