@@ -27,6 +27,7 @@ class Draws(TypedDict):
 
     # A run that began on several ranks has a seed for all passes. One that began on one rank has none: as in
     # Lightning, each of its passes begins with the global generators, whose state is then in `first`.
+    # A file leaves that out where the replay's origin has the same.
     seed: int | None
     passes: int
     first: random_state.RandomState | None
@@ -119,18 +120,22 @@ class SamplerOrder:
             counts_samples=self._counts_samples,
         )
         replay = self._replay.state_dict(min(items // self._chunk, self._replay.position))
+        is_saved_twice = replay["origin"] and same(self._draws["first"], replay["origin"]["random"])
         return {
             "layout": self._layout(),
             "checksum": self._checksum,
             "replay": replay,
-            "draws": self._draws,
+            "draws": {**self._draws, "first": None} if is_saved_twice else self._draws,
             "place": place,
         }
 
     def load_state_dict(self, state: SamplerOrderState, *, finished: bool) -> int:
         if "place" not in state:
             return self._load_without_place(state, finished=finished)
-        self._draws = state["draws"] if self._is_one_order else {**state["draws"], "seed": None}
+        draws, origin = state["draws"], state["replay"]["origin"]
+        if origin and draws["seed"] is None and draws["first"] is None:
+            draws = {**draws, "first": origin["random"]}
+        self._draws = draws if self._is_one_order else {**draws, "seed": None}
         if finished:
             return 0
         place = state["place"]

@@ -16,6 +16,7 @@ import logging
 import os
 import platform
 import random
+import re
 import shutil
 import sys
 import tarfile
@@ -158,13 +159,20 @@ def first_difference(found, expected, where="", close=lambda found, expected, wh
     return f"{where} is {found!r:.400}, not {expected!r:.400}"
 
 
+def _without_advice(outcomes):
+    """Which loaders can be split anew changes between releases. What is refused, and for which layout, must not."""
+    advice = re.compile(r"(?:(?<=inside an epoch)|(?<=cannot be split anew))[.:] .*(?= To keep the model)")
+    return [{**one, "refused": advice.sub(".", one["refused"])} if "refused" in one else one for one in outcomes]
+
+
 def check(name, folder, **tolerance):
     """How the resumed runs differ from the record."""
     differences = []
     for ranks, expected in json.loads((folder / name / RECORD).read_text())["resumed"].items():
         found = resume(SETUPS[name], int(ranks), folder / name, list(map(int, expected)))
         for number in expected:
-            if difference := first_difference(found[number], expected[number], "rank", **tolerance):
+            now, then = _without_advice(found[number]), _without_advice(expected[number])
+            if difference := first_difference(now, then, "rank", **tolerance):
                 differences.append(f"save {number} on {ranks} rank(s): {difference}")
     return differences
 
