@@ -92,9 +92,12 @@ def test_powersgd_resumes_bit_for_bit_or_warns(tmp_path):
         module = partial(Uneven, 20)
         path = assert_resumes_from_everywhere(module, tmp_path, plugins=compressed, **flags).saves[3][0]
         stock = {**flags, "plugins": partial(compressed, kind=DDPStrategy)}
-        stock_path = run(module, tmp_path / "stock", most=1, **stock).saves[0][0]
+        assert_resumes_from_everywhere(module, tmp_path / "stock", **stock)
+        without_hook = run(module, tmp_path / "plain", most=1, **{**flags, "plugins": lambda: [DDPPlugin()]}).saves[0][
+            0
+        ]
         changed = run(module, tmp_path, resume=path, most=0, plugins=partial(compressed, 2), **flags)
-        return changed.warnings, run(module, tmp_path, resume=stock_path, most=0, **stock).warnings
+        return changed.warnings, run(module, tmp_path, resume=without_hook, most=0, **stock).warnings
 
     (changed,), (stock,) = on_devices(2, work)[0]
     assert "['matrix_approximation_rank'] of PowerSGDState have changed" in changed

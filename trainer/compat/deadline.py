@@ -116,22 +116,24 @@ class _Link:
     def __init__(self) -> None:
         self.deadlines: list[Deadline] = []  # of the runs under way
         self._pipe: int | None = None
+        self._stacks = -1  # to the watchdog, which prints each stack in one piece, so that the ranks' do not mix
         self._has_wakeup_file = False
         self._forking = threading.local()
 
     def add(self, deadline: Deadline) -> None:
         if self._pipe is not None and not self.deadlines and _has_ended(self._pipe):
             os.close(self._pipe)
+            os.close(self._stacks)
             self._pipe = None
         if self._pipe is None:
             try:
-                self._pipe = _start_watchdog()
+                self._pipe, self._stacks = _start_watchdog()
             except OSError as error:
                 return rank_zero_warn(f"preemption_timeout has no effect, as its process did not start: {error}")
         if not self.deadlines:
             with contextlib.suppress(OSError), _as_socket(self._pipe) as link:
                 socket.send_fds(link, [watchdog.NO_SIGNAL], [2])  # for this run only: its reader may wait for its end
-            faulthandler.register(_STACK_SIGNAL, file=2)
+            faulthandler.register(_STACK_SIGNAL, file=self._stacks)
             earlier = signal.set_wakeup_fd(self._pipe, warn_on_full_buffer=False)
             self._has_wakeup_file = earlier == -1
             if not self._has_wakeup_file:  # such as asyncio's
@@ -174,27 +176,38 @@ class _Link:
         self._has_wakeup_file = False
 
 
-def _start_watchdog() -> int:
-    """Returns the socket to it."""
+def _start_watchdog() -> tuple[int, int]:
+    """Returns the socket to it, and the pipe for stacks."""
     if not sys.executable or getattr(sys, "frozen", False):  # a bundled program would start itself again
         raise OSError("there is no Python interpreter to run it")
-    command = [sys.executable, "-I", "-S", watchdog.__file__, str(os.getpid()), str(int(_STACK_SIGNAL))]
+    their_stacks, stacks = os.pipe()
+    command = [
+        sys.executable,
+        "-I",
+        "-S",
+        watchdog.__file__,
+        *map(str, (os.getpid(), int(_STACK_SIGNAL), their_stacks)),
+    ]
     theirs, ours = (end.detach() for end in socket.socketpair())
     # It inherits the mask, and so outlives the signals that a scheduler sends to all of a job's processes.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     try:
-        subprocess.call(command, stdin=theirs, stdout=subprocess.DEVNULL, start_new_session=True)
+        subprocess.call(
+            command, stdin=theirs, stdout=subprocess.DEVNULL, pass_fds=[their_stacks], start_new_session=True
+        )
+        os.set_blocking(ours, False)
+        if _has_ended(ours):
+            raise OSError(f"{sys.executable} could not run {watchdog.__file__}")
     except OSError:
         os.close(ours)
+        os.close(stacks)
         raise
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         os.close(theirs)
-    os.set_blocking(ours, False)
-    if _has_ended(ours):
-        os.close(ours)
-        raise OSError(f"{sys.executable} could not run {watchdog.__file__}")
-    return ours
+        os.close(their_stacks)
+    os.set_blocking(stacks, False)
+    return ours, stacks
 
 
 def _has_ended(link: int) -> bool:

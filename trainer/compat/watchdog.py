@@ -17,8 +17,8 @@ HEAD_START_SECONDS = 3.0  # of rank 0, which must have requeued the job before a
 
 
 class Watchdog:
-    def __init__(self, parent: int, stack_signal: int) -> None:
-        self._parent, self._stack_signal = parent, stack_signal
+    def __init__(self, parent: int, stack_signal: int, stacks: int) -> None:
+        self._parent, self._stack_signal, self._stacks = parent, stack_signal, stacks
         self._signals: dict[int, str] = {}  # those that start the clock, with their names
         self._requeue: dict[int, list[str]] = {}  # the command that a signal calls for
         self._seconds: float | None = None
@@ -74,9 +74,7 @@ class Watchdog:
         )
         family = _family(self._parent)
         for process in family:
-            _say(f"Process {process}:")
-            _send(process, self._stack_signal)
-            time.sleep(0.3 if process == self._parent else 0.05)  # so that the stacks do not mix
+            _say(f"Rank {self._rank}, process {process}:\n{self._stack_of(process)}")
         time.sleep(HEAD_START_SECONDS if self._rank else 0.3)
         for number in self._received & self._requeue.keys():
             if problem := requeue(self._requeue[number]):
@@ -84,6 +82,12 @@ class Watchdog:
         # The parent goes last: whoever waits for it must find nothing left.
         for process in reversed(dict.fromkeys([*family, *_family(self._parent)])):
             _send(process, signal.SIGKILL)
+
+    def _stack_of(self, process: int) -> str:
+        _send(process, self._stack_signal)
+        time.sleep(0.3 if process == self._parent else 0.05)
+        is_written = select.select([self._stacks], [], [], 0)[0]
+        return os.read(self._stacks, 2**16).decode(errors="replace") if is_written else ""
 
 
 def requeue(command: list[str]) -> str | None:
@@ -138,9 +142,11 @@ def _send(process: int, number: int) -> None:
 def _say(text: str) -> None:
     import contextlib
 
+    rest = f"{text}\n".encode()
     with contextlib.suppress(OSError):  # nobody may be reading any more
-        if select.select([], [2], [], 1)[1]:
-            os.write(2, f"{text}\n".encode())
+        while rest and select.select([], [2], [], 1)[1]:
+            end = rest.rfind(b"\n", 0, select.PIPE_BUF) + 1 or select.PIPE_BUF  # more could block on a pipe
+            rest = rest[os.write(2, rest[:end]) :]
 
 
 if __name__ == "__main__":
