@@ -1,6 +1,7 @@
 """Averaging, clipping and unscaling, where an optimizer has sharded parameters and whole ones."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from restrike.compat.fsdp import has_gradient_hook, unscale_with
-from restrike.compat.lightning import pl
+from restrike.compat.lightning import MisconfigurationException, pl
 from restrike.plugins.fsdp.tensors import is_sharded, local
 
 
@@ -19,6 +20,22 @@ def average_over_ranks(parameter: nn.Parameter) -> None:
         is_trained = parameter.requires_grad
         parameter.requires_grad_().register_hook(_mean)
         parameter.requires_grad_(is_trained)
+
+
+def ensure_averaging_on_cpus(units: tuple[Any, ...]) -> None:
+    """Asked for an average, the gloo of some versions of torch silently gives the sum. Every rank must call this."""
+    reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+    ones = torch.ones(dist.get_world_size(), dtype=torch.float32, device="cpu")
+    mean = ones.new_zeros(1)
+    with suppress(RuntimeError):  # it may also refuse
+        reduce_scatter(mean, ones, op=dist.ReduceOp.AVG)
+    for unit in units if mean.item() != 1 else ():
+        if not hasattr(unit, "set_force_sum_reduction_for_comms"):
+            raise MisconfigurationException(
+                f"On CPUs, the FSDP of torch {torch.__version__} adds the ranks' gradients where it should average "
+                'them. Upgrade to torch 2.8 or newer, or use strategy="ddp".'
+            )
+        unit.set_force_sum_reduction_for_comms(True)  # FSDP then divides by itself
 
 
 def adapt_precision(precision: pl.plugins.Precision) -> None:

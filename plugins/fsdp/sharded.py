@@ -76,6 +76,8 @@ class ShardedPlugin(TrainingTypePlugin):
         copies.follow_shards(outermost, self._units)
         copies.mend_dtensors()
         self._shards = {name: one for name, one in trainer.lightning_module.named_parameters() if is_sharded(one)}
+        if self._units and self.optimizers and self.world_size > 1 and self.root_device.type == "cpu":
+            gradients.ensure_averaging_on_cpus(self._units)
         gradients.adapt_precision(self.precision_plugin)
         for optimizer in self.optimizers:
             gradients.adapt_optimizer(optimizer)

@@ -93,6 +93,18 @@ class ShardedWhole(LanguageModel):
             torch.distributed.fsdp.fully_shard(one, mesh=self.device_mesh, ignored_params={self.scale})
 
 
+def check_a_gloo_that_adds_where_it_should_average():
+    """As that of torch 2.7 and 2.8 does. The former has no way around it."""
+    name = next(filter(partial(hasattr, torch.distributed), ["reduce_scatter_single", "reduce_scatter_tensor"]))
+    stock = getattr(torch.distributed, name)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.distributed, name, lambda *args, op, **kwargs: stock(*args, **kwargs))
+        assert_close(fitted(seeded(), texts(8, 2)), train_plainly(seeded(), texts(8, 4)))
+        patch.delattr(torch.distributed.fsdp.FSDPModule, "set_force_sum_reduction_for_comms")
+        with pytest.raises(MisconfigurationException, match=r"adds the ranks' gradients.*Upgrade to torch 2.8"):
+            fitted(seeded(), texts(8, 2))
+
+
 def check_a_module_that_shards_itself():
     expected = train_plainly(seeded(), texts(8, 4))
     for kind, names in ((Sharded, ["blocks.0"]), (ShardedWhole, ["", "blocks.0", "blocks.1"])):
