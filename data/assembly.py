@@ -29,8 +29,8 @@ class BatchBuilder:
         self._lock = threading.Lock()
 
     def load(self, row: int) -> None:
-        index = self._indices[row]
-        sample = self._loader.load_sample(self._rows.epoch, index, lambda image: self._place(row, image))
+        index, draw = self._indices[row], int(self._rows.draws[row])
+        sample = self._loader.load_sample(self._rows.epoch, index, draw, lambda image: self._place(row, image))
         if "boxes" in sample and "box_format" in sample:
             try:
                 self._objects[row] = object_fields(sample)

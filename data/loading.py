@@ -48,7 +48,7 @@ class Loader:
         self.arrays = reader if isinstance(reader, ArrayReader) and reader.numeric and not ops else None
         self.num_threads = self._default_threads(schedule) if num_threads is None else num_threads
 
-    def load_sample(self, epoch: int, index: int, place: Callable[[Deferred], np.ndarray]) -> Sample:
+    def load_sample(self, epoch: int, index: int, draw: int, place: Callable[[Deferred], np.ndarray]) -> Sample:
         """`place` computes the image if the last ops deferred it."""
         op_position = decode_position = None
         try:
@@ -58,7 +58,7 @@ class Loader:
                 # Ops may edit in place, and what a reader returns is often a view of the user's data.
                 if not isinstance(sample.get("image"), UnreadFile):  # File readers return new arrays.
                     sample = {field: _private_copy(value) for field, value in sample.items()}
-                rng = sample_generator(self._seed, epoch, index)
+                rng = sample_generator(self._seed, epoch, draw)
                 for op_position, op in enumerate(self._ops):
                     if isinstance(sample.get("image"), _UNDECODED):
                         decode_position = op_position

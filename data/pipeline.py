@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from restrike.data import checks
-from restrike.data.assembly import BatchBuilder
+from restrike.data.builders import builder_for
 from restrike.data.errors import refuse_changes
 from restrike.data.fingerprint import Fingerprint, describe_change, fingerprint
 from restrike.data.loading import Loader
@@ -232,7 +232,7 @@ class PipelineIterator(AbstractContextManager["PipelineIterator"]):
             self._loader = Loader(pipeline.reader, pipeline.ops, self._schedule, pipeline.num_threads, stage, blocks)
         loader = self._loader
         if loader.num_threads == 0:
-            batch = BatchBuilder(loader, self._schedule.rows_at(self._position)).load_all()
+            batch = builder_for(loader, self._schedule.rows_at(self._position)).load_all()
         else:
             if self._prefetcher is None or self._prefetcher.forked:
                 self._prefetcher = Prefetcher(loader, self._schedule, self.pipeline.prefetch)

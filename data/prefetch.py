@@ -9,7 +9,7 @@ import weakref
 from collections import deque
 from typing import Any
 
-from restrike.data.assembly import BatchBuilder
+from restrike.data.builders import builder_for
 from restrike.data.loading import Loader
 from restrike.data.schedule import BatchRows, Position, Schedule
 from restrike.data.threads import GRACE_SECONDS, serial_opencv
@@ -62,7 +62,7 @@ class _BatchJob:
     def __init__(self, loader: Loader, position: Position, rows: BatchRows) -> None:
         self.position = position
         self.cancelled = False
-        self._builder = BatchBuilder(loader, rows)
+        self._builder = builder_for(loader, rows)
         self.num_parts = self._parts_left = max(1, min(loader.num_threads, self._builder.num_rows))
         self._errors: dict[int, BaseException] = {}
         self._lock = threading.Lock()

@@ -14,11 +14,12 @@ class Position(NamedTuple):
 
 
 class BatchRows(NamedTuple):
-    """The samples of one batch. Those after the first `counted` are padding."""
+    """The samples of one batch. Those after the first `counted` are padding. `draws` seeds each row's generator."""
 
     epoch: int
     indices: np.ndarray
     counted: int
+    draws: np.ndarray
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,4 +76,4 @@ class Schedule:
         indices = sample_indices(positions, self.size, seed=self.seed, epoch=epoch, shuffle=self.shuffle)
         if self.last_batch == "fill" and len(indices) < self.batch_size:
             indices = np.resize(indices, self.batch_size)
-        return BatchRows(epoch, indices, len(own))
+        return BatchRows(epoch, indices, len(own), indices)

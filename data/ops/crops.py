@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from abc import abstractmethod
 
 import numpy as np
 
@@ -22,32 +23,40 @@ class _Crop(DeferringOp):
     def __post_init__(self) -> None:
         object.__setattr__(self, "_size", checks.height_and_width(self.size))
 
-    def _margins(self, sample: Sample) -> tuple[int, int]:
+    @abstractmethod
+    def window(self, rows: int, columns: int, rng: np.random.Generator) -> tuple[int, int, int, int]:
+        """The (top, left, height, width) to keep of an image with this many rows and columns."""
+
+    def call_deferred(self, sample: Sample, rng: np.random.Generator) -> Sample:
+        view = view_of(sample)
+        return _crop(sample, *self.window(view.height, view.width, rng))
+
+    def _margins(self, rows: int, columns: int) -> tuple[int, int]:
         """The rows and columns that the crop leaves out."""
-        view, (height, width) = view_of(sample), self._size
-        if view.height < height or view.width < width:
+        height, width = self._size
+        if rows < height or columns < width:
             raise ValueError(
-                f"the image's height and width, {view.shape[:2]}, are too small for a crop of {self._size}. "
+                f"the image's height and width, {(rows, columns)}, are too small for a crop of {self._size}. "
                 f"Put ops.Resize(shorter_side={max(self._size)}) or ops.Pad({self._size}) before this op."
             )
-        return view.height - height, view.width - width
+        return rows - height, columns - width
 
 
 class CenterCrop(_Crop):
     """Keeps the middle of `image`. `size` is (height, width), or the side of a square."""
 
-    def call_deferred(self, sample: Sample, rng: np.random.Generator) -> Sample:
-        rows, columns = self._margins(sample)
-        return _crop(sample, round(rows / 2), round(columns / 2), *self._size)  # torchvision's rounding
+    def window(self, rows: int, columns: int, rng: np.random.Generator) -> tuple[int, int, int, int]:
+        rows, columns = self._margins(rows, columns)
+        return round(rows / 2), round(columns / 2), *self._size  # torchvision's rounding
 
 
 class RandomCrop(_Crop):
     """Keeps a window at a random place in `image`. `size` is (height, width), or the side of a square."""
 
-    def call_deferred(self, sample: Sample, rng: np.random.Generator) -> Sample:
-        rows, columns = self._margins(sample)
+    def window(self, rows: int, columns: int, rng: np.random.Generator) -> tuple[int, int, int, int]:
+        rows, columns = self._margins(rows, columns)
         down, across = rng.random(), rng.random()
-        return _crop(sample, int(down * (rows + 1)), int(across * (columns + 1)), *self._size)
+        return int(down * (rows + 1)), int(across * (columns + 1)), *self._size
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,10 +81,9 @@ class RandomResizedCrop(_Crop):
         object.__setattr__(self, "ratio", checks.interval("ratio", self.ratio, least=0.001, most=1000))
 
     def call_deferred(self, sample: Sample, rng: np.random.Generator) -> Sample:
-        view = view_of(sample)
-        return resize(_crop(sample, *self._window(view.height, view.width, rng)), *self._size)
+        return resize(super().call_deferred(sample, rng), *self._size)
 
-    def _window(self, rows: int, columns: int, rng: np.random.Generator) -> tuple[int, int, int, int]:
+    def window(self, rows: int, columns: int, rng: np.random.Generator) -> tuple[int, int, int, int]:
         (least, most), (narrowest, widest) = self.scale, self.ratio
         for _ in range(_ATTEMPTS):
             # Drawn one at a time, because drawing an array releases the GIL, which is slow to get back.

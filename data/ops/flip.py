@@ -25,8 +25,12 @@ class RandomFlip(DeferringOp):
         checks.real_number("p", self.p, least=0, most=1)
         checks.flags(vertical=self.vertical)
 
+    def flips(self, rng: np.random.Generator) -> bool:
+        """Draws whether one image is flipped."""
+        return rng.random() < self.p
+
     def call_deferred(self, sample: Sample, rng: np.random.Generator) -> Sample:
-        if rng.random() >= self.p:
+        if not self.flips(rng):
             return {**sample, "image": view_of(sample)}
         view, axis = view_of(sample), 0 if self.vertical else 1
 

@@ -35,21 +35,28 @@ class Pad(DeferringOp):
         checks.flags(centered=self.centered)
         object.__setattr__(self, "fill", checks.per_channel("fill", self.fill))
 
-    def call_deferred(self, sample: Sample, rng: np.random.Generator) -> Sample:
-        view, fill = view_of(sample), np.array(self.fill)
-        fits = view.dtype.kind == "f" or np.array_equal(fill.astype(view.dtype), fill)
-        if not fits or fill.shape not in ((1,), view.shape[2:]):
+    def padded(self, images: np.ndarray) -> tuple[np.ndarray, int, int]:
+        """Pads a stack of images. Also returns the top and the left at which they now lie."""
+        fill, (count, rows, columns, *channels) = np.array(self.fill), images.shape
+        fits = images.dtype.kind == "f" or np.array_equal(fill.astype(images.dtype), fill)
+        if not fits or fill.shape not in ((1,), images.shape[3:]):
             raise ValueError(
-                f"fill={self.fill} does not suit a {view.dtype} image of shape {view.shape}. "
+                f"fill={self.fill} does not suit a {images.dtype} image of shape {images.shape[1:]}. "
                 "Pass one value that its pixels can hold, or one per channel."
             )
-        height, width = map(max, checks.height_and_width(self.size), view.shape)
-        top, left = ((height - view.height) // 2, (width - view.width) // 2) if self.centered else (0, 0)
+        height, width = map(max, checks.height_and_width(self.size), (rows, columns))
+        top, left = ((height - rows) // 2, (width - columns) // 2) if self.centered else (0, 0)
+        canvas = np.empty((count, height, width, *channels), images.dtype)
+        # By rows, as NumPy is slow to repeat a few channels.
+        canvas[...] = np.full(canvas.shape[2:], fill, images.dtype)
+        canvas[:, top : top + rows, left : left + columns] = images
+        return canvas, top, left
+
+    def call_deferred(self, sample: Sample, rng: np.random.Generator) -> Sample:
+        view = view_of(sample)
+        (canvas,), top, left = self.padded(view.pixels()[None])
+        height, width = canvas.shape[:2]
         rows, columns = slice(top, top + view.height), slice(left, left + view.width)
-        canvas = np.empty((height, width, *view.shape[2:]), view.dtype)
-        canvas[0] = fill
-        canvas[1:] = canvas[0].copy()  # By rows, as NumPy is slow to repeat a few channels.
-        canvas[rows, columns] = view.pixels()
 
         def pad_masks(masks: np.ndarray) -> np.ndarray:
             padded = np.zeros((*masks.shape[:-2], height, width), masks.dtype)

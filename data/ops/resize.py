@@ -44,9 +44,12 @@ class Resize(DeferringOp):
             object.__setattr__(self, "size", checks.height_and_width(self.size))
 
     def call_deferred(self, sample: Sample, rng: np.random.Generator) -> Sample:
-        return resize(sample, *(self.size or self._in_proportion(*view_of(sample).shape[:2])))
+        return resize(sample, *self.new_size(*view_of(sample).shape[:2]))
 
-    def _in_proportion(self, height: int, width: int) -> tuple[int, int]:
+    def new_size(self, height: int, width: int) -> tuple[int, int]:
+        """The (height, width) that an image of this size is scaled to."""
+        if self.size is not None:
+            return self.size
         wanted = ((self.shorter_side, min(height, width)), (self.longer_side, max(height, width)))
         scale = min(new / old for new, old in wanted if new is not None)
         return max(1, round(height * scale)), max(1, round(width * scale))
