@@ -1,16 +1,21 @@
 """Builds one batch from its samples."""
 
+import math
 import threading
 from typing import Any
 
 import numpy as np
 
 from restrike.data.boxes import object_fields, pad_objects
+from restrike.data.buffers import RowBlocks, aligned_empty
 from restrike.data.deferred import Deferred, Scaling
 from restrike.data.loading import Loader
 from restrike.data.schedule import BatchRows
 from restrike.data.types import Batch, Sample
 from restrike.data.values import is_numeric
+
+# Images with up to this many values are scaled when the batch is whole, which takes fewer calls into NumPy.
+_MAX_SCALED_TOGETHER = 1 << 15
 
 
 class BatchBuilder:
@@ -24,13 +29,15 @@ class BatchBuilder:
         self._samples: dict[int, Sample] = {}
         self._objects: dict[int, dict[str, np.ndarray]] = {}
         self._images: np.ndarray | None = None
-        # For each row that was written straight into `_images`, the scaling that the device still has to apply.
+        # For each row that was written straight into `_images`, the scaling that is still to be applied.
         self._scalings: dict[int, Scaling | None] = {}
         self._lock = threading.Lock()
+        self._generators = loader.planned_generators(rows)
 
     def load(self, row: int) -> None:
         index, draw = self._indices[row], int(self._rows.draws[row])
-        sample = self._loader.load_sample(self._rows.epoch, index, draw, lambda image: self._place(row, image))
+        planned = self._generators[row] if self._generators else None
+        sample = self._loader.load_sample(self._rows.epoch, index, draw, lambda image: self._place(row, image), planned)
         if "boxes" in sample and "box_format" in sample:
             try:
                 self._objects[row] = object_fields(sample)
@@ -49,8 +56,15 @@ class BatchBuilder:
         loader, rows = self._loader, self._rows
         if loader.arrays is None:
             batch, scaling = self._stack()
-        else:
+        elif loader.plan is None or self._generators is None:
             batch, scaling = loader.arrays.gather(rows.indices, loader.allocate), None
+        else:
+            batch = loader.arrays.gather(rows.indices, loader.allocate, temporary="image")
+            images, scaling = loader.plan.on_stack(batch["image"], self._generators)
+            if loader.stage is None or images.dtype != np.uint8:
+                batch["image"], scaling = self._written(images, scaling), None
+            else:
+                batch["image"] = self._written(images, None)
         batch["index"] = index = loader.allocate(rows.indices.shape, np.dtype(np.int64))
         index[:] = rows.indices
         index[rows.counted :] = -1
@@ -59,10 +73,14 @@ class BatchBuilder:
 
     def _place(self, row: int, image: Deferred) -> np.ndarray:
         """Computes the image straight into its row of the batch, if it fits there."""
-        written, scaling = (image, None) if self._loader.stage is None else image.for_device()
-        with self._lock:
-            if self._images is None:
-                self._images = self._loader.allocate((self.num_rows, *written.shape), written.dtype)
+        on_host = self._loader.stage is None
+        scaled_now = on_host and math.prod(image.shape) > _MAX_SCALED_TOGETHER
+        written, scaling = (image, None) if scaled_now else image.for_device()
+        if self._images is None:
+            with self._lock:
+                if self._images is None:
+                    allocate = aligned_empty if on_host and scaling is not None else self._loader.allocate
+                    self._images = allocate((self.num_rows, *written.shape), written.dtype)
         slot = self._images[row]
         if (slot.shape, slot.dtype) != (written.shape, written.dtype):
             return image.array()
@@ -92,7 +110,22 @@ class BatchBuilder:
         if self._objects:
             objects = [self._objects.pop(row) for row in range(self.num_rows)]
             batch.update(pad_objects(objects, self._loader.max_boxes, self._name_row, self._loader.allocate))
-        return batch, self._scalings[0] if in_place else None
+        scaling = self._scalings[0] if in_place else None
+        if scaling is not None and self._loader.stage is None:
+            batch["image"], scaling = self._written(batch["image"], scaling), None
+        return batch, scaling
+
+    def _written(self, images: np.ndarray, scaling: Scaling | None) -> np.ndarray:
+        """A stack of images, scaled or copied into the batch's own memory."""
+        count, height, width, *channels = images.shape
+        if scaling is None:
+            out = self._loader.allocate(images.shape, images.dtype)
+        else:
+            out = self._loader.allocate((count, math.prod(channels), height, width), np.dtype(np.float32))
+        blocks = out.blocks if isinstance(out, RowBlocks) else [out]
+        for block, own in zip(blocks, images.reshape(len(blocks), -1, *images.shape[1:]), strict=True):
+            np.copyto(block, own) if scaling is None else scaling.write(own, block)
+        return out
 
     def _stack_field(self, field: str, samples: list[Sample]) -> np.ndarray | list[object]:
         """Numbers and arrays become one array, and anything else a list."""

@@ -11,6 +11,9 @@ import numpy as np
 
 from restrike.data.types import Sample
 
+# This many floats stay in a core's cache from one pass over them to the next.
+_CACHED_VALUES = 1 << 16
+
 
 class BrokenImageError(ValueError):
     """Raised by decoding, which may run several ops after `ops.Decode`."""
@@ -43,6 +46,24 @@ class Scaling:
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
         return (np.atleast_3d(pixels).transpose(2, 0, 1).astype(np.float32) - self.offset) / self.divisor
+
+    def write(self, images: np.ndarray, out: np.ndarray) -> None:
+        """Scales a stack of images into `out`."""
+        count, channels, height, width = out.shape
+        step = max(1, _CACHED_VALUES // out[0].size)
+        for start in range(0, count, step):
+            pixels, scaled = images[start : start + step], out[start : start + step]
+            if pixels.dtype == np.uint8 and channels == 3:
+                import cv2  # The op that made this scaling has imported it.
+
+                # Several times quicker than NumPy's strided copy.
+                planes = np.empty((3, len(pixels) * height, width), np.uint8)
+                cv2.split(pixels.reshape(-1, width, 3), list(planes))
+                scaled[...] = planes.reshape(3, -1, height, width).swapaxes(0, 1)
+            else:
+                scaled[...] = pixels.reshape(-1, height, width, channels).transpose(0, 3, 1, 2)
+            scaled -= self.offset
+            scaled /= self.divisor
 
 
 class Deferred(ABC):

@@ -9,16 +9,18 @@ import numpy as np
 
 from restrike.data.buffers import BufferPool, allocate_in_blocks
 from restrike.data.deferred import BrokenImageError, Deferred, UnreadFile, can_defer, materialize
+from restrike.data.generators import batch_generators
 from restrike.data.order import sample_generator
 from restrike.data.readers.array_reader import ArrayReader
 from restrike.data.readers.image_files import ImageFileReader
-from restrike.data.schedule import Schedule
+from restrike.data.schedule import BatchRows, Schedule
 from restrike.data.threads import default_threads
 from restrike.data.types import Op, Reader, Sample
 from restrike.data.values import as_numpy
 
 if TYPE_CHECKING:
     from restrike.data.device_stage import DeviceStage
+    from restrike.data.plan import Plan
 
 # Below this size, copying a batch costs less than waking a thread to do it.
 _SMALL_BATCH_BYTES = 1 << 20
@@ -44,16 +46,36 @@ class Loader:
         allocate = BufferPool().allocate if stage is None else stage.allocate
         self.allocate = allocate if blocks == 1 else partial(allocate_in_blocks, allocate, blocks)
         self.max_boxes: int | None = getattr(reader, "max_boxes", None)
-        # Numeric arrays with no ops are read a whole batch at a time.
-        self.arrays = reader if isinstance(reader, ArrayReader) and reader.numeric and not ops else None
+        self.plan = _plan_of(ops)
+        # Numeric arrays are read a whole batch at a time, if they have no ops or the plan can take a stack of them.
+        self.arrays: ArrayReader | None = None
+        if isinstance(reader, ArrayReader) and type(reader).__getitem__ is ArrayReader.__getitem__ and reader.numeric:
+            first = {field: np.zeros_like(value) for field, value in reader[0].items()}
+            self.arrays = reader if not ops or (self.plan is not None and self.plan.serves_stacks(first)) else None
         self.num_threads = self._default_threads(schedule) if num_threads is None else num_threads
 
-    def load_sample(self, epoch: int, index: int, draw: int, place: Callable[[Deferred], np.ndarray]) -> Sample:
-        """`place` computes the image if the last ops deferred it."""
+    def planned_generators(self, rows: BatchRows) -> list[np.random.Generator] | None:
+        return None if self.plan is None else batch_generators(self._seed, rows.epoch, rows.draws)
+
+    def load_sample(
+        self,
+        epoch: int,
+        index: int,
+        draw: int,
+        place: Callable[[Deferred], np.ndarray],
+        planned: np.random.Generator | None = None,
+    ) -> Sample:
+        """`place` computes the image if the last ops deferred it. `planned` is one of the `planned_generators`."""
         op_position = decode_position = None
         try:
             sample = _as_sample(self._read(index), "Wrap a dataset of tuples in readers.dataset(...).")
             sample = {field: as_numpy(value) for field, value in sample.items()}
+            if planned is not None and self.plan is not None and self.plan.serves(sample):
+                try:
+                    sample["image"] = place(self.plan.on_image(sample, planned))
+                    return sample
+                except Exception:
+                    pass  # The ops run below, and the error names the one that fails.
             if self._ops:
                 # Ops may edit in place, and what a reader returns is often a view of the user's data.
                 if not isinstance(sample.get("image"), UnreadFile):  # File readers return new arrays.
@@ -92,7 +114,8 @@ class Loader:
     def _default_threads(self, schedule: Schedule) -> int:
         arrays = self.arrays
         if arrays is not None:
-            return 0 if arrays.in_memory and arrays.row_bytes * schedule.batch_size < _SMALL_BATCH_BYTES else 1
+            small = arrays.in_memory and arrays.row_bytes * schedule.batch_size < _SMALL_BATCH_BYTES
+            return 0 if small and self.plan is None else 1
         return default_threads(schedule.num_shards)
 
     def _name_step(self, op_position: int | None) -> str:
@@ -100,6 +123,14 @@ class Loader:
             return f"The reader ({type(self._reader).__name__})"
         op = self._ops[op_position]
         return f"ops[{op_position}] ({getattr(op, '__name__', type(op).__name__)})"
+
+
+def _plan_of(ops: Sequence[Op]) -> "Plan | None":
+    if not ops or not all(map(can_defer, ops)):
+        return None
+    from restrike.data.plan import Plan  # Here, because it imports OpenCV.
+
+    return Plan.of(ops)
 
 
 def _read_function(reader: Reader, ops: Sequence[Op]) -> Callable[[int], object]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from restrike.data import checks
 from restrike.data.deferred import DeferringOp
+from restrike.data.images.view import ImageView
 from restrike.data.ops.image_field import view_of
 from restrike.data.types import Sample
 
@@ -36,7 +37,9 @@ class ColorJitter(DeferringOp):
             object.__setattr__(self, name, checks.interval(name, value, least=least, most=most))
 
     def call_deferred(self, sample: Sample, rng: np.random.Generator) -> Sample:
-        view = view_of(sample)
+        return {**sample, "image": self.jittered(view_of(sample), rng)}
+
+    def jittered(self, view: ImageView, rng: np.random.Generator) -> np.ndarray:
         if view.dtype != np.uint8 or view.shape[2:] != (3,):
             raise TypeError(
                 f"'image' is {view.dtype} of shape {view.shape}. Give uint8 RGB, as ops.Decode() does, "
@@ -48,7 +51,7 @@ class ColorJitter(DeferringOp):
             amount = low + draw * (high - low)
             if amount != (0 if name == "hue" else 1):
                 pixels = _CHANGES[name](pixels, amount)
-        return {**sample, "image": pixels}
+        return pixels
 
 
 def _brightness(pixels: np.ndarray, factor: float) -> np.ndarray:

@@ -23,6 +23,10 @@ class _Crop(DeferringOp):
     def __post_init__(self) -> None:
         object.__setattr__(self, "_size", checks.height_and_width(self.size))
 
+    @property
+    def height_and_width(self) -> tuple[int, int]:
+        return self._size
+
     @abstractmethod
     def window(self, rows: int, columns: int, rng: np.random.Generator) -> tuple[int, int, int, int]:
         """The (top, left, height, width) to keep of an image with this many rows and columns."""

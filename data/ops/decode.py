@@ -40,11 +40,16 @@ class Decode(DeferringOp):
             object.__setattr__(self, "_cache", PixelCache(capacity))
 
     def call_deferred(self, sample: Sample, rng: np.random.Generator) -> Sample:
-        encoded = _file_content(image_of(sample))
-        image = open_image(encoded, max_pixels=self.max_pixels, exif_rotation=self.exif_rotation, cache=self._cache)
+        image = self.view(image_of(sample))
         if "box_format" in sample and "image_size" in sample:
             self._check_annotated_size(image.shape[:2], tuple(map(int, sample["image_size"])))
-        return {**sample, "image": ImageView.of(image)}
+        return {**sample, "image": image}
+
+    def view(self, file: object) -> ImageView:
+        """The image in `file`. A JPEG is not decoded until its pixels are wanted."""
+        encoded, cache = _file_content(file), self._cache
+        image = open_image(encoded, max_pixels=self.max_pixels, exif_rotation=self.exif_rotation, cache=cache)
+        return ImageView.of(image)
 
     def _check_annotated_size(self, actual: tuple[int, ...], annotated: tuple[int, ...]) -> None:
         if actual == annotated:

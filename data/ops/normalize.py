@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-import cv2
 import numpy as np
 
 from restrike.data import checks
@@ -12,6 +11,8 @@ from restrike.data.deferred import Deferred, DeferringOp, Scaling
 from restrike.data.images.view import ImageView
 from restrike.data.ops.image_field import view_of
 from restrike.data.types import Sample
+
+_BYTE, _FLOAT = np.dtype(np.uint8), np.dtype(np.float32)
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,13 @@ class Normalize(DeferringOp):
         object.__setattr__(self, "std", std)
 
     def call_deferred(self, sample: Sample, rng: np.random.Generator) -> Sample:
-        view = view_of(sample)
-        return {**sample, "image": _Normalized(view, _scaling(self.mean, self.std, view.dtype))}
+        return {**sample, "image": self.of(view_of(sample))}
+
+    def of(self, view: ImageView) -> Deferred:
+        return _Normalized(view, _scaling(self.mean, self.std, view.dtype))
+
+    def scaling(self, dtype: np.dtype) -> Scaling:
+        return _scaling(self.mean, self.std, dtype)
 
 
 @lru_cache(maxsize=64)
@@ -62,19 +68,10 @@ class _Normalized(Deferred):
                 "Pass one value per channel, or convert the image."
             )
         self._view, self._scaling = view, scaling
-        self.shape, self.dtype = (channels, *view.shape[:2]), np.dtype(np.float32)
+        self.shape, self.dtype = (channels, view.height, view.width), _FLOAT
 
     def write(self, out: np.ndarray) -> None:
-        pixels = self._view.pixels()
-        if pixels.dtype == np.uint8 and len(out) == 3:
-            # Several times quicker than NumPy's strided copy.
-            planes = np.empty(self.shape, np.uint8)
-            cv2.split(pixels, list(planes))
-        else:
-            planes = np.atleast_3d(pixels).transpose(2, 0, 1)
-        out[...] = planes
-        out -= self._scaling.offset
-        out /= self._scaling.divisor
+        self._scaling.write(self._view.pixels()[None], out[None])
 
     def for_device(self) -> tuple[Deferred, Scaling | None]:
-        return (self._view, self._scaling) if self._view.dtype == np.uint8 else (self, None)
+        return (self._view, self._scaling) if self._view.dtype == _BYTE else (self, None)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from restrike.data.buffers import Allocate, RowBlocks
+from restrike.data.buffers import Allocate, RowBlocks, aligned_empty
 from restrike.data.fingerprint import Fingerprint, array_fingerprint
 from restrike.data.types import Batch, Sample
 from restrike.data.values import as_numpy, is_numeric, is_tensor
@@ -45,11 +45,12 @@ class ArrayReader:
             for name, array in self._fields.items()
         }
 
-    def gather(self, indices: np.ndarray, allocate: Allocate) -> Batch:
-        """A whole batch of numeric fields, with one NumPy call for each."""
+    def gather(self, indices: np.ndarray, allocate: Allocate, temporary: str | None = None) -> Batch:
+        """A whole batch of numeric fields, with one NumPy call for each. The `temporary` one gets ordinary memory."""
         batch = {}
         for name, array in self._fields.items():
-            batch[name] = rows = allocate((len(indices), *array.shape[1:]), array.dtype.newbyteorder("="))
+            empty = aligned_empty if name == temporary else allocate
+            batch[name] = rows = empty((len(indices), *array.shape[1:]), array.dtype.newbyteorder("="))
             if isinstance(rows, RowBlocks):
                 for block, own in zip(rows.blocks, indices.reshape(len(rows.blocks), -1), strict=True):
                     _take(array, own, block)
