@@ -38,6 +38,11 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
 
 
+@pytest.fixture(autouse=True, scope="session")
+def indices_outside_the_home_folder(tmp_path_factory):
+    os.environ["RESTRIKE_INDEX_DIR"] = str(tmp_path_factory.mktemp("indices"))
+
+
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
     """Trainers write to the working directory, and Lightning keeps seeds and ranks in the environment."""
