@@ -9,7 +9,7 @@ HEAVY_TESTS := $(filter-out $(LIGHT_TESTS),$(wildcard tests/ecosystem/test_*.py)
 # pip compiles nothing, which saves a minute. So Python must keep the bytecode of what is really imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-ecosystem test-oldest lint bench gpu-check clean
+.PHONY: demo test test-all test-ecosystem test-oldest lint docs bench gpu-check clean
 
 demo: $(VENV)/.demo
 	$(BIN)/restrike demo
@@ -37,6 +37,10 @@ lint: $(VENV)/.dev
 	ln -s $(foreach path,$(wildcard trainer/*) $(filter-out trainer,$(SOURCES)),../../../$(path)) build/typing/restrike
 	MYPYPATH=build/typing $(BIN)/mypy -p restrike
 
+# Writes build/site. A broken link or docstring fails it.
+docs: $(VENV)/.dev
+	NO_MKDOCS_2_WARNING=1 $(BIN)/python -m mkdocs build
+
 # PHOTOS has a folder of JPEGs for each class. torchvision brings the torch that it was built for, so it lives apart.
 bench: $(VENV)/.dev $(VENV)-bench/.installed $(filter build/photos,$(PHOTOS))
 	$(BIN)/python benchmarks/step_cost.py
@@ -53,7 +57,7 @@ bench: $(VENV)/.dev $(VENV)-bench/.installed $(filter build/photos,$(PHOTOS))
 	$(BIN)/python benchmarks/kill_anywhere.py
 	$(BIN)/python benchmarks/kill_anywhere.py --sharded
 
-# Installs nothing. Unless PYTHON is given, it takes $(VENV) if that is there. See docs/gpu.md.
+# Installs nothing. Unless PYTHON is given, it takes $(VENV) if that is there. See docs/reference/gpu.md.
 gpu-check:
 	$(if $(filter file,$(origin PYTHON)),$(or $(wildcard $(BIN)/python),$(PYTHON)),$(PYTHON)) benchmarks/gpu_check $(ARGS)
 

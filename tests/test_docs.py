@@ -24,7 +24,7 @@ PAGES = {
 }
 FENCED = re.compile(r"^( *)```(\w*).*?\n(.*?)^\1```", re.DOTALL | re.MULTILINE)
 # Blocks that have a test, each known by its page and some of its text. `block` adds to them.
-CLAIMED = [("docs/checking.md", "def test_it_resumes")]  # run by tests/testing/test_check_scripts.py
+CLAIMED = [("docs/reference/check-resume.md", "def test_it_resumes")]  # run by tests/testing/test_check_scripts.py
 CLAIMED += [("docs/ray.md", "TorchTrainer(train")]  # run by tests/ecosystem/test_ray.py
 
 pytestmark = pytest.mark.filterwarnings("ignore:Checkpoint directory", "ignore:You defined a `validation_step`")
@@ -219,7 +219,7 @@ def test_a_changing_value_reaches_the_jitted_loss(run):
     assert float(model.params) == pytest.approx(-(0.0 + 0.1 + 0.2))
 
 
-@block("docs/ipu.md", "Trainer(ipus=4)")
+@block("docs/reference/ipu.md", "Trainer(ipus=4)")
 def test_the_ipu_flags_give_their_host_batches(run, trainers, poptorch):
     run()
     assert [type(trainer.training_type_plugin) for trainer in trainers] == [IPUPlugin] * 3
@@ -245,7 +245,7 @@ def test_the_plugin_makes_three_updates_for_each_batch(run):
 
 
 @pytest.mark.skipif(torch.cuda.device_count() > 1, reason="would start pytest again for each GPU")
-@block("docs/cluster.md", 'strategy="ddp"')
+@block("docs/reference/distributed.md", 'strategy="ddp"')
 def test_the_cluster_script_runs_as_one_rank_and_then_resumes(run, monkeypatch):
     monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
     data = PipelineDataModule(train=numbers(6, 1))
@@ -260,7 +260,7 @@ def test_the_cluster_script_runs_as_one_rank_and_then_resumes(run, monkeypatch):
 
 
 @pytest.mark.skipif(not has_new_torch() or torch.cuda.device_count() > 1, reason="needs torch 2.7, and one rank")
-@block("docs/fsdp.md", 'strategy="fsdp2"')
+@block("docs/reference/fsdp.md", 'strategy="fsdp2"')
 def test_the_fsdp_script_runs_as_one_rank_and_then_resumes(run, monkeypatch):
     monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
     try:
@@ -272,7 +272,7 @@ def test_the_fsdp_script_runs_as_one_rank_and_then_resumes(run, monkeypatch):
     assert first.lightning_module.weight.item() == second.lightning_module.weight.item() > 0
 
 
-@block("docs/resuming.md", 'ckpt_path="last.ckpt"')
+@block("docs/reference/contract.md", 'ckpt_path="last.ckpt"')
 def test_a_named_checkpoint_resumes_inside_an_epoch(run):
     data = PipelineDataModule(train=numbers(10, 2))
     stopped = quiet_trainer(max_steps=3)

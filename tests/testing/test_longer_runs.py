@@ -104,7 +104,7 @@ def test_ok_says_what_was_covered_and_what_was_not_as_the_docs_show():
     def job():
         train(lambda: Stopping(100), max_epochs=90, callbacks=EarlyStopping("flat", patience=1))
 
-    page = (Path(__file__).parents[2] / "docs" / "checking.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "reference/check-resume.md").read_text(encoding="utf-8")
     assert f"```text\n{check_resume(job, epochs=1, steps=16)}\n```" in page
 
 

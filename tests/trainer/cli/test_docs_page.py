@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 ROOT = Path(__file__).parents[3]
-PAGE = (ROOT / "docs/command-line.md").read_text(encoding="utf-8")
+PAGE = (ROOT / "docs/reference/command-line.md").read_text(encoding="utf-8")
 CONFIG, PLUGIN_CONFIG = re.findall(r"```yaml\n(.*?)```", PAGE, re.DOTALL)
 pytestmark = pytest.mark.filterwarnings("ignore:Checkpoint directory")
 
