@@ -5,15 +5,38 @@
 FOLDER has a folder of images per class. The cache is warm, so that decoding does not hide the cost of the copy.
 """
 
+import argparse
 import statistics
 import sys
+import time
+from collections.abc import Iterator
 
 import torch
-from image_throughput import batches_per_second, parse_arguments, restrike_batches, training_pipeline
+from image_loaders import restrike_batches, training_pipeline
+
+# More than any contender loads ahead, so that none is credited with work done during another's turn.
+UNTIMED_BATCHES = 6
+
+
+def batches_per_second(batches: Iterator[torch.Tensor], count: int) -> float:
+    for _ in range(UNTIMED_BATCHES):
+        next(batches)
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(count):
+        next(batches)
+    torch.cuda.synchronize()
+    return count / (time.perf_counter() - start)
 
 
 def main() -> None:
-    options = parse_arguments(__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--batch-size", type=int, default=50)
+    parser.add_argument("--batches", type=int, default=24, help="timed batches in each turn")
+    parser.add_argument("--rounds", type=int, default=11)
+    options = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs a CUDA GPU, and torch sees none.")
     pipeline = training_pipeline(options.folder, options.batch_size, options.threads, cache_bytes=4 * 2**30)
@@ -29,9 +52,7 @@ def main() -> None:
     rates: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(options.rounds):
         for name, batches in contenders.items():
-            rates[name].append(
-                options.batch_size * batches_per_second(batches, options.batches, torch.cuda.synchronize)
-            )
+            rates[name].append(options.batch_size * batches_per_second(batches, options.batches))
     print(f"{torch.cuda.get_device_name()}, {options.threads} threads, median of {options.rounds} rounds")
     baseline = statistics.median(rates["float32, .cuda()"])
     for name, values in rates.items():

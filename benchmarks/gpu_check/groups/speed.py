@@ -74,7 +74,7 @@ class Photos(torch.utils.data.Dataset):
 
     def __getitem__(self, index):
         import cv2
-        from image_throughput import MEAN, SIDE, STD
+        from image_loaders import MEAN, SIDE, STD
 
         cv2.setNumThreads(0)
         image, rng = cv2.imread(self.paths[index]), np.random.default_rng()
@@ -98,7 +98,7 @@ def loader_batches(setting, folder, rows, threads):
 
 def images_per_second(setting, peer):
     """Decoded, cropped to 224, flipped and normalised to float32, with as many threads or workers each."""
-    from image_throughput import dali_batches, restrike_batches, training_pipeline
+    from image_loaders import dali_batches, restrike_batches, training_pipeline
 
     from restrike.data.threads import default_threads
 
