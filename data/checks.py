@@ -1,10 +1,14 @@
 """Argument checks shared by pipelines, readers and ops."""
 
 import math
+import os
 from collections.abc import Sequence
 from numbers import Integral, Real
+from typing import Any
 
 import numpy as np
+
+from restrike.data.values import as_numpy
 
 
 def whole_number(name: str, value: object, *, least: int, most: int | None = None) -> int:
@@ -83,3 +87,28 @@ def random_access(name: str, value: object) -> None:
             f"{name} must have __len__ and __getitem__, and this {type(value).__name__} does not. "
             "Use one of restrike.data.readers, or for a stream of unknown length, a DataLoader."
         )
+
+
+def reader(name: str, value: Any) -> None:
+    if isinstance(value, str | os.PathLike):
+        raise TypeError(f"{name}={value!r} is a path. Pass readers.file({value!r}).")
+    if isinstance(value, np.ndarray) or (isinstance(value, dict) and 0 not in value):
+        raise TypeError(f"{name} is a bare {type(value).__name__}. Pass readers.arrays(x=..., y=...).")
+    random_access(name, value)
+    if len(value) == 0:
+        raise ValueError(f"{name}, a {type(value).__name__}, has no samples. A pipeline needs at least one.")
+
+
+def weights(values: object, count: int, what: str) -> np.ndarray:
+    cure = f"Pass {count} finite numbers of at least 0, one for each {what}, and not all 0."
+    try:
+        array = np.asarray(as_numpy(values), np.float64)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"weights is not a list of numbers ({error}). {cure}") from error
+    if array.shape != (count,):
+        raise ValueError(f"weights has the shape {array.shape}. {cure}")
+    if (unfit := np.flatnonzero(~(np.isfinite(array) & (array >= 0)))).size:
+        raise ValueError(f"weights[{unfit[0]}] is {array[unfit[0]]}. {cure}")
+    if not array.any():
+        raise ValueError(f"Every one of the weights is 0. {cure}")
+    return array

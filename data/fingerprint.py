@@ -25,6 +25,7 @@ _MAX_ENTRIES = 100_000
 
 # When several values differ, the first one listed here is reported.
 _CHANGE_MESSAGES = {
+    "sampling": "it was read {saved} and is now read {current}",
     "samples": "it had {saved} samples and now has {current}",
     "subset_of": "it was a subset of {saved} samples and is now a subset of {current}",
     "fields": "its fields were {saved} and are now {current}",
@@ -34,7 +35,14 @@ _CHANGE_MESSAGES = {
     "values": "the values in its arrays are different",
     "indices": "it is a subset with different indices (is the split seeded?)",
     "parts": "the data sets that it joins are different, or in another order",
+    "shard_count": "it had {saved} shards and now has {current}",
+    "members": "the names, sizes or labels in its shards are different, or the shards are in another order",
+    "sample_weights": "the weights of its samples are different",
+    "balanced_labels": "the labels that it is balanced by are different",
 }
+_PLAIN_SAMPLING = {"sampling": "without weights"}
+# A mix puts this between the name of each of its readers and the keys of that reader's fingerprint.
+INNER = " > "
 
 
 def fingerprint(data: Any) -> Fingerprint:
@@ -52,6 +60,13 @@ def describe_change(saved: Mapping[str, int | str], current: Mapping[str, int | 
     >>> describe_change({"samples": 100}, {"samples": 90})
     'it had 100 samples and now has 90'
     """
+    for name in dict.fromkeys(key.partition(INNER)[0] for key in saved if INNER in key):
+        if saved.get("sampling") != current.get("sampling") or saved == current:
+            break
+        if change := describe_change(_inner(saved, name), _inner(current, name)):
+            return f"in {name}, {change}"
+    if "sampling" in saved or "sampling" in current:
+        saved, current = {**_PLAIN_SAMPLING, **saved}, {**_PLAIN_SAMPLING, **current}
     for key in (*_CHANGE_MESSAGES, *saved):
         if key in saved and key in current and saved[key] != current[key]:
             if key in _CHANGE_MESSAGES:
@@ -76,6 +91,18 @@ def array_fingerprint(fields: "Mapping[str, np.ndarray | torch.Tensor]") -> Fing
 def listing_digest(entries: Iterable[Iterable[object]]) -> str:
     """A digest of entries such as (relative path, label)."""
     return _digest("\0".join(map(str, entry)).encode("utf-8", "surrogatepass") for entry in entries)
+
+
+def array_digest(*arrays: np.ndarray) -> str:
+    """A digest of every value in some numeric arrays."""
+    digest = hashlib.sha256()
+    for array in arrays:
+        digest.update(np.ascontiguousarray(array, array.dtype.newbyteorder("<")).data)
+    return digest.hexdigest()[:32]
+
+
+def _inner(outer: Mapping[str, int | str], name: str) -> Fingerprint:
+    return {key.removeprefix(name + INNER): value for key, value in outer.items() if key.startswith(name + INNER)}
 
 
 def _content(data: Any) -> Fingerprint:

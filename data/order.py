@@ -55,19 +55,37 @@ def loss_weight(own_rows: int, step_rows: int, num_shards: int) -> float:
     return own_rows * num_shards / step_rows
 
 
-@lru_cache(maxsize=16)
-def _shuffled_block(start: int, size: int, seed: int, epoch: int) -> np.ndarray:
-    keys = np.frombuffer(hashlib.shake_128(f"{seed} {epoch}".encode()).digest(8 * _ROUNDS), dtype="<u8")
-    positions = np.arange(start, min(start + _BLOCK, size), dtype=np.uint64)
+def shuffled(positions: np.ndarray, size: int, seed: int, epoch: int) -> np.ndarray:
+    """What is at each of `positions` in a random permutation of `range(size)`."""
     if size <= _MOST_SORTED:
         # A Feistel network over a few bits favours some orders. Sorting by a hash does not.
-        return np.argsort(_mix(_mix(positions ^ keys[0]) ^ keys[1]), kind="stable").astype(np.int64)
-    bits = (size - 1).bit_length()
-    indices = _feistel(positions, bits, keys)
+        return np.argsort(hashed(np.arange(size), seed, epoch), kind="stable").astype(np.int64)[positions]
+    bits, keys = (size - 1).bit_length(), _keys(seed, epoch)
+    indices = _feistel(positions.astype(np.uint64), bits, keys)
     # The network permutes a power of two. Following each stray value until it is back in range permutes `size`.
     while (strays := np.flatnonzero(indices >= np.uint64(size))).size:
         indices[strays] = _feistel(indices[strays], bits, keys)
     return indices.astype(np.int64)
+
+
+def hashed(values: np.ndarray, seed: int, epoch: int) -> np.ndarray:
+    """64 random bits for each of some whole numbers."""
+    keys = _keys(seed, epoch)
+    return _mix(_mix(values.astype(np.uint64) ^ keys[0]) ^ keys[1])
+
+
+def derived_seed(seed: int, purpose: str) -> int:
+    """A seed whose draws are unrelated to those of `seed` itself."""
+    return int.from_bytes(hashlib.shake_128(f"{seed}/{purpose}".encode()).digest(8), "little")
+
+
+@lru_cache(maxsize=16)
+def _shuffled_block(start: int, size: int, seed: int, epoch: int) -> np.ndarray:
+    return shuffled(np.arange(start, min(start + _BLOCK, size)), size, seed, epoch)
+
+
+def _keys(seed: int, epoch: int) -> np.ndarray:
+    return np.frombuffer(hashlib.shake_128(f"{seed} {epoch}".encode()).digest(8 * _ROUNDS), dtype="<u8")
 
 
 def _feistel(values: np.ndarray, bits: int, keys: np.ndarray) -> np.ndarray:

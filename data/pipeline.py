@@ -2,13 +2,10 @@
 
 import copy
 import dataclasses
-import os
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property, partial
 from typing import Any
-
-import numpy as np
 
 from restrike.data import checks
 from restrike.data.builders import builder_for
@@ -17,6 +14,7 @@ from restrike.data.fingerprint import Fingerprint, describe_change, fingerprint
 from restrike.data.loading import Loader
 from restrike.data.outputs import check_output, convert, stage_for
 from restrike.data.prefetch import Prefetcher
+from restrike.data.sampling import order_of
 from restrike.data.schedule import Position, Schedule
 from restrike.data.types import Batch, Layout, Op, Reader
 
@@ -29,7 +27,7 @@ class Pipeline:
     """An immutable recipe: where samples come from, what is done to each, and how they are batched.
 
     >>> from restrike.data import readers
-    >>> pipeline = Pipeline(readers.arrays(x=np.arange(5)), batch_size=2)
+    >>> pipeline = Pipeline(readers.arrays(x=range(5)), batch_size=2)
     >>> [batch["x"].tolist() for batch in pipeline.iterator(output="numpy")]
     [[0, 1], [2, 3], [4]]
 
@@ -55,7 +53,7 @@ class Pipeline:
     prefetch: int = 2
 
     def __post_init__(self) -> None:
-        _check_reader(self.reader)
+        checks.reader("reader", self.reader)
         checks.last_batch(self.last_batch)
         checks.flags(shuffle=self.shuffle)
         set_field = partial(object.__setattr__, self)
@@ -125,7 +123,7 @@ class PipelineIterator(AbstractContextManager["PipelineIterator"]):
         self.filler = filler
         self.prefetch_next_epoch = True
         self._schedule = Schedule(
-            size=len(pipeline.reader),
+            order=order_of(pipeline.reader),
             batch_size=pipeline.batch_size,
             shuffle=pipeline.shuffle,
             seed=pipeline.seed,
@@ -251,16 +249,6 @@ def _check_format(state: object) -> None:
         )
     if missing := [key for key in _STATE_KEYS if key not in state]:
         raise ValueError(f"state lacks the keys {missing}. {cure}")
-
-
-def _check_reader(reader: Reader) -> None:
-    if isinstance(reader, str | os.PathLike):
-        raise TypeError(f"reader={reader!r} is a path. Pass readers.file({reader!r}).")
-    if isinstance(reader, np.ndarray) or (isinstance(reader, dict) and 0 not in reader):
-        raise TypeError(f"reader is a bare {type(reader).__name__}. Pass readers.arrays(x=..., y=...).")
-    checks.random_access("reader", reader)
-    if len(reader) == 0:
-        raise ValueError(f"reader, a {type(reader).__name__}, has no samples. A pipeline needs at least one.")
 
 
 def _checked_ops(ops: object) -> tuple[Op, ...]:

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from restrike.data.order import loss_weight, sample_indices, shard_rows
+from restrike.data.order import loss_weight, shard_rows
+from restrike.data.sampling import Order
 
 
 class Position(NamedTuple):
@@ -26,7 +27,7 @@ class BatchRows(NamedTuple):
 class Schedule:
     """The arithmetic of an epoch. Steps may start at any position, since the batch size may change on a resume."""
 
-    size: int
+    order: Order
     batch_size: int
     shuffle: bool
     seed: int
@@ -42,6 +43,11 @@ class Schedule:
                 f"{self.num_shards} = {self.step_size} samples, and the reader has {self.size}. "
                 "Lower batch_size, or use last_batch='partial' or 'fill'."
             )
+
+    @property
+    def size(self) -> int:
+        """The samples in an epoch."""
+        return self.order.size
 
     @property
     def step_size(self) -> int:
@@ -73,7 +79,8 @@ class Schedule:
         # Padding comes from this very step, so that a resumed run loads no consumed sample.
         loaded = own or range(1)
         positions = range(consumed + loaded.start, consumed + loaded.stop)
-        indices = sample_indices(positions, self.size, seed=self.seed, epoch=epoch, shuffle=self.shuffle)
+        indices = self.order.indices(positions, seed=self.seed, epoch=epoch, shuffle=self.shuffle)
+        draws = np.arange(positions.start, positions.stop) if self.order.repeats else indices
         if self.last_batch == "fill" and len(indices) < self.batch_size:
-            indices = np.resize(indices, self.batch_size)
-        return BatchRows(epoch, indices, len(own), indices)
+            indices, draws = np.resize(indices, self.batch_size), np.resize(draws, self.batch_size)
+        return BatchRows(epoch, indices, len(own), draws)

@@ -11,6 +11,7 @@ from restrike.data.dali import DALIIterator, DALIPipeline
 from restrike.data.errors import ResumeError, warn_resume
 from restrike.data.fingerprint import Fingerprint
 from restrike.data.pipeline import Pipeline, PipelineIterator
+from restrike.data.sampling import order_of
 from restrike.data.sources.protocol import Shard, Source, register_source
 from restrike.data.types import Batch
 
@@ -61,7 +62,7 @@ class BasePipelineSource(Source[RecipeLoader]):
     @classmethod
     def num_samples(cls, loader: RecipeLoader) -> int:
         recipe = recipe_of(loader)
-        return len(recipe.reader) if isinstance(recipe, Pipeline) else recipe.iterator().num_samples
+        return order_of(recipe.reader).size if isinstance(recipe, Pipeline) else recipe.iterator().num_samples
 
     @classmethod
     def rebatched(cls, loader: RecipeLoader, batch_size: int, *, drop_last: bool) -> RecipeLoader:

@@ -1,0 +1,326 @@
+"""Samples in WebDataset shards: tar files in which the files of one sample share a name."""
+
+import bisect
+import contextlib
+import itertools
+import warnings
+import weakref
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from restrike.data import checks
+from restrike.data.fingerprint import Fingerprint, listing_digest
+from restrike.data.readers.image_files import abbreviate
+from restrike.data.readers.tar_blocks import BlockCache
+from restrike.data.readers.tar_index import HEADER, ShardIndex, ShardIndices
+from restrike.data.readers.tar_parts import KEY, checked_fields, decoder, default_fields
+from restrike.data.readers.tar_shards import Shard, close_files, find_shards
+from restrike.data.sampling import EachOnce, OrderedReader, Shards
+from restrike.data.types import PathLike, Sample
+
+_LEAST_CACHE = 1 << 30
+_SCANS_AT_ONCE = 8
+# Parts with no more than this between them, on average, are read together.
+_GAP = 4096
+# Threads that read in the shards' own order ask for indices that are this close.
+_NEAR = 16
+_SINGLE_REQUESTS_BEFORE_WARNING = 1000
+
+
+def tar(
+    shards: PathLike | Iterable[PathLike],
+    fields: Mapping[str, str] | None = None,
+    *,
+    shards_at_once: int | None = None,
+    skip_incomplete: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+    index_dir: PathLike | None = None,
+    cache_dir: PathLike | None = None,
+    cache_bytes: int | None = None,
+) -> "TarReader":
+    """Reads WebDataset shards, giving an image file's bytes as `image` and the `.cls` part as `label`.
+
+    Other parts come under their endings, with `txt`, `json` and `npy` decoded. The first opening of a shard goes
+    through it to build an index, which is kept.
+
+    Example::
+
+        readers.tar("shards/train-{000..127}.tar")
+        readers.tar("s3://bucket/train-*.tar", {"image": "jpg;png", "caption": "txt"}, shards_at_once=8)
+
+    Args:
+        shards: A path, fsspec URL, folder, glob or brace pattern, or a list of them.
+        fields: The fields to give, each with the ending of its part. Alternatives are separated by `;`, and
+            `__key__` is the sample's name.
+        shards_at_once: Makes a shuffle work through this many shards at a time, so that an object store is read in
+            large ranges. By default all samples are shuffled together.
+        skip_incomplete: Leaves out the samples that lack a part. By default they are an error.
+        storage_options: Passed to fsspec, such as an endpoint or credentials.
+        index_dir: The folder in which indices are kept.
+        cache_dir: Where blocks of remote shards are kept while the job runs. By default, the temporary folder.
+        cache_bytes: The most that those blocks take. By default, twice `shards_at_once` shards, and at least 1 GiB.
+            With 0, each sample is a request of its own.
+    """
+    checks.flags(skip_incomplete=skip_incomplete)
+    if shards_at_once is not None:
+        shards_at_once = checks.whole_number("shards_at_once", shards_at_once, least=1)
+    if cache_bytes is not None:
+        cache_bytes = checks.whole_number("cache_bytes", cache_bytes, least=0)
+    return TarReader(
+        find_shards(shards, storage_options),
+        fields,
+        shards_at_once=shards_at_once,
+        skip_incomplete=skip_incomplete,
+        index_dir=index_dir,
+        cache_dir=cache_dir,
+        cache_bytes=cache_bytes,
+    )
+
+
+class _Summary(NamedTuple):
+    digest: str
+    counts: dict[tuple[str, ...], int]  # the samples that have each set of endings
+
+
+class _Table(NamedTuple):
+    """The complete samples of one shard."""
+
+    members: np.ndarray  # [samples, fields]
+    kinds: np.ndarray
+    decoders: list[list[Callable[[bytes], Any] | None]]  # [kinds, fields]
+    keys: list[str] | None
+
+
+class TarReader(OrderedReader):
+    """Made by `readers.tar`. It holds only the list of shards, and loads each one's index when a sample needs it.
+
+    Attributes:
+        shards: The path or URL of each shard.
+        skipped: The name of each sample that `skip_incomplete` left out, with the reason.
+    """
+
+    def __init__(
+        self,
+        shards: list[Shard],
+        fields: Mapping[str, str] | None,
+        *,
+        shards_at_once: int | None,
+        skip_incomplete: bool,
+        index_dir: PathLike | None,
+        cache_dir: PathLike | None,
+        cache_bytes: int | None,
+    ) -> None:
+        chosen = None if fields is None else checked_fields(fields)
+        self._shards, self._at_once = shards, shards_at_once
+        self.shards = [shard.name for shard in shards]
+        remote = [shard for shard in shards if shard.store is not None]
+        capacity, self._whole_blocks = _cache_size(remote, shards_at_once, cache_bytes)
+        self._blocks = BlockCache(remote, cache_dir, capacity) if remote else None
+        self._indices = ShardIndices(index_dir, self._blocks)
+        with ThreadPoolExecutor(_SCANS_AT_ONCE if remote else 1) as pool:
+            summaries = list(pool.map(self._summary, shards))
+        kinds: Counter[tuple[str, ...]] = Counter()
+        for summary in summaries:
+            kinds.update(summary.counts)
+        if not kinds:
+            raise ValueError(
+                f"There are no samples in {abbreviate(self.shards)}. A sample is files such as 1.jpg, 1.cls."
+            )
+        fields_and_keys = default_fields(kinds) if chosen is None else chosen
+        self._key_fields = [name for name, endings in fields_and_keys.items() if endings == (KEY,)]
+        self._fields = {name: endings for name, endings in fields_and_keys.items() if endings != (KEY,)}
+        sizes = [sum(count for kind, count in each.counts.items() if not self._lacks(kind)) for each in summaries]
+        self._starts = [0, *itertools.accumulate(sizes)]
+        self._digests = [summary.digest for summary in summaries]
+        self._incomplete = [
+            number for number, each in enumerate(summaries) if sum(each.counts.values()) > sizes[number]
+        ]
+        if self._incomplete:
+            self._report_incomplete(kinds, skip=skip_incomplete)
+        self.order = EachOnce(len(self), Shards(np.array(self._starts), shards_at_once) if shards_at_once else None)
+        self._state = _ProcessState()
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, index: int) -> Sample:
+        number, row = self._locate(index)
+        table = self._state.tables.get(number) or self._load_table(number)
+        members, shard = table.members[row].tolist(), self._shards[number]
+        stored = [member for member in members if member[0] >= 0]
+        start, data = 0, None
+        if len(stored) > 1:
+            start, end = min(stored)[0] - HEADER, sum(max(stored)[:2])
+            if end - start <= sum(size + _GAP for _, size, _ in stored):
+                data = self._read(shard, start, end - start, index)
+        sample: Sample = {}
+        for name, decode, (offset, size, check) in zip(
+            self._fields, table.decoders[table.kinds[row]], members, strict=True
+        ):
+            if offset < 0:
+                sample[name] = size
+                continue
+            own, at = (
+                (self._read(shard, offset - HEADER, HEADER + size, index), HEADER)
+                if data is None
+                else (data, offset - start)
+            )
+            if zlib.crc32(own[at - HEADER : at]) != check:
+                raise OSError(f"{shard.name} has changed since it was indexed. Open it again with readers.tar.")
+            sample[name] = own[at : at + size] if decode is None else _decoded(decode, own[at : at + size], name)
+        if table.keys is not None:
+            sample.update(dict.fromkeys(self._key_fields, table.keys[row]))
+        return sample
+
+    @property
+    def skipped(self) -> dict[str, str]:
+        return dict(itertools.chain.from_iterable(map(self._incomplete_samples, self._incomplete)))
+
+    def labels(self, field: str = "label") -> np.ndarray | None:
+        """Every sample's value of a field of integers, taken from the indices. For any other field, None."""
+        if field not in self._fields:
+            return None
+        column, labels = list(self._fields).index(field), np.empty(len(self), np.int64)
+        for number, (start, stop) in enumerate(itertools.pairwise(self._starts)):
+            members = self._table(number, with_keys=False).members[:, column]
+            if (members["offset"] >= 0).any():
+                return None
+            labels[start:stop] = members["size"]
+        return labels
+
+    def sample_name(self, index: int) -> str:
+        """The name that a sample's files share, and its shard."""
+        number, row = self._locate(index)
+        with contextlib.suppress(OSError, ValueError):  # The error that is being described may be about this shard.
+            return f"{(self._table(number, with_keys=True).keys or [])[row]} in {self.shards[number]}"
+        return f"number {row} in {self.shards[number]}"
+
+    def fingerprint(self) -> Fingerprint:
+        fields = {**self._fields, **dict.fromkeys(self._key_fields, (KEY,))}
+        return {
+            "shard_count": len(self._shards),
+            "members": listing_digest([self._digests]),
+            "fields": ", ".join(f"{name}: {';'.join(endings)}" for name, endings in sorted(fields.items())),
+            "shards_at_once": self._at_once or "not set",
+        }
+
+    def _locate(self, index: int) -> tuple[int, int]:
+        index = range(self._starts[-1])[index]
+        number = bisect.bisect_right(self._starts, index) - 1
+        return number, index - self._starts[number]
+
+    def _read(self, shard: Shard, start: int, size: int, index: int) -> bytes:
+        if shard.store is None or self._blocks is None:
+            return shard.read(start, size)
+        state = self._state
+        # Whole blocks pay only if the rest of them will be used before they are evicted.
+        download = self._whole_blocks or 0 < abs(index - state.last_index) <= _NEAR
+        state.last_index = index
+        state.single_requests = 0 if download else state.single_requests + 1
+        if state.single_requests == _SINGLE_REQUESTS_BEFORE_WARNING and self._blocks.usable:
+            warnings.warn(
+                f"Each sample of {self.shards[0]} and the other shards is a request of its own, which is slow. To read "
+                "them in large ranges, pass readers.tar(shards_at_once=8), or a cache_bytes that holds all of them.",
+                stacklevel=1,
+            )
+        return self._blocks.read(shard, start, size, download=download)
+
+    def _summary(self, shard: Shard) -> _Summary:
+        index = self._indices.get(shard)
+        return _Summary(index.digest, dict(zip(index.endings, np.bincount(index.kinds).tolist(), strict=True)))
+
+    def _index(self, number: int) -> ShardIndex:
+        index = self._indices.get(self._shards[number])
+        if index.digest != self._digests[number]:
+            raise OSError(f"{self.shards[number]} has changed since it was indexed. Open it again with readers.tar.")
+        return index
+
+    def _load_table(self, number: int) -> _Table:
+        tables = self._state.tables
+        if self._at_once and len(tables) >= max(4 * self._at_once, 256):
+            tables.clear()
+        tables[number] = table = self._table(number, with_keys=bool(self._key_fields))
+        return table
+
+    def _table(self, number: int, *, with_keys: bool) -> _Table:
+        index = self._index(number)
+        chosen = [
+            [next((end for end in ends if end in kind), "") for ends in self._fields.values()] for kind in index.endings
+        ]
+        columns = [
+            [kind.index(end) if end else -1 for end in ends] for kind, ends in zip(index.endings, chosen, strict=True)
+        ]
+        kinds = index.kinds
+        places = np.array(columns, np.int64).reshape(len(columns), len(self._fields))[kinds]
+        lengths = np.array([len(kind) for kind in index.endings], np.int64)[kinds]
+        complete = (places >= 0).all(axis=1)
+        members = index.members[(places + (np.cumsum(lengths) - lengths)[:, None])[complete]]
+        keys = list(itertools.compress(index.keys(), complete)) if with_keys else None
+        return _Table(members, kinds[complete], [list(map(decoder, ends)) for ends in chosen], keys)
+
+    def _lacks(self, kind: tuple[str, ...]) -> str:
+        """The endings of the first field that a sample with the endings `kind` cannot fill."""
+        return next(
+            (" or ".join(f".{end}" for end in ends) for ends in self._fields.values() if set(kind).isdisjoint(ends)), ""
+        )
+
+    def _incomplete_samples(self, number: int) -> Iterable[tuple[str, str]]:
+        index = self._index(number)
+        lacks = [self._lacks(kind) for kind in index.endings]
+        for key, kind in zip(index.keys(), index.kinds.tolist(), strict=True):
+            if lacks[kind]:
+                yield (
+                    f"{key} in {self.shards[number]}",
+                    f"has no {lacks[kind]} part, only .{', .'.join(index.endings[kind][:8])}",
+                )
+
+    def _report_incomplete(self, kinds: Mapping[tuple[str, ...], int], *, skip: bool) -> None:
+        total = sum(kinds.values())
+        name, reason = next(iter(self._incomplete_samples(self._incomplete[0])))
+        found = f"{total - len(self)} of {total} samples lack a part: {name} {reason}."
+        if not len(self):
+            raise ValueError(f"{found} Name parts that they have, as in fields={{'image': 'jpg', 'label': 'cls'}}.")
+        if not skip:
+            raise ValueError(
+                f"{found} Leave such samples out with skip_incomplete=True, or read only the parts that all have, as "
+                "in fields={'image': 'jpg'}."
+            )
+        warnings.warn(f"{found} They are left out, and the reader's `skipped` lists them.", stacklevel=4)
+
+
+class _ProcessState:
+    """What reading builds up in one process. A copy starts empty."""
+
+    def __init__(self) -> None:
+        self.tables: dict[int, _Table] = {}
+        self.last_index, self.single_requests = -1, 0
+        weakref.finalize(self, close_files)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _ProcessState, ()
+
+
+def _decoded(decode: Callable[[bytes], Any], data: bytes, field: str) -> Any:
+    try:
+        return decode(data)
+    except (ValueError, EOFError, OSError) as error:
+        raise ValueError(f"its part for the field {field!r} cannot be decoded: {error}") from error
+
+
+def _cache_size(remote: list[Shard], at_once: int | None, given: int | None) -> tuple[int, bool]:
+    """The size of the block cache, and whether it holds all the shards that a shuffle is reading at one time."""
+    sizes = sorted((shard.size for shard in remote), reverse=True)
+    # Ranks and workers pass from one group of shards to the next at different times.
+    needed = sum(sizes if at_once is None else sizes[: 2 * at_once])
+    capacity = max(_LEAST_CACHE, needed if at_once else 0) if given is None else given
+    if at_once and 0 < capacity < needed:
+        raise ValueError(
+            f"cache_bytes={capacity:,} is less than twice shards_at_once={at_once} shards, {needed:,} bytes, so blocks "
+            "would be downloaded again and again. Raise it, lower shards_at_once, or pass cache_bytes=0."
+        )
+    return capacity, capacity >= needed
