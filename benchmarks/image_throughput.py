@@ -3,7 +3,7 @@
     python benchmarks/image_throughput.py FOLDER
 
 FOLDER has a folder of JPEGs per class. The small JPEGs are cut from them. Each contender has a process of its own,
-held to one core or to two. They take turns, so that a change in the machine's load falls on all of them. It needs Linux.
+held to one core or to two (on Linux). They take turns, so that a change in the machine's load falls on all of them.
 """
 
 import argparse
