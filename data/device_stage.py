@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from restrike.compat import cuda
 from restrike.data.buffers import Allocate, BufferPool
 from restrike.data.deferred import Scaling
 from restrike.data.types import Batch
@@ -22,21 +23,29 @@ class DeviceStage:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.allocate: Allocate = BufferPool().allocate
-        self._constants: dict[Scaling, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._constants: dict[tuple[bytes, bytes], tuple[torch.Tensor, torch.Tensor]] = {}
 
     def send(self, batch: Batch, scaling: Scaling | None) -> SentBatch:
         return SentBatch(batch, scaling)  # Some devices are not thread-safe, so `receive` does the copy.
+
+    def send_shared(self, batch: Batch, scaling: Scaling | None) -> SentBatch:
+        """`send`, for a batch that a worker built in shared memory."""
+        return self.send(batch, scaling)
+
+    def pin(self, memory: np.ndarray) -> None:
+        """Prepares a block of shared memory for copies, for as long as this array of its bytes is alive."""
 
     def receive(self, sent: SentBatch) -> Batch:
         fields = self._on_device(sent.fields)
         if sent.scaling is None:
             return fields
-        if sent.scaling not in self._constants:
-            self._constants[sent.scaling] = (
+        key = sent.scaling.offset.tobytes(), sent.scaling.divisor.tobytes()
+        if key not in self._constants:
+            self._constants[key] = (
                 torch.tensor(sent.scaling.offset, device=self.device),
                 torch.tensor(sent.scaling.divisor, device=self.device),
             )
-        offset, divisor = self._constants[sent.scaling]
+        offset, divisor = self._constants[key]
         pixels = fields["image"]
         planes = pixels.unsqueeze(1) if pixels.ndim == 3 else pixels.permute(0, 3, 1, 2)
         image = torch.empty(planes.shape, dtype=torch.float32, device=self.device)
@@ -65,6 +74,18 @@ class CudaStage(DeviceStage):
     def send(self, batch: Batch, scaling: Scaling | None) -> SentBatch:
         with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
             return SentBatch(self._on_device(batch), scaling, self._stream.record_event())
+
+    def send_shared(self, batch: Batch, scaling: Scaling | None) -> SentBatch:
+        # The copies are waited for, off the consumer's thread, since the worker may then write to the memory again.
+        with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
+            fields = {
+                field: torch.from_numpy(value).to(self.device) if isinstance(value, np.ndarray) else value
+                for field, value in batch.items()
+            }
+            return SentBatch(fields, scaling, self._stream.record_event())
+
+    def pin(self, memory: np.ndarray) -> None:
+        cuda.pin_while_alive(memory, self.device, memory.base)
 
     def receive(self, sent: SentBatch) -> Batch:
         consumer = torch.cuda.current_stream(self.device)

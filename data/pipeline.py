@@ -8,18 +8,19 @@ from functools import cached_property, partial
 from typing import Any
 
 from restrike.data import checks
-from restrike.data.builders import builder_for
 from restrike.data.errors import refuse_changes
+from restrike.data.feed import Feed
 from restrike.data.fingerprint import Fingerprint, describe_change, fingerprint
 from restrike.data.loading import Loader
 from restrike.data.outputs import check_output, convert, stage_for
-from restrike.data.prefetch import Prefetcher
 from restrike.data.sampling import order_of
 from restrike.data.schedule import Position, Schedule
 from restrike.data.types import Batch, Layout, Op, Reader
 
 _STATE_FORMAT = 1
 _STATE_KEYS = ("format", "epoch", "consumed", "seed", "shuffle", "fingerprint")
+# Far above what any machine gains from, and low enough that a slip is refused before it takes the machine down.
+_MOST = {"num_threads": 4096, "num_workers": 1024, "prefetch": 4096}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -37,9 +38,12 @@ class Pipeline:
         batch_size: Rows in the batch of one shard. It must be set by the time that an iterator is made.
         shuffle: Whether each epoch has its own random order.
         seed: Sets the order and the ops' randomness.
-        num_threads: Threads that load samples. 0 loads in the caller's thread, and None chooses.
+        num_threads: Threads that load samples. 0 loads in the caller's thread, and None chooses. Given alone, it
+            keeps loading in this process. With `num_workers`, it is the threads of each worker.
+        num_workers: Worker processes that load batches, each with a copy of the reader and ops. 0 starts none. None
+            starts them during a long job if the reader and ops are built in, or one has `prefers_processes = True`.
         last_batch: What becomes of an incomplete last step: "partial", "drop" or "fill".
-        prefetch: The most batches that are loaded ahead of the caller.
+        prefetch: The most batches that are loaded ahead of the caller, or with workers, by each of them.
     """
 
     reader: Reader
@@ -49,6 +53,7 @@ class Pipeline:
     shuffle: bool = False
     seed: int = 0
     num_threads: int | None = None
+    num_workers: int | None = None
     last_batch: str = "partial"
     prefetch: int = 2
 
@@ -59,10 +64,10 @@ class Pipeline:
         set_field = partial(object.__setattr__, self)
         set_field("ops", _checked_ops(self.ops))
         set_field("seed", checks.seed(self.seed))
-        set_field("prefetch", checks.whole_number("prefetch", self.prefetch, least=0))
-        for name, least in (("batch_size", 1), ("num_threads", 0)):
+        set_field("prefetch", checks.whole_number("prefetch", self.prefetch, least=0, most=_MOST["prefetch"]))
+        for name, least in (("batch_size", 1), ("num_threads", 0), ("num_workers", 0)):
             if (value := getattr(self, name)) is not None:
-                set_field(name, checks.whole_number(name, value, least=least))
+                set_field(name, checks.whole_number(name, value, least=least, most=_MOST.get(name)))
 
     def replace(self, **changes: Any) -> "Pipeline":
         """A copy with some settings changed, such as `pipeline.replace(batch_size=128)`."""
@@ -101,6 +106,8 @@ class PipelineIterator(AbstractContextManager["PipelineIterator"]):
             with `seek(0)`.
     """
 
+    _feed: Feed | None = None  # Set on the class, because iterators that 0.1 pickled lack it.
+
     def __init__(
         self,
         pipeline: Pipeline,
@@ -132,9 +139,7 @@ class PipelineIterator(AbstractContextManager["PipelineIterator"]):
             num_shards=self.num_shards,
             filler=bool(filler),
         )
-        self._loader: Loader | None = None
         self._position = Position(0, 0)
-        self._prefetcher: Prefetcher | None = None
 
     @property
     def schedule(self) -> Schedule:
@@ -153,6 +158,11 @@ class PipelineIterator(AbstractContextManager["PipelineIterator"]):
     def remaining(self) -> int:
         """Batches that this shard still yields in this epoch."""
         return self._schedule.batches_left(self.consumed)
+
+    @property
+    def worker_pids(self) -> list[int]:
+        """The ids of the worker processes that load the batches now. It is empty while this process loads them."""
+        return [] if self._feed is None else self._feed.worker_pids
 
     def __len__(self) -> int:
         """Batches that this shard yields in a whole epoch."""
@@ -180,8 +190,8 @@ class PipelineIterator(AbstractContextManager["PipelineIterator"]):
             checks.whole_number("epoch", epoch, least=0),
             checks.whole_number("consumed", consumed, least=0, most=self._schedule.size),
         )
-        if self._prefetcher is not None:
-            self._prefetcher.keep_only_from(self._schedule.rolled_over(self._position))
+        if self._feed is not None:
+            self._feed.keep_only_from(self._schedule.rolled_over(self._position))
 
     def state_dict(self) -> dict[str, Any]:
         """The position and the settings that it depends on, as plain values that JSON can hold."""
@@ -203,17 +213,16 @@ class PipelineIterator(AbstractContextManager["PipelineIterator"]):
         self.seek(state["epoch"], state["consumed"])
 
     def close(self) -> None:
-        """Stops the threads and waits for them. The position is kept, and the next batch starts them again."""
-        prefetcher, self._prefetcher = self._prefetcher, None
-        self._loader = None  # And with it the buffers that it keeps for reuse.
-        if prefetcher is not None:
-            prefetcher.close()
+        """Stops threads and workers and waits for them. The position is kept, and the next batch starts them again."""
+        feed, self._feed = self._feed, None
+        if feed is not None:
+            feed.close()
 
     def __exit__(self, *exception: object) -> None:
         self.close()
 
     def __getstate__(self) -> dict[str, object]:
-        return {**self.__dict__, "_prefetcher": None, "_loader": None}
+        return {**self.__dict__, "_feed": None}
 
     def __deepcopy__(self, memo: dict[int, object]) -> "PipelineIterator":
         # All but the position is immutable, and the reader may hold gigabytes.
@@ -224,18 +233,21 @@ class PipelineIterator(AbstractContextManager["PipelineIterator"]):
         return fingerprint(self.pipeline.reader)
 
     def _load(self) -> Batch:
-        if self._loader is None:
-            blocks = self.device.blocks if isinstance(self.device, Layout) else 1
-            pipeline, stage = self.pipeline, stage_for(self.output, self.device)
-            self._loader = Loader(pipeline.reader, pipeline.ops, self._schedule, pipeline.num_threads, stage, blocks)
-        loader = self._loader
-        if loader.num_threads == 0:
-            batch = builder_for(loader, self._schedule.rows_at(self._position)).load_all()
-        else:
-            if self._prefetcher is None or self._prefetcher.forked:
-                self._prefetcher = Prefetcher(loader, self._schedule, self.pipeline.prefetch)
-            batch = self._prefetcher.take(self._position, cross_epochs=self.prefetch_next_epoch)
-        return convert(batch, self.output, self.device) if loader.stage is None else loader.stage.receive(batch)
+        if self._feed is None or self._feed.forked:
+            pipeline = self.pipeline
+            self._feed = Feed(
+                partial(Loader, pipeline.reader, pipeline.ops, self._schedule),
+                [pipeline.reader, *pipeline.ops],
+                self._schedule,
+                stage_for(self.output, self.device),
+                blocks=self.device.blocks if isinstance(self.device, Layout) else 1,
+                num_threads=pipeline.num_threads,
+                num_workers=pipeline.num_workers,
+                prefetch=pipeline.prefetch,
+            )
+        stage = self._feed.stage
+        batch = self._feed.take(self._position, cross_epochs=self.prefetch_next_epoch)
+        return convert(batch, self.output, self.device) if stage is None else stage.receive(batch)
 
 
 def _check_format(state: object) -> None:

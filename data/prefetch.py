@@ -28,9 +28,8 @@ class Prefetcher:
         self._finalizer = weakref.finalize(self, self._pool.stop, GRACE_SECONDS)
 
     @property
-    def forked(self) -> bool:
-        """Whether the threads belong to a parent process, and so do not exist in this one."""
-        return self._pool.forked
+    def cpu_seconds(self) -> float:
+        return self._pool.cpu_seconds
 
     def take(self, position: Position, *, cross_epochs: bool) -> Any:
         """Waits for the batch at `position`, after submitting the ones that follow it."""
@@ -104,6 +103,7 @@ class _Pool:
 
     def __init__(self) -> None:
         self.jobs: deque[_BatchJob] = deque()
+        self.cpu_seconds = 0.0
         self._parts: queue.SimpleQueue[tuple[_BatchJob, int] | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._process_id = os.getpid()
@@ -141,6 +141,8 @@ class _Pool:
 
     def _work(self) -> None:
         while (task := self._parts.get()) is not None:
+            start = time.thread_time()
             _BatchJob.run_part(*task)
+            self.cpu_seconds += time.thread_time() - start
             del task  # An idle thread should keep no batch alive.
         self._parts.put(None)  # Makes the next thread stop too.

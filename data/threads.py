@@ -1,4 +1,4 @@
-"""How many threads a process loads with, how long it waits for them, and keeping OpenCV from adding its own."""
+"""How many threads or workers a process loads with, how long it waits for them, and OpenCV's own threads."""
 
 import math
 import os
@@ -10,9 +10,21 @@ import threading
 GRACE_SECONDS = 1.0
 # Each sample holds the GIL for a moment, so threads beyond these add little.
 _MAX_DEFAULT_THREADS = 8
+# Each worker has its own interpreter and batches, so these bound the memory that the default takes.
+_MAX_DEFAULT_WORKERS = 32
 
 
 def default_threads(num_shards: int) -> int:
+    return min(_share_of_cores(num_shards), _MAX_DEFAULT_THREADS)
+
+
+def default_workers(num_shards: int) -> int:
+    """None on one core. With more than four, one is left to the training loop."""
+    cores = _share_of_cores(num_shards)
+    return 0 if cores == 1 else min(cores - (cores > 4), _MAX_DEFAULT_WORKERS)
+
+
+def _share_of_cores(num_shards: int) -> int:
     """This rank's share of the cores that it may use."""
     import joblib  # Here, because it is slow to import and not every pipeline needs it.
 
@@ -24,7 +36,7 @@ def default_threads(num_shards: int) -> int:
     else:
         ranks = _env_int("OMPI_COMM_WORLD_LOCAL_SIZE") or math.ceil(num_shards / (_env_int("SLURM_NNODES") or 1))
         share = cores // ranks
-    return max(1, min(share, _MAX_DEFAULT_THREADS))
+    return max(1, share)
 
 
 def _env_int(name: str) -> int:

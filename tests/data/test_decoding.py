@@ -1,10 +1,12 @@
 """The short cuts of decoding inside a pipeline: fewer rows, a smaller scale and the cache."""
 
 import io
+import os
 import pickle
 import struct
 import tracemalloc
 import zlib
+from pathlib import Path
 
 import cv2
 import numpy as np
@@ -206,16 +208,31 @@ def test_cached_images_are_not_read_again_and_cannot_be_edited(photos):
     assert len(pickle.dumps(decode)) < 1000
 
 
-def test_the_cache_keeps_to_its_bound(photos):
+def cache_files():
+    """The bytes of memory that each of this process's shared caches takes, by its inode."""
+    links = [link for link in Path("/proc/self/fd").iterdir() if "restrike-cache" in os.path.realpath(link)]
+    return {link.stat().st_ino: link.stat().st_blocks * 512 for link in links}
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_the_cache_keeps_to_its_bound(photos, monkeypatch, shared):
+    if not shared:
+        monkeypatch.delattr(os, "memfd_create", raising=False)
     reader = readers.file(photos)
     epochs(reader, ops.Decode())
+    others = cache_files()
+
+    def in_use():
+        files = sum(size for inode, size in cache_files().items() if inode not in others)
+        return files if shared else tracemalloc.get_traced_memory()[0]
+
     tracemalloc.start()
     try:
-        decode = ops.Decode(cache_bytes=100_000)
+        decode = ops.Decode(cache_bytes=98_304)
         epochs(reader, decode)
-        with_cache = tracemalloc.get_traced_memory()[0]
+        with_cache = in_use()
         del decode
-        assert 50_000 < with_cache - tracemalloc.get_traced_memory()[0] <= 100_000
+        assert 50_000 < with_cache - in_use() <= 98_304
     finally:
         tracemalloc.stop()
 

@@ -97,7 +97,8 @@ def _from_pipeline(pipeline: Pipeline, epoch: int, number: int) -> ImageBatch:
         box_formats.append(sample.get("box_format"))  # which a batch leaves out
         return sample
 
-    with pipeline.replace(ops=[*pipeline.ops, note_box_format], num_threads=0).iterator(output="numpy") as iterator:
+    noting = pipeline.replace(ops=[*pipeline.ops, note_box_format], num_threads=0, num_workers=0)
+    with noting.iterator(output="numpy") as iterator:
         if number >= len(iterator):
             raise InputError(f"--batch {number} is past the end of the epoch. Pass 0 to {len(iterator) - 1}.")
         iterator.seek(epoch, number * (pipeline.batch_size or 0))

@@ -32,16 +32,21 @@ def lasting_pinned_bytes(size: int, device: torch.device) -> np.ndarray:
     """
     pages = mmap.mmap(-1, size)  # a shared mapping, since a fork would copy private pages that are locked
     memory = np.frombuffer(pages, np.uint8)
+    pin_while_alive(memory, device, pages)
+    return memory
+
+
+def pin_while_alive(memory: np.ndarray, device: torch.device, pages: object) -> None:
+    """Pins `memory`, which `pages` keeps mapped, unless the driver refuses."""
     with torch.cuda.device(device):  # the current device is per thread, and would be GPU 0
-        if int(torch.cuda.cudart().cudaHostRegister(memory.ctypes.data, size, 0)) == 0:
+        if int(torch.cuda.cudart().cudaHostRegister(memory.ctypes.data, memory.nbytes, 0)) == 0:
             weakref.finalize(memory, _unpin, memory.ctypes.data, device, os.getpid(), pages).atexit = False
         else:
             with contextlib.suppress(RuntimeError):  # CUDA reports the refusal again at this thread's next kernel
                 torch.ones(1, device=device)
-    return memory
 
 
-def _unpin(address: int, device: torch.device, owner: int, pages: mmap.mmap) -> None:
+def _unpin(address: int, device: torch.device, owner: int, pages: object) -> None:
     """It takes `pages` so that they stay mapped until now."""
     if os.getpid() == owner:  # a forked worker cannot use CUDA
         with torch.cuda.device(device):

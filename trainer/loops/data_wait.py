@@ -32,7 +32,7 @@ class DataWait:
             rank_zero_warn(
                 f"Training spent {self.fraction():.0%} of this epoch waiting for data ({self._waited():.1f} s). To "
                 "load faster, give a DataLoader more `num_workers` and `persistent_workers=True`, or a Pipeline more "
-                "`num_threads` and `ops.Decode(cache_bytes=...)`.",
+                "`num_workers` and `ops.Decode(cache_bytes=...)`.",
                 category=PossibleUserWarning,
             )
 

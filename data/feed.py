@@ -1,0 +1,161 @@
+"""Gets an iterator's batches from the caller's thread, from threads or from worker processes."""
+
+import os
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from restrike.data.builders import builder_for
+from restrike.data.loading import Loader
+from restrike.data.prefetch import Prefetcher
+from restrike.data.schedule import Position, Schedule
+from restrike.data.threads import default_workers
+from restrike.data.workers import choice
+from restrike.data.workers.pool import WORKER_VARIABLE, CannotStartError, WorkerPool
+from restrike.data.workers.process import Task
+from restrike.data.workers.recipe import PackedRecipe, state_digest
+
+if TYPE_CHECKING:
+    from restrike.data.device_stage import DeviceStage
+
+# Workers are started for the rest of a pass only if that is this many times the work of starting one.
+_MIN_WORK_LEFT = 8
+
+
+class Feed:
+    """All that runs between an iterator's first batch and its `close`.
+
+    By default it begins with threads, and moves to workers once loading has cost enough to pay for their start.
+    `parts` are the reader and the callables that `make_loader` holds.
+    """
+
+    def __init__(
+        self,
+        make_loader: Callable[..., Loader],
+        parts: Sequence[object],
+        schedule: Schedule,
+        stage: "DeviceStage | None",
+        *,
+        blocks: int,
+        num_threads: int | None,
+        num_workers: int | None,
+        prefetch: int,
+    ) -> None:
+        self.stage, self._schedule, self._depth = stage, schedule, prefetch
+        self._loader = make_loader(num_threads=num_threads, stage=stage, blocks=blocks)
+        self._task = Task(make_loader, num_threads or 1, stage is not None, blocks)
+        self._threads: Prefetcher | None = None
+        self._pool: WorkerPool | None = None
+        self._pool_serves = False
+        self._process_id = os.getpid()
+        parts = list(choice.parts_of(parts))
+        self._users_parts = choice.users_parts(parts)
+        self._digest, self._last_taken = b"", Position(-1, 0)
+        self._batches, self._own_seconds = 0, 0.0
+        self._asked = num_workers is not None
+        self._num_workers, self._start_seconds = num_workers or 0, 0.0
+        by_default = num_workers is None and num_threads is None and prefetch
+        if by_default and (seconds := choice.seconds_before_workers(parts)) is not None:
+            self._num_workers, self._start_seconds = default_workers(schedule.num_shards), seconds
+
+    @property
+    def forked(self) -> bool:
+        """Whether the threads and workers belong to a parent process."""
+        return self._process_id != os.getpid()
+
+    @property
+    def worker_pids(self) -> list[int]:
+        return self._pool.pids if self._pool is not None and self._pool_serves and not self.forked else []
+
+    def take(self, position: Position, *, cross_epochs: bool) -> Any:
+        """The batch at `position`, or with a device stage, what its `send` returned."""
+        if self._num_workers and (pool := self._serving_pool(position, cross_epochs)) is not None:
+            reply = pool.take(position, cross_epochs=cross_epochs)
+            if reply.error is None:
+                return reply.value
+            if self._asked:
+                raise reply.error
+            # The error may be one that only a worker meets. If it is not, a thread raises it too.
+            self._num_workers = 0
+            self._close_pool()
+        self._batches += 1
+        if self._loader.num_threads == 0:
+            start = time.thread_time()
+            batch = builder_for(self._loader, self._schedule.rows_at(position)).load_all()
+            self._own_seconds += time.thread_time() - start
+            return batch
+        if self._threads is None:
+            self._threads = Prefetcher(self._loader, self._schedule, self._depth)
+        return self._threads.take(position, cross_epochs=cross_epochs)
+
+    def keep_only_from(self, position: Position) -> None:
+        for source in (self._threads, self._pool):
+            if source is not None:
+                source.keep_only_from(position)
+
+    def close(self) -> None:
+        try:
+            self._close_pool()
+        finally:
+            self._close_threads()
+
+    def _serving_pool(self, position: Position, cross_epochs: bool) -> WorkerPool | None:
+        last, self._last_taken = self._last_taken, position
+        new_pass = position.epoch != last.epoch or position.consumed <= last.consumed
+        try:
+            # Threads would see what the script has changed in its ops since the last pass, so workers must too.
+            if self._pool is not None and new_pass and self._digest != self._state_digest():
+                self._close_pool()
+            if self._pool is None and (self._asked or self._workers_pay(position, cross_epochs)):
+                self._start_pool()
+            if self._pool is not None and not self._pool_serves and self._pool.is_ready(wait=self._asked):
+                self._close_threads()
+                self._pool_serves = True
+        except CannotStartError as error:
+            count, self._num_workers = self._num_workers, 0
+            self._close_pool()
+            if self._asked:
+                warnings.warn(
+                    f"This pipeline has num_workers={count} but loads in this process, because {error}. "
+                    "The batches are the same. Pass num_workers=0 if that is what you want.",
+                    stacklevel=5,
+                )
+        return self._pool if self._pool_serves else None
+
+    def _workers_pay(self, position: Position, cross_epochs: bool) -> bool:
+        spent = self._own_seconds if self._threads is None else self._threads.cpu_seconds
+        if spent < self._start_seconds or not self._batches:
+            return False
+        left = spent / self._batches * self._schedule.batches_left(position.consumed)
+        # A pass that is begun again without a `close`, as in a loop over epochs, is likely to be begun many times.
+        repeated = cross_epochs or self._batches > self._schedule.batches_left(0)
+        return repeated or left >= _MIN_WORK_LEFT * self._start_seconds
+
+    def _start_pool(self) -> None:
+        if reason := "it is itself in a worker" if WORKER_VARIABLE in os.environ else choice.obstacle():
+            raise CannotStartError(reason)
+        self._digest = self._state_digest()
+        recipe = _pickled(PackedRecipe, self._task)
+        self._pool = WorkerPool(recipe, self._num_workers, self._schedule, self._depth, self.stage)
+
+    def _state_digest(self) -> bytes:
+        return _pickled(state_digest, self._users_parts)
+
+    def _close_pool(self) -> None:
+        pool, self._pool, self._pool_serves = self._pool, None, False
+        if pool is not None:
+            pool.close()
+
+    def _close_threads(self) -> None:
+        threads, self._threads = self._threads, None
+        self._batches, self._own_seconds = 0, 0.0
+        if threads is not None:
+            threads.close()
+
+
+def _pickled(pickler: Callable[[object], Any], recipe: object) -> Any:
+    try:
+        return pickler(recipe)
+    except Exception as error:
+        raise CannotStartError(f"its reader or ops cannot be sent ({type(error).__name__}: {error})") from error

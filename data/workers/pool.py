@@ -1,0 +1,243 @@
+"""Starts worker processes, gives them batches to build, and ends them."""
+
+import contextlib
+import os
+import pickle
+import queue
+import selectors
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import warnings
+import weakref
+from collections import deque
+from typing import TYPE_CHECKING, Any
+
+from restrike.data.schedule import BatchRows, Position, Schedule
+from restrike.data.threads import GRACE_SECONDS
+from restrike.data.workers.channel import Channel
+from restrike.data.workers.memory import Borrower
+from restrike.data.workers.recipe import PackedRecipe
+from restrike.data.workers.replies import Reply, ReplyReader
+
+if TYPE_CHECKING:
+    from restrike.data.device_stage import DeviceStage
+
+#: Set in a worker's environment.
+WORKER_VARIABLE = "RESTRIKE_DATA_WORKER"
+# An endless wait would miss a Ctrl-C that lands on another thread, or a dead worker whose child holds its socket.
+_CHECK_SECONDS = 0.1
+_PROGRAM = "import sys; sys.path[:] = {path!a}; from restrike.data.workers.process import main; main(*{arguments})"
+# What terminals and schedulers send to a whole job. The parent decides what follows.
+_JOB_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM")
+
+
+class CannotStartError(Exception):
+    """Workers cannot serve this recipe here. The message says why."""
+
+
+class WorkerPool:
+    """Running workers, and the batches that they have been given, in order."""
+
+    def __init__(
+        self, recipe: PackedRecipe, size: int, schedule: Schedule, depth: int, stage: "DeviceStage | None"
+    ) -> None:
+        self._schedule, self._depth = schedule, depth * size
+        self._jobs: deque[_Job] = deque()
+        self._warned: dict[Any, Any] = {}
+        # It holds no reference to this object, so dropping the last reference to an iterator ends the workers.
+        self._keeper = _Keeper(recipe, size, stage)
+        self._finalizer = weakref.finalize(self, self._keeper.stop, GRACE_SECONDS)
+        self._keeper.start()
+
+    @property
+    def pids(self) -> list[int]:
+        return [worker.process.pid for worker in self._keeper.workers]
+
+    def is_ready(self, *, wait: bool) -> bool:
+        """Whether every worker has loaded the recipe. It raises if one could not."""
+        while not self._keeper.settled.wait(_CHECK_SECONDS if wait else 0):
+            if not wait:
+                return False
+        self._keeper.raise_failure()
+        return True
+
+    def take(self, position: Position, *, cross_epochs: bool) -> Reply:
+        """Waits for the batch at `position`, after submitting the ones that follow it."""
+        self.keep_only_from(position)
+        jobs, schedule = self._jobs, self._schedule
+        while len(jobs) <= self._depth:
+            following = schedule.rolled_over(schedule.after_step(jobs[-1].position)) if jobs else position
+            if following.epoch != position.epoch and not cross_epochs:
+                break
+            jobs.append(_Job(following, schedule.rows_at(following)))
+            min(self._keeper.workers, key=lambda worker: len(worker.jobs)).submit(jobs[-1])
+        reply = None
+        while reply is None:
+            self._keeper.raise_failure()
+            with contextlib.suppress(queue.Empty):
+                reply = jobs[0].reply.get(timeout=_CHECK_SECONDS)
+        jobs.popleft()
+        for warned in reply.warnings:
+            warnings.warn_explicit(*warned, registry=self._warned)
+        return reply
+
+    def keep_only_from(self, position: Position) -> None:
+        """Forgets the submitted batches unless the first is at `position`."""
+        if self._jobs and self._jobs[0].position != position:
+            self._jobs.clear()
+
+    def close(self) -> None:
+        self._jobs.clear()
+        self._keeper.stop(timeout=None)
+        self._finalizer.detach()
+
+
+class _Job:
+    def __init__(self, position: Position, rows: BatchRows) -> None:
+        self.position, self.rows = position, rows
+        self.reply: queue.SimpleQueue[Reply] = queue.SimpleQueue()
+
+
+class _Worker:
+    def __init__(self, number: int, recipe: PackedRecipe, signals: list[int], stage: "DeviceStage | None") -> None:
+        self.number, self.ready = number, False
+        self.jobs: deque[_Job] = deque()
+        ours, theirs = socket.socketpair()
+        self.channel = Channel(ours)
+        self.borrower = Borrower(None if stage is None else stage.pin)
+        self.reader = ReplyReader(self.channel, self.borrower, recipe.classes)
+        arguments = (os.getpid(), theirs.fileno(), recipe.place, signals)
+        program = _PROGRAM.format(path=[os.fspath(entry) for entry in sys.path], arguments=arguments)
+        flags = ["-u", *["-O"] * sys.flags.optimize, *["-B"] * sys.dont_write_bytecode]
+        environment = {
+            "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # An op that uses JAX must leave the GPU's memory to training.
+            **os.environ,
+            **dict.fromkeys(_THREAD_VARIABLES, "1"),
+            WORKER_VARIABLE: str(number),
+        }
+        with theirs, contextlib.ExitStack() as on_error:
+            on_error.enter_context(ours)
+            self.process = subprocess.Popen(
+                [sys.executable, *flags, "-c", program],
+                stdin=subprocess.DEVNULL,
+                env=environment,
+                pass_fds=[theirs.fileno(), *recipe.descriptors],
+            )
+            on_error.pop_all()
+
+    def submit(self, job: _Job) -> None:
+        self.jobs.append(job)
+        with contextlib.suppress(OSError):  # The keeper reports a dead worker.
+            self.channel.send(pickle.dumps((job.rows, self.borrower.returns())))
+
+    def death(self) -> Exception:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(GRACE_SECONDS)
+        code = self.process.returncode
+        name = f"Data worker {self.number} (process {self.process.pid})"
+        cure = "Pass num_workers=0 to run the reader and the ops in this process."
+        if code is None or code >= 0:
+            how = "closed its connection" if code is None else f"exited with code {code}"
+            if not self.ready:
+                return CannotStartError(f"a worker {how} as it started")
+        else:
+            names = {known.value: known.name for known in signal.Signals}
+            how = f"was killed by {names.get(-code, f'signal {-code}')}"
+            if -code == signal.SIGKILL:
+                cure = "If the machine ran out of memory, lower num_workers, prefetch or cache_bytes."
+        if not self.jobs:
+            return RuntimeError(f"{name} {how} while it had no batch. {cure}")
+        (epoch, consumed), indices = self.jobs[0].position, self.jobs[0].rows.indices.tolist()
+        shown = ", ".join(map(str, indices[:8])) + ", ..." * (len(indices) > 8)
+        return RuntimeError(
+            f"{name} {how} while it loaded the batch at sample {consumed} of epoch {epoch} (indices {shown}). {cure}"
+        )
+
+
+class _Keeper(threading.Thread):
+    """Starts the workers and takes their replies. Linux kills them when the thread that started them ends."""
+
+    def __init__(self, recipe: PackedRecipe, size: int, stage: "DeviceStage | None") -> None:
+        super().__init__(name="restrike-workers", daemon=True)
+        self.workers: list[_Worker] = []
+        #: Set once all workers are ready, or one has failed.
+        self.settled = threading.Event()
+        self._recipe, self._size, self._stage = recipe, size, stage
+        self._failure: BaseException | None = None
+        self._process_id = os.getpid()
+
+    def raise_failure(self) -> None:
+        if self._failure is not None:
+            raise self._failure
+
+    def stop(self, timeout: float | None) -> None:
+        if self._process_id != os.getpid():
+            return
+        self._failure = self._failure or RuntimeError("The iterator was closed while a batch was being waited for.")
+        for worker in self.workers:
+            worker.process.kill()
+        # The garbage collector may run this in the keeper itself.
+        if self.is_alive() and self is not threading.current_thread():
+            self.join(timeout)
+
+    def run(self) -> None:
+        try:
+            self._start_workers()
+            self._serve()
+        except BaseException as error:
+            self._failure = self._failure or error
+        finally:
+            self.settled.set()
+            for worker in self.workers:
+                worker.process.kill()
+            for worker in self.workers:
+                worker.process.wait()
+                with contextlib.suppress(OSError):
+                    worker.channel.socket.shutdown(socket.SHUT_RDWR)  # ends a `submit` that is waiting
+                worker.channel.socket.close()
+                worker.jobs.clear()
+                worker.borrower.clear()
+
+    def _start_workers(self) -> None:
+        handled = [int(number) for number in signal.valid_signals() if callable(signal.getsignal(number))]
+        signals = sorted({*handled, *(int(getattr(signal, name)) for name in _JOB_SIGNALS)} - {signal.SIGCHLD})
+        signal.pthread_sigmask(signal.SIG_BLOCK, signals)  # Workers inherit this, so they are safe from their start.
+        try:
+            while len(self.workers) < self._size and self._failure is None:
+                self.workers.append(_Worker(len(self.workers), self._recipe, signals, self._stage))
+        except OSError as error:
+            raise CannotStartError(f"a process cannot be started ({error})") from error
+        finally:
+            self._recipe.close()
+
+    def _serve(self) -> None:
+        with selectors.PollSelector() as selector:
+            for worker in self.workers:
+                selector.register(worker.channel.socket, selectors.EVENT_READ, worker)
+            while self._failure is None:
+                events = selector.select(_CHECK_SECONDS)
+                for key, _ in events:
+                    self._receive(key.data)
+                for worker in () if events else self.workers:
+                    if worker.process.poll() is not None:
+                        raise worker.death()
+
+    def _receive(self, worker: _Worker) -> None:
+        try:
+            reply = worker.reader.receive()
+        except EOFError:
+            raise worker.death() from None
+        if worker.ready:
+            if self._stage is not None and reply.error is None:
+                reply = reply._replace(value=self._stage.send_shared(*reply.value))
+            worker.jobs.popleft().reply.put(reply)
+        elif reply.error is not None:
+            raise CannotStartError(f"a worker cannot load the recipe ({type(reply.error).__name__}: {reply.error})")
+        else:
+            worker.ready = True
+            if all(each.ready for each in self.workers):
+                self.settled.set()

@@ -1,0 +1,119 @@
+"""The program of a worker process."""
+
+import ctypes
+import os
+import pickle
+import signal
+import socket
+import sys
+import warnings
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, NamedTuple
+
+from restrike.data.buffers import Allocate, allocate_in_blocks
+from restrike.data.builders import builder_for
+from restrike.data.deferred import Scaling
+from restrike.data.loading import Loader
+from restrike.data.schedule import BatchRows
+from restrike.data.types import Batch
+from restrike.data.workers.channel import Channel
+from restrike.data.workers.memory import Lender
+from restrike.data.workers.recipe import unpack_recipe
+from restrike.data.workers.replies import ReplyWriter, Warned
+
+_PR_SET_PDEATHSIG = 1
+
+
+class Task(NamedTuple):
+    """What every worker of a pool does. `make_loader` takes the arguments `num_threads`, `stage` and `blocks`."""
+
+    make_loader: Callable[..., Loader]
+    num_threads: int
+    for_device: bool
+    blocks: int
+
+
+class _ParentsStage(NamedTuple):
+    """Takes the place of the device stage, which runs in the parent."""
+
+    allocate: Allocate
+
+    def send(self, batch: Batch, scaling: Scaling | None) -> tuple[Batch, Scaling | None]:
+        return batch, scaling
+
+
+def main(parent: int, end: int, recipe: tuple[int, int], signals: list[int]) -> None:
+    """Replies once when it is ready, and then once for each batch. The parent has blocked `signals`."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != parent:
+        return
+    for number in signals:
+        # Unlike SIG_IGN, a handler is not passed on to the programs that an op runs.
+        signal.signal(number, lambda number, frame: None)
+        signal.siginterrupt(number, False)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    os.set_inheritable(end, False)
+    channel, lender = Channel(socket.socket(fileno=end)), Lender()
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # The parent has had the warnings of these imports.
+            task, classes = unpack_recipe(*recipe)
+            build = _builder(task, lender.allocate)
+    except BaseException as error:
+        ReplyWriter(channel, lender, []).send(None, error)
+        return
+    writer, warned = ReplyWriter(channel, lender, classes), _collect_warnings()
+    writer.send(None)
+    while True:
+        try:
+            rows, returns = pickle.loads(channel.receive())
+        except EOFError:
+            return
+        for number, reusable in returns:
+            lender.take_back(number, reusable)
+        writer.send(*_attempt(build, rows), warned)
+        warned.clear()
+
+
+def _attempt(build: Callable[[BatchRows], object], rows: BatchRows) -> tuple[object, BaseException | None]:
+    try:
+        return build(rows), None
+    except BaseException as error:
+        return None, error
+
+
+def _builder(task: Task, allocate: Allocate) -> Callable[[BatchRows], object]:
+    stage = _ParentsStage(allocate) if task.for_device else None
+    loader = task.make_loader(num_threads=0, stage=stage, blocks=task.blocks)
+    loader.allocate = allocate if task.blocks == 1 else partial(allocate_in_blocks, allocate, task.blocks)
+    if (cv2 := sys.modules.get("cv2")) is not None:
+        cv2.setNumThreads(0)
+    if task.num_threads <= 1:
+        return lambda rows: builder_for(loader, rows).load_all()
+    threads = ThreadPoolExecutor(task.num_threads)
+
+    def build(rows: BatchRows) -> object:
+        builder = builder_for(loader, rows)
+        loads = [threads.submit(builder.load, row) for row in range(builder.num_rows)]
+        # Every row is waited for, so that none is still being written during the next batch.
+        for error in [load.exception() for load in loads]:
+            if error is not None:
+                raise error
+        return builder.finish()
+
+    return build
+
+
+def _collect_warnings() -> list[Warned]:
+    """The parent's filters decide what becomes of them."""
+    warned: list[Warned] = []
+
+    def note(message: object, category: type[Warning], filename: str, lineno: int, *_: Any, **__: Any) -> None:
+        files = {getattr(module, "__dict__", {}).get("__file__"): name for name, module in list(sys.modules.items())}
+        warned.append((str(message), category, filename, lineno, files.get(filename)))
+
+    warnings.simplefilter("default", append=True)
+    warnings.showwarning = note
+    return warned
