@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
 
+from restrike.data.deferred import UnreadFile
+
 if TYPE_CHECKING:
     import torch
 
-_COMMON_TYPES = frozenset({np.ndarray, int, float, str, bytes})
+_COMMON_TYPES = frozenset({np.ndarray, int, float, str, bytes, UnreadFile})
 
 
 def is_tensor(value: object) -> "TypeGuard[torch.Tensor]":

@@ -16,8 +16,11 @@ MAX_PIXELS = 2**27
 _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 # libjpeg's messages that mean pixels are missing. OpenCV would silently fill those with grey.
 _LOST_PIXELS = ("premature end", "bad huffman code", "bad arithmetic code", "instead of rst")
-# libjpeg's message when it has written every row and finds more data, as it does after we lower the height.
+# libjpeg's message when it has written every row and finds more data, as it does after we lower the height. It reports
+# only its first warning, so this one also says that no row was damaged.
 _DATA_LEFT_OVER = "extraneous bytes before marker 0xd9"
+# Put where the last pixel goes. Rows are written from the top, so if it is overwritten then all of them were.
+_UNWRITTEN = b"\x01\xfe\x03"
 # The colour of a row is interpolated from the rows around it.
 _CONTEXT_ROWS = 4
 # simplejpeg is asked for a size, not a scale, and below this many pixels a side two scales can give the same size.
@@ -119,13 +122,15 @@ class Jpeg:
             encoded = b"".join((encoded[:offset], height.to_bytes(2, "big"), memoryview(encoded)[offset + 2 :]))
         rows, columns = _ceil_div(height, reduction), _ceil_div(self._header.width, reduction)
         pixels = np.empty((rows, columns, 3), np.uint8)
+        last_pixel = pixels.data.cast("B")[-3:]
+        last_pixel[:] = _UNWRITTEN
         scale = {"min_height": rows, "min_width": columns} if reduction > 1 else {}
         try:
             if offset is None:
                 return simplejpeg.decode_jpeg(encoded, "RGB", strict=True, **scale)
             simplejpeg.decode_jpeg(encoded, "RGB", buffer=pixels, strict=True, **scale)
         except ValueError as error:
-            if offset is None or _DATA_LEFT_OVER not in str(error):
+            if offset is None or _DATA_LEFT_OVER not in str(error) or last_pixel == _UNWRITTEN:
                 return _retry_with_opencv(whole, self._header, reduction, error)
         return pixels
 

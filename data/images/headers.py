@@ -13,7 +13,8 @@ _MAX_TIFF_ENTRIES = 4096
 _APP1, _RESTART_INTERVAL, _START_OF_SCAN = 0xE1, 0xDD, 0xDA
 _SEQUENTIAL_FRAMES = (0xC0, 0xC1)
 _FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
-_JPEG_SEGMENT = re.compile(rb"\xff([\xc0-\xcf\xda-\xfe])(..)", re.DOTALL)
+_MARKERS = frozenset((*range(0xC0, 0xD0), *range(0xDA, 0xFF)))
+_JPEG_SEGMENT = struct.Struct(">BBH")
 _PNM_SIZE = re.compile(rb"P[1-6](?:\s|#[^\n]*\n)+(\d{1,10})(?:\s|#[^\n]*\n)+(\d{1,10})")
 
 
@@ -30,10 +31,15 @@ class JpegHeader(NamedTuple):
 def jpeg_header(jpeg: bytes, exif_rotation: bool) -> JpegHeader | None:
     frame = exif = None
     one_scan, position = True, 2
-    while segment := _JPEG_SEGMENT.search(jpeg, position):
-        marker, body = segment[1][0], segment.end()
-        one_scan &= segment.start() == position
-        position = body - 2 + max(int.from_bytes(segment[2], "big"), 2)
+    while position + 4 <= len(jpeg):
+        start, marker, length = _JPEG_SEGMENT.unpack_from(jpeg, position)
+        if start != 0xFF or marker not in _MARKERS:  # Stray bytes, which libjpeg skips too.
+            one_scan = False
+            if (position := jpeg.find(b"\xff", position + 1)) < 0:
+                break
+            continue
+        body = position + 4
+        position = body + length - 2 if length > 2 else body
         if marker in _FRAMES and frame is None:
             frame = body
             one_scan &= marker in _SEQUENTIAL_FRAMES
