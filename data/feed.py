@@ -51,7 +51,7 @@ class Feed:
         self._process_id = os.getpid()
         parts = list(choice.parts_of(parts))
         self._users_parts = choice.users_parts(parts)
-        self._digest, self._last_taken = b"", Position(-1, 0)
+        self._by_value, self._digest, self._last_taken = True, b"", Position(-1, 0)
         self._batches, self._own_seconds = 0, 0.0
         self._asked = num_workers is not None
         self._num_workers, self._start_seconds = num_workers or 0, 0.0
@@ -104,17 +104,23 @@ class Feed:
         last, self._last_taken = self._last_taken, position
         new_pass = position.epoch != last.epoch or position.consumed <= last.consumed
         try:
-            # Threads would see what the script has changed in its ops since the last pass, so workers must too.
-            if self._pool is not None and new_pass and self._digest != self._state_digest():
-                self._close_pool()
             if self._pool is None and (self._asked or self._workers_pay(position, cross_epochs)):
-                self._start_pool()
+                if reason := "it is itself in a worker" if WORKER_VARIABLE in os.environ else choice.obstacle():
+                    raise CannotStartError(reason)
+                self._digest, new_pass = self._pickled(state_digest, self._users_parts), False
+                recipe = self._pickled(PackedRecipe, self._task)
+                self._pool = WorkerPool(recipe, self._num_workers, self._schedule, self._depth, self.stage)
             if self._pool is not None and not self._pool_serves and self._pool.is_ready(wait=self._asked):
                 self._close_threads()
-                self._pool_serves = True
+                self._pool_serves, new_pass = True, not self._asked
+            if self._pool is not None and self._pool_serves and new_pass:
+                self._pass_on_changes(self._pool)
         except CannotStartError as error:
-            count, self._num_workers = self._num_workers, 0
             self._close_pool()
+            if self._by_value and self._users_parts:  # A lock among a module's globals is no obstacle to an import.
+                self._by_value = False
+                return self._serving_pool(position, cross_epochs)
+            count, self._num_workers = self._num_workers, 0
             if self._asked:
                 warnings.warn(
                     f"This pipeline has num_workers={count} but loads in this process, because {error}. "
@@ -122,6 +128,13 @@ class Feed:
                     stacklevel=5,
                 )
         return self._pool if self._pool_serves else None
+
+    def _pass_on_changes(self, pool: WorkerPool) -> None:
+        """Threads would see what the script has changed in its reader and ops, so workers must too."""
+        if (digest := self._pickled(state_digest, self._users_parts)) != self._digest:
+            self._digest = digest
+            pool.replace_recipe(self._pickled(PackedRecipe, self._task))
+            pool.is_ready(wait=True)
 
     def _workers_pay(self, position: Position, cross_epochs: bool) -> bool:
         spent = self._own_seconds if self._threads is None else self._threads.cpu_seconds
@@ -132,15 +145,11 @@ class Feed:
         repeated = cross_epochs or self._batches > self._schedule.batches_left(0)
         return repeated or left >= _MIN_WORK_LEFT * self._start_seconds
 
-    def _start_pool(self) -> None:
-        if reason := "it is itself in a worker" if WORKER_VARIABLE in os.environ else choice.obstacle():
-            raise CannotStartError(reason)
-        self._digest = self._state_digest()
-        recipe = _pickled(PackedRecipe, self._task)
-        self._pool = WorkerPool(recipe, self._num_workers, self._schedule, self._depth, self.stage)
-
-    def _state_digest(self) -> bytes:
-        return _pickled(state_digest, self._users_parts)
+    def _pickled(self, pickler: Callable[..., Any], recipe: object) -> Any:
+        try:
+            return pickler(recipe, by_value=self._by_value)
+        except Exception as error:
+            raise CannotStartError(f"its reader or ops cannot be sent ({type(error).__name__}: {error})") from error
 
     def _close_pool(self) -> None:
         pool, self._pool, self._pool_serves = self._pool, None, False
@@ -152,10 +161,3 @@ class Feed:
         self._batches, self._own_seconds = 0, 0.0
         if threads is not None:
             threads.close()
-
-
-def _pickled(pickler: Callable[[object], Any], recipe: object) -> Any:
-    try:
-        return pickler(recipe)
-    except Exception as error:
-        raise CannotStartError(f"its reader or ops cannot be sent ({type(error).__name__}: {error})") from error

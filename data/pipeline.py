@@ -106,8 +106,6 @@ class PipelineIterator(AbstractContextManager["PipelineIterator"]):
             with `seek(0)`.
     """
 
-    _feed: Feed | None = None  # Set on the class, because iterators that 0.1 pickled lack it.
-
     def __init__(
         self,
         pipeline: Pipeline,
@@ -140,6 +138,7 @@ class PipelineIterator(AbstractContextManager["PipelineIterator"]):
             filler=bool(filler),
         )
         self._position = Position(0, 0)
+        self._feed: Feed | None = None
 
     @property
     def schedule(self) -> Schedule:
@@ -223,6 +222,13 @@ class PipelineIterator(AbstractContextManager["PipelineIterator"]):
 
     def __getstate__(self) -> dict[str, object]:
         return {**self.__dict__, "_feed": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_feed" not in state:  # Pickled by 0.1, whose schedule had other fields.
+            settings = (state[name] for name in ("pipeline", "output", "shard_id", "num_shards"))
+            fresh = PipelineIterator(*settings, filler=state["filler"])
+            state = {**state, "_schedule": fresh.schedule, "_feed": None}
+        vars(self).update(state)
 
     def __deepcopy__(self, memo: dict[int, object]) -> "PipelineIterator":
         # All but the position is immutable, and the reader may hold gigabytes.

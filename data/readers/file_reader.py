@@ -5,6 +5,9 @@ import re
 from collections.abc import Iterable, Iterator
 from numbers import Integral
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from restrike.data import checks
 from restrike.data.deferred import UnreadFile
@@ -69,24 +72,39 @@ class FileReader(ImageFileReader):
             files = [(normalize_path(self._root, path), label) for path, label in files]
         paths = [path for path, _ in files]
         self.skipped = files_to_skip(self._root, paths, skip_broken=skip_broken, exclude=exclude, listed_in=listed_in)
-        self._files = [entry for entry in files if entry[0] not in self.skipped]
-        if not self._files:
+        files = [entry for entry in files if entry[0] not in self.skipped]
+        if not files:
             path, reason = next(iter(self.skipped.items()))
             raise ValueError(f"Every image under {self._root} was left out, {path} because {reason}. Check root.")
-        self._digest = listing_digest((to_nfc(path), label) for path, label in self._files)
+        self._digest = listing_digest((to_nfc(path), label) for path, label in files)
+        self._keep(files)
 
     def __len__(self) -> int:
-        return len(self._files)
+        return len(self._labels)
 
     def unread_sample(self, index: int) -> Sample:
-        return {"image": UnreadFile(self.sample_name(index)), "label": self._files[index][1]}
+        return {"image": UnreadFile(self.sample_name(index)), "label": self._labels.item(index)}
 
     def sample_name(self, index: int) -> str:
         """The path of a sample's file."""
-        return os.path.join(self._root, self._files[index][0])
+        path = self._paths.data[self._starts.item(index) : self._ends.item(index)]
+        return os.path.join(self._root, str(path, "utf-8", "surrogatepass"))
 
     def fingerprint(self) -> Fingerprint:
         return {"files": self._digest}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_files" in state:  # pickled by 0.1
+            self._keep(vars(self).pop("_files"))
+
+    def _keep(self, files: list[tuple[str, int]]) -> None:
+        """As arrays, which workers share. Each would have its own copy of a list."""
+        paths = [path.encode("utf-8", "surrogatepass") for path, _ in files]
+        bounds = np.cumsum([0, *map(len, paths)])
+        self._paths, self._starts, self._ends = np.frombuffer(b"".join(paths), np.uint8), bounds[:-1], bounds[1:]
+        labels = [label for _, label in files]
+        self._labels = np.array(labels, np.int64 if -(2**63) <= min(labels) <= max(labels) < 2**63 else object)
 
 
 def _class_folders(root: Path) -> tuple[list[tuple[str, int]], list[str]]:

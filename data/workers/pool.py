@@ -13,7 +13,7 @@ import threading
 import warnings
 import weakref
 from collections import deque
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from restrike.data.schedule import BatchRows, Position, Schedule
 from restrike.data.threads import GRACE_SECONDS
@@ -47,7 +47,7 @@ class WorkerPool:
     ) -> None:
         self._schedule, self._depth = schedule, depth * size
         self._jobs: deque[_Job] = deque()
-        self._warned: dict[Any, Any] = {}
+        self._warned: set[object] = set()
         # It holds no reference to this object, so dropping the last reference to an iterator ends the workers.
         self._keeper = _Keeper(recipe, size, stage)
         self._finalizer = weakref.finalize(self, self._keeper.stop, GRACE_SECONDS)
@@ -59,11 +59,16 @@ class WorkerPool:
 
     def is_ready(self, *, wait: bool) -> bool:
         """Whether every worker has loaded the recipe. It raises if one could not."""
-        while not self._keeper.settled.wait(_CHECK_SECONDS if wait else 0):
-            if not wait:
-                return False
-        self._keeper.raise_failure()
-        return True
+        while True:
+            ready = self._keeper.ready.wait(_CHECK_SECONDS if wait else 0)
+            self._keeper.raise_failure()
+            if ready or not wait:
+                return ready
+
+    def replace_recipe(self, recipe: PackedRecipe) -> None:
+        """For a pool that is ready. It is not ready again until every worker has loaded this one."""
+        self._jobs.clear()
+        self._keeper.send_recipe(recipe)
 
     def take(self, position: Position, *, cross_epochs: bool) -> Reply:
         """Waits for the batch at `position`, after submitting the ones that follow it."""
@@ -82,7 +87,9 @@ class WorkerPool:
                 reply = jobs[0].reply.get(timeout=_CHECK_SECONDS)
         jobs.popleft()
         for warned in reply.warnings:
-            warnings.warn_explicit(*warned, registry=self._warned)
+            if warned[:2] not in self._warned:
+                self._warned.add(warned[:2])
+                warnings.warn_explicit(*warned)
         return reply
 
     def keep_only_from(self, position: Position) -> None:
@@ -103,14 +110,15 @@ class _Job:
 
 
 class _Worker:
-    def __init__(self, number: int, recipe: PackedRecipe, signals: list[int], stage: "DeviceStage | None") -> None:
-        self.number, self.ready = number, False
-        self.jobs: deque[_Job] = deque()
+    def __init__(self, number: int, signals: list[int], stage: "DeviceStage | None") -> None:
+        self.number = number
+        #: What it has not yet replied to.
+        self.jobs: deque[_Job | PackedRecipe] = deque()
         ours, theirs = socket.socketpair()
         self.channel = Channel(ours)
         self.borrower = Borrower(None if stage is None else stage.pin)
-        self.reader = ReplyReader(self.channel, self.borrower, recipe.classes)
-        arguments = (os.getpid(), theirs.fileno(), recipe.place, signals)
+        self.reader = ReplyReader(self.channel, self.borrower)
+        arguments = (os.getpid(), theirs.fileno(), signals)
         program = _PROGRAM.format(path=[os.fspath(entry) for entry in sys.path], arguments=arguments)
         flags = ["-u", *["-O"] * sys.flags.optimize, *["-B"] * sys.dont_write_bytecode]
         environment = {
@@ -125,33 +133,38 @@ class _Worker:
                 [sys.executable, *flags, "-c", program],
                 stdin=subprocess.DEVNULL,
                 env=environment,
-                pass_fds=[theirs.fileno(), *recipe.descriptors],
+                pass_fds=[theirs.fileno()],
             )
             on_error.pop_all()
 
-    def submit(self, job: _Job) -> None:
+    def submit(self, job: _Job | PackedRecipe) -> None:
         self.jobs.append(job)
-        with contextlib.suppress(OSError):  # The keeper reports a dead worker.
-            self.channel.send(pickle.dumps((job.rows, self.borrower.returns())))
+        with contextlib.suppress(ConnectionError):  # The keeper reports a dead worker.
+            if isinstance(job, _Job):
+                self.channel.send(pickle.dumps(("batch", job.rows, self.borrower.returns())))
+            else:
+                self.channel.send(pickle.dumps(("recipe", job.offset, len(job.descriptors))))
+                for descriptor in job.descriptors:
+                    self.channel.send_file(descriptor)
 
     def death(self) -> Exception:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(GRACE_SECONDS)
-        code = self.process.returncode
+        code, job = self.process.returncode, self.jobs[0] if self.jobs else None
         name = f"Data worker {self.number} (process {self.process.pid})"
         cure = "Pass num_workers=0 to run the reader and the ops in this process."
         if code is None or code >= 0:
             how = "closed its connection" if code is None else f"exited with code {code}"
-            if not self.ready:
+            if isinstance(job, PackedRecipe):
                 return CannotStartError(f"a worker {how} as it started")
         else:
             names = {known.value: known.name for known in signal.Signals}
             how = f"was killed by {names.get(-code, f'signal {-code}')}"
             if -code == signal.SIGKILL:
                 cure = "If the machine ran out of memory, lower num_workers, prefetch or cache_bytes."
-        if not self.jobs:
+        if not isinstance(job, _Job):
             return RuntimeError(f"{name} {how} while it had no batch. {cure}")
-        (epoch, consumed), indices = self.jobs[0].position, self.jobs[0].rows.indices.tolist()
+        (epoch, consumed), indices = job.position, job.rows.indices.tolist()
         shown = ", ".join(map(str, indices[:8])) + ", ..." * (len(indices) > 8)
         return RuntimeError(
             f"{name} {how} while it loaded the batch at sample {consumed} of epoch {epoch} (indices {shown}). {cure}"
@@ -164,15 +177,22 @@ class _Keeper(threading.Thread):
     def __init__(self, recipe: PackedRecipe, size: int, stage: "DeviceStage | None") -> None:
         super().__init__(name="restrike-workers", daemon=True)
         self.workers: list[_Worker] = []
-        #: Set once all workers are ready, or one has failed.
-        self.settled = threading.Event()
-        self._recipe, self._size, self._stage = recipe, size, stage
+        #: Set while every worker has loaded the latest recipe, and once they have ended.
+        self.ready = threading.Event()
+        self._first_recipe, self._size, self._stage = [recipe], size, stage
+        self._loading = 0
         self._failure: BaseException | None = None
         self._process_id = os.getpid()
 
     def raise_failure(self) -> None:
         if self._failure is not None:
             raise self._failure
+
+    def send_recipe(self, recipe: PackedRecipe) -> None:
+        self.ready.clear()
+        self._loading = len(self.workers)
+        for worker in self.workers:
+            worker.submit(recipe)
 
     def stop(self, timeout: float | None) -> None:
         if self._process_id != os.getpid():
@@ -183,6 +203,9 @@ class _Keeper(threading.Thread):
         # The garbage collector may run this in the keeper itself.
         if self.is_alive() and self is not threading.current_thread():
             self.join(timeout)
+        for worker in self.workers:
+            if not self.is_alive():
+                worker.channel.socket.close()
 
     def run(self) -> None:
         try:
@@ -191,14 +214,13 @@ class _Keeper(threading.Thread):
         except BaseException as error:
             self._failure = self._failure or error
         finally:
-            self.settled.set()
+            self.ready.set()
             for worker in self.workers:
                 worker.process.kill()
             for worker in self.workers:
                 worker.process.wait()
                 with contextlib.suppress(OSError):
                     worker.channel.socket.shutdown(socket.SHUT_RDWR)  # ends a `submit` that is waiting
-                worker.channel.socket.close()
                 worker.jobs.clear()
                 worker.borrower.clear()
 
@@ -208,11 +230,10 @@ class _Keeper(threading.Thread):
         signal.pthread_sigmask(signal.SIG_BLOCK, signals)  # Workers inherit this, so they are safe from their start.
         try:
             while len(self.workers) < self._size and self._failure is None:
-                self.workers.append(_Worker(len(self.workers), self._recipe, signals, self._stage))
+                self.workers.append(_Worker(len(self.workers), signals, self._stage))
+            self.send_recipe(self._first_recipe.pop())
         except OSError as error:
             raise CannotStartError(f"a process cannot be started ({error})") from error
-        finally:
-            self._recipe.close()
 
     def _serve(self) -> None:
         with selectors.PollSelector() as selector:
@@ -231,13 +252,15 @@ class _Keeper(threading.Thread):
             reply = worker.reader.receive()
         except EOFError:
             raise worker.death() from None
-        if worker.ready:
+        job = worker.jobs.popleft()
+        if isinstance(job, _Job):
             if self._stage is not None and reply.error is None:
                 reply = reply._replace(value=self._stage.send_shared(*reply.value))
-            worker.jobs.popleft().reply.put(reply)
+            job.reply.put(reply)
         elif reply.error is not None:
             raise CannotStartError(f"a worker cannot load the recipe ({type(reply.error).__name__}: {reply.error})")
         else:
-            worker.ready = True
-            if all(each.ready for each in self.workers):
-                self.settled.set()
+            worker.reader.classes = job.classes
+            self._loading -= 1
+            if not self._loading:
+                self.ready.set()

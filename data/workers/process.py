@@ -1,6 +1,8 @@
 """The program of a worker process."""
 
+import contextlib
 import ctypes
+import gc
 import os
 import pickle
 import signal
@@ -44,8 +46,8 @@ class _ParentsStage(NamedTuple):
         return batch, scaling
 
 
-def main(parent: int, end: int, recipe: tuple[int, int], signals: list[int]) -> None:
-    """Replies once when it is ready, and then once for each batch. The parent has blocked `signals`."""
+def main(parent: int, end: int, signals: list[int]) -> None:
+    """Replies to each message, which is a recipe or the rows of a batch. The parent has blocked `signals`."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     if os.getppid() != parent:
         return
@@ -56,32 +58,34 @@ def main(parent: int, end: int, recipe: tuple[int, int], signals: list[int]) -> 
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     os.set_inheritable(end, False)
     channel, lender = Channel(socket.socket(fileno=end)), Lender()
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # The parent has had the warnings of these imports.
-            task, classes = unpack_recipe(*recipe)
-            build = _builder(task, lender.allocate)
-    except BaseException as error:
-        ReplyWriter(channel, lender, []).send(None, error)
-        return
-    writer, warned = ReplyWriter(channel, lender, classes), _collect_warnings()
-    writer.send(None)
-    while True:
-        try:
-            rows, returns = pickle.loads(channel.receive())
-        except EOFError:
-            return
-        for number, reusable in returns:
-            lender.take_back(number, reusable)
-        writer.send(*_attempt(build, rows), warned)
-        warned.clear()
+    warned = _collect_warnings()
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            match pickle.loads(channel.receive()):
+                case "recipe", offset, count:
+                    descriptors = [channel.receive_file() for _ in range(count)]
+                    loaded, error = _attempt(_load, descriptors, offset, lender.allocate)
+                    build, classes = loaded or (None, [])
+                    writer = ReplyWriter(channel, lender, classes)
+                    gc.collect()  # The last recipe's cache must not be closed while this one's is locked.
+                    writer.send(None, error)
+                case "batch", rows, returns:
+                    for number, reusable in returns:
+                        lender.take_back(number, reusable)
+                    writer.send(*_attempt(build, rows), warned)
+            warned.clear()  # The parent has had the warnings of the recipe's imports.
 
 
-def _attempt(build: Callable[[BatchRows], object], rows: BatchRows) -> tuple[object, BaseException | None]:
+def _attempt(function: Any, *args: object) -> tuple[Any, BaseException | None]:
     try:
-        return build(rows), None
+        return function(*args), None
     except BaseException as error:
         return None, error
+
+
+def _load(descriptors: list[int], offset: int, allocate: Allocate) -> tuple[Callable[[BatchRows], object], list[type]]:
+    task, classes = unpack_recipe(descriptors, offset)
+    return _builder(task, allocate), classes
 
 
 def _builder(task: Task, allocate: Allocate) -> Callable[[BatchRows], object]:
@@ -90,7 +94,7 @@ def _builder(task: Task, allocate: Allocate) -> Callable[[BatchRows], object]:
     loader.allocate = allocate if task.blocks == 1 else partial(allocate_in_blocks, allocate, task.blocks)
     if (cv2 := sys.modules.get("cv2")) is not None:
         cv2.setNumThreads(0)
-    if task.num_threads <= 1:
+    if task.num_threads <= 1 or getattr(loader, "uses_global_generators", False):
         return lambda rows: builder_for(loader, rows).load_all()
     threads = ThreadPoolExecutor(task.num_threads)
 
@@ -112,8 +116,8 @@ def _collect_warnings() -> list[Warned]:
 
     def note(message: object, category: type[Warning], filename: str, lineno: int, *_: Any, **__: Any) -> None:
         files = {getattr(module, "__dict__", {}).get("__file__"): name for name, module in list(sys.modules.items())}
-        warned.append((str(message), category, filename, lineno, files.get(filename)))
+        warned.append((str(message), category, filename, lineno, files.get(filename, "__main__")))
 
-    warnings.simplefilter("default", append=True)
+    warnings.simplefilter("default")
     warnings.showwarning = note
     return warned

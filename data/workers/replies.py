@@ -12,13 +12,13 @@ import cloudpickle
 import numpy as np
 
 from restrike.data.buffers import aligned_empty
+from restrike.data.workers.arrays import tensor_as_array
 from restrike.data.workers.channel import Channel
 from restrike.data.workers.memory import MIN_SHARED_BYTES, Borrower, Lender
-from restrike.data.workers.recipe import tensor_as_array
 
 _BYTE = np.dtype(np.uint8)
 #: The message, category, file, line and module of a warning.
-Warned = tuple[str, type[Warning], str, int, str | None]
+Warned = tuple[str, type[Warning], str, int, str]
 
 
 class Reply(NamedTuple):
@@ -83,8 +83,9 @@ class ReplyWriter:
 
 
 class ReplyReader:
-    def __init__(self, channel: Channel, borrower: Borrower, classes: list[type]) -> None:
-        self._channel, self._borrower, self._classes = channel, borrower, classes
+    def __init__(self, channel: Channel, borrower: Borrower) -> None:
+        self._channel, self._borrower = channel, borrower
+        self.classes: list[type] = []
 
     def receive(self) -> Reply:
         new, freed, places, body = pickle.loads(self._channel.receive())
@@ -115,7 +116,7 @@ class ReplyReader:
 
     def _loads(self, body: bytes, buffers: Sequence[Any] = ()) -> Any:
         unpickler = _Unpickler(io.BytesIO(body), buffers=buffers)
-        unpickler.classes = self._classes
+        unpickler.classes = self.classes
         return unpickler.load()
 
     def _rebuilt(self, ways: list[bytes], text: str) -> BaseException:
