@@ -21,7 +21,7 @@ LAYERS = [
     ["testing", "demo"],
     ["installation"],
     ["trainer", "jax_module", "ray"],
-    ["hardware"],
+    ["flags", "hardware"],
     ["loops"],
     ["checkpoints"],
     ["state"],

@@ -15,7 +15,7 @@ from restrike.checkpoints.files import FileStore
 from restrike.checkpoints.safety import has_own_rules
 from restrike.checkpoints.saved_config import replacing_config
 from restrike.checkpoints.sharded import ShardedStore
-from restrike.compat.callbacks import without_folder_warning
+from restrike.compat.callbacks import without_folder_warning, without_unknown_last_epoch
 from restrike.compat.compiler import uncompiled
 from restrike.compat.deadline import Deadline, PreemptionTimeout
 from restrike.compat.lightning import CheckpointPath, check_namespace, flags_from_environment, is_overridden, pl
@@ -23,6 +23,7 @@ from restrike.compat.plugins import install_checkpoint_io
 from restrike.compat.trainer import BaseTrainer
 from restrike.data.datamodule import PipelineDataModule
 from restrike.data.sources.cursor import ResumeData
+from restrike.flags import check_before_fit, check_types, check_validation_intervals
 from restrike.hardware import adopt_hardware, resolve_flags, use_module_plugin
 from restrike.interceptor import current_interceptor
 from restrike.loops.evaluation import EvaluationLoop
@@ -70,6 +71,7 @@ class Trainer(BaseTrainer):
             for thing in argument if isinstance(argument, list | tuple) else [argument]:
                 check_namespace(thing)
         flags = resolve_flags({**vars(flags_from_environment(pl.Trainer)), **kwargs}, gpus, ipus)
+        check_types(flags)
         flags = current_interceptor().flags(self, flags)
         super().__init__(**flags)
         adopt_hardware(self, flags)
@@ -125,6 +127,7 @@ class Trainer(BaseTrainer):
             ckpt_path: A file, or "auto": this run's most advanced intact checkpoint, or a fresh start if it has none.
             weights_only: Only with False may loading the checkpoint run code from it.
         """
+        check_before_fit(self)
         if not self._is_called_by_tuner:
             ckpt_path = self.resume_from_checkpoint if ckpt_path is None else ckpt_path
             self.resume_from_checkpoint = None
@@ -174,6 +177,7 @@ class Trainer(BaseTrainer):
             return stock(*args, **kwargs)
 
     def _before_any_step(self) -> None:
+        check_validation_intervals(self)
         self._training.components[LostAttributes].watch()
 
     @contextmanager
@@ -185,6 +189,7 @@ class Trainer(BaseTrainer):
                 is_auto, path = path == AUTO, self._checkpoints.prepare(resolved)
                 with (
                     without_folder_warning(path, in_any_folder=is_auto),
+                    without_unknown_last_epoch(self),
                     replacing_config(self, is_auto=is_auto, resumes=bool(path)),
                     self._training.components[Setup].around_run(),
                 ):

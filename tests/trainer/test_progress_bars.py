@@ -1,3 +1,4 @@
+import io
 import re
 import time
 import warnings
@@ -57,6 +58,43 @@ def test_rich_starts_at_the_saved_batch_with_an_honest_rate(after_45_of_50, tmp_
         max_epochs=1,
     )
     assert frames == [(done, 50, True) for done in range(45, 50)]
+
+
+def frames_of(kind, folder, capsys, **options):
+    """Runs, and gives the text of each training bar that was drawn, with its count and total."""
+    screen = io.StringIO()
+    bar = kind() if kind is TQDMProgressBar else kind(console_kwargs={"file": screen, "width": 200})
+
+    def draw(*args):  # Rich draws by itself only on a terminal
+        if kind is RichProgressBar:
+            bar.progress.console.print(bar.progress.get_renderable())
+
+    capsys.readouterr()
+    callbacks = [bar, LambdaCallback(on_train_batch_start=draw, on_train_epoch_end=draw)]
+    ran = run(Recorder, folder, callbacks=callbacks.copy, enable_progress_bar=True, **options)
+    found = re.findall(r"(Epoch \d[^\r\n]*? (\d+)/(\d+) [^\r\n]*)", capsys.readouterr().out + screen.getvalue())
+    return ran, [(text, int(done), int(total)) for text, done, total in found]
+
+
+@pytest.mark.parametrize("kind", [TQDMProgressBar, RichProgressBar])
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_under_max_steps_a_bar_shows_only_true_figures_from_any_resume(kind, accumulation, tmp_path, capsys):
+    batches = len(loaders.shuffled())
+    steps = -(-batches // accumulation) + 2  # the second epoch is cut short
+    options = {"max_epochs": -1, "max_steps": steps, "accumulate_grad_batches": accumulation}
+    unbroken, frames = frames_of(kind, tmp_path, capsys, hooks=["on_train_batch_end"], **options)
+    resumed = [frames_of(kind, tmp_path, capsys, resume=unbroken.saves[n][0], most=0, **options)[1] for n in (2, -2)]
+    for drawn in (frames, *resumed):
+        assert drawn[-1][1:] == (2 * accumulation, 2 * accumulation)
+        assert [text for text, done, total in drawn if done > total or re.search(r"[ /]-\d", text)] == []
+
+
+@pytest.mark.parametrize("kind", [TQDMProgressBar, RichProgressBar])
+@pytest.mark.filterwarnings("ignore::restrike.ResumeWarning")
+def test_a_count_is_not_above_its_total_after_a_limit_was_lowered(kind, tmp_path, capsys):
+    unbroken = run(Recorder, tmp_path, hooks=["on_train_batch_end"], max_epochs=1)
+    _, frames = frames_of(kind, tmp_path, capsys, resume=unbroken.saves[3][0], most=0, limit_train_batches=2)
+    assert frames[-1][1:] == (2, 2) and all(done <= total for _, done, total in frames)
 
 
 def fit(bar, module, *callbacks, **flags):

@@ -14,7 +14,7 @@ from restrike.cli import parsing
 from restrike.cli.errors import InputError
 from restrike.compat.callbacks import callbacks_of
 from restrike.compat.lightning import LightningCLI, pl, rank_zero_info, rank_zero_warn
-from restrike.data import PipelineDataModule  # noqa: F401 (a config may name an imported class without its module)
+from restrike.data import PipelineDataModule, checks  # noqa: F401 (a config may name an imported class by itself)
 from restrike.durable import write_durably
 from restrike.trainer import Trainer
 
@@ -113,6 +113,8 @@ class ConfiguredRun(LightningCLI):
 
     def parse_arguments(self, parser: jsonargparse.ArgumentParser, args: Any) -> None:
         self.config = parser.parse_args(args)  # Lightning would warn that `sys.argv` has arguments too
+        if not isinstance(seed := self.config.seed_everything, bool):
+            checks.whole_number("seed_everything", seed, least=0, most=2**32 - 1)
 
     def before_instantiate_classes(self) -> None:
         # Lightning 2.3 makes the whole entry the module's `hparams`, so `self.hparams.lr` would not be found.

@@ -9,6 +9,7 @@ _INPUT_ERRORS = (ImportError, OSError, RuntimeError, TypeError, ValueError, pick
 _LIBRARIES = sys.stdlib_module_names | {
     *("restrike", "pytorch_lightning", "lightning", "lightning_fabric", "lightning_utilities"),
     *("fsspec", "jsonargparse", "msgspec", "numpy", "simplejpeg", "torch", "yaml"),
+    *("albumentations", "pydantic", "torchmetrics", "torchvision"),  # a config may name their classes
 }
 
 
@@ -21,10 +22,10 @@ def is_input_error(error: BaseException) -> bool:
         return True
     lightning = sys.modules.get("restrike.compat.lightning")
     kinds = (*_INPUT_ERRORS, lightning.MisconfigurationException) if lightning else _INPUT_ERRORS
-    return isinstance(error, kinds) and not _passed_through_users_code(error)
+    return isinstance(error, kinds) and not passed_through_users_code(error)
 
 
-def _passed_through_users_code(error: BaseException | None) -> bool:
+def passed_through_users_code(error: BaseException | None) -> bool:
     while error is not None:
         modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
         if any(module.partition(".")[0] not in _LIBRARIES for module in modules):

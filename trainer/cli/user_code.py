@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 import yaml
 
 from restrike.cli.errors import InputError
+from restrike.cli.repeated_keys import repeated_key
 
 
 @contextlib.contextmanager
@@ -52,11 +53,15 @@ def _mapping_in(path: str | None) -> dict[str, object]:
         return {}
     try:
         with open(path, encoding="utf-8-sig") as file:
-            content = yaml.safe_load(file)
+            content = yaml.safe_load(text := file.read())
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Name a YAML file, saved as UTF-8.") from None
     except yaml.YAMLError as error:
-        raise InputError(f"{path} is not valid YAML. Correct it, and indent with spaces:\n{error}") from None
+        cause = " ".join(line.strip() for line in str(error).splitlines() if not line.startswith("    "))
+        cause = cause.replace('"<unicode string>", ', "").rstrip(":")
+        raise InputError(f"{path} is not valid YAML: {cause}. Correct it, and indent with spaces.") from None
+    if message := repeated_key(text, path):
+        raise InputError(message)
     if not isinstance(content, dict):
         raise InputError(f"{path} holds no settings. Write keys such as `model:` and `trainer:` in it.")
     return content

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from fsspec import AbstractFileSystem
 
@@ -183,6 +183,24 @@ def without_folder_warning(ckpt_path: CheckpointPath, *, in_any_folder: bool) ->
     finally:
         with suppress(ValueError):
             warnings.filters.remove(ours)  # type: ignore[attr-defined]
+
+
+def training_meter(bar: pl.callbacks.TQDMProgressBar) -> Any:
+    """Its tqdm object, or None if a subclass has made none."""
+    return bar._train_progress_bar
+
+
+@contextmanager
+def without_unknown_last_epoch(trainer: pl.Trainer) -> Iterator[None]:
+    """The Rich bar takes `max_epochs=-1` for a count, and would show "Epoch 3/-2"."""
+
+    def describe(stock: Callable[..., str], *args: object, **kwargs: object) -> str:
+        return stock(*args, **kwargs).replace("/-2", "   ")  # of the same width, so that the bars stay in line
+
+    with ExitStack() as stack:
+        for bar in callbacks_of(trainer, pl.callbacks.RichProgressBar):
+            stack.enter_context(overriding(bar, _get_train_description=describe))
+        yield
 
 
 def batch_size_attributes(trainer: pl.Trainer) -> list[str]:

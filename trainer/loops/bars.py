@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from time import monotonic
 
-from restrike.compat.callbacks import STOCK_BARS
+from restrike.compat.callbacks import STOCK_BARS, training_meter
 from restrike.compat.lightning import RICH_BAR_GOES_BY_TIME, pl
 from restrike.loops.hooks import Event, Listener
 
@@ -46,7 +46,8 @@ def position_bar(trainer: pl.Trainer, batches_done: int) -> None:
         takes_over = getattr(trainer.strategy, "takes_over_optimization", False)
         rate = trainer.strategy.updates_per_batch if takes_over else 1 / trainer.accumulate_grad_batches  # type: ignore[attr-defined]
         left = math.ceil(round((trainer.max_steps - trainer.global_step) / rate, 6))
-    total = min(trainer.num_training_batches, batches_done + left)
+        left -= batches_done % trainer.accumulate_grad_batches * (not takes_over)  # those already in the next step
+    total = max(min(trainer.num_training_batches, batches_done + left), batches_done)  # a limit may have been lowered
     if isinstance(bar, pl.callbacks.TQDMProgressBar):
         meter = bar.train_progress_bar
         meter.total = None if total == float("inf") else total
@@ -54,6 +55,13 @@ def position_bar(trainer: pl.Trainer, batches_done: int) -> None:
         meter.refresh()
     elif bar.progress is not None and bar.train_progress_bar_id is not None:
         bar.progress.reset(bar.train_progress_bar_id, total=total, completed=batches_done)
+
+
+def forget_bar_position(trainer: pl.Trainer) -> None:
+    """Before an epoch. tqdm is drawn at 0 while it still counts from `position_bar`'s start: a negative rate."""
+    bar = trainer.progress_bar_callback
+    if isinstance(bar, _TQDM) and (meter := training_meter(bar)) is not None and getattr(meter, "initial", 0):
+        meter.n = meter.initial = 0
 
 
 def _can_skip_batches(owner: object, hook: str) -> bool:

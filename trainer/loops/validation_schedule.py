@@ -43,5 +43,5 @@ def validation_is_due(facade: FitFacade, step_takes_iterator: bool) -> bool:
         )
     else:
         batch_idx = facade.total_batch_idx if trainer.check_val_every_n_epoch is None else facade.batch_idx
-        due = (batch_idx + 1) % every == 0
+        due = every != 0 and (batch_idx + 1) % every == 0  # 0 is allowed where there is no validation
     return due and facade.validates_this_epoch

@@ -168,6 +168,10 @@ def test_predictions_from_own_readers_and_ops_go_to_a_new_file(restrike):
     assert again.status == 2 and "out.pt exists already" in again.err
 
 
+def op(name, arguments):
+    return f"--data.train.ops=[{{class_path: restrike.data.ops.{name}, init_args: {{{arguments}}}}}]"
+
+
 @pytest.mark.parametrize(
     ("flag", "message"),
     [
@@ -176,10 +180,21 @@ def test_predictions_from_own_readers_and_ops_go_to_a_new_file(restrike):
         ("--model=models.py", "models.py is a file. Name a class"),
         ("--output=out.pt", "--output is only for predict"),
         ("--trainer.max_epoch=3", "--trainer.max_epoch=3. Check the spelling"),
-        ("--trainer.resume_data=maybe", "trainer.resume_data: the value is of the wrong type. Pass bool or"),
+        ("--trainer.resume_data=maybe", "trainer.resume_data: the value is of the wrong type. Pass true or false or"),
         ("--model=absent.Net", "model: No module named 'absent'. Install it"),
         ("--data.train.rows=2", "data.train: Option 'rows' is not accepted"),
-        ("--data.train.batch_size=0", "error: batch_size=0 is out of range"),
+        ("--data.train.batch_size=0", "error: Pipeline: batch_size=0 is out of range"),
+        (op("Resize", "size: 16x16"), "data.train.ops.size: the value is of the wrong type. Pass a list, written as ["),
+        (
+            op("RandomCrop", "size: [1, 2, 3]"),
+            "ops.size: the value is of the wrong type. Pass an integer or a list of 2",
+        ),
+        (op("RandomCrop", "size: 0"), "error: RandomCrop: size=0 is out of range"),
+        (op("Absent", ""), "error: data.train.ops: restrike.data.ops has no op 'Absent'"),
+        ("--trainer.accumulate_grad_batches=0", "accumulate_grad_batches=0 is out of range"),
+        ("--seed_everything=-1", "seed_everything=-1 is out of range"),
+        ("--trainer.callbacks=[{class_path: Timer, init_args: {duration: {days: 9999999999}}}]", "error: Timer: "),
+        ("--trainer={max_epochs: 1, max_epochs: 2}", "`max_epochs` is set twice in the settings that start with"),
         ("--trainer.ipus=1", "poptorch"),
         ("--ckpt_path=absent.ckpt", "not found: absent.ckpt"),
     ],
@@ -187,7 +202,35 @@ def test_predictions_from_own_readers_and_ops_go_to_a_new_file(restrike):
 def test_bad_input_gets_a_short_message(restrike, flag, message):
     outcome = restrike("fit", "--model=models.Net", pipelines(train={"reader": ROWS, "batch_size": 2}), flag)
     error = outcome.err[outcome.err.index("restrike fit: error: ") :]
-    assert outcome.status == 2 and message in error and len(error) < 600
+    assert outcome.status == 2 and message in error and len(error) < 400 and error.count("\n") == 1
+
+
+@pytest.mark.parametrize("command", [["fit"], ["preview", "-c"]])
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("trainer: {max_epochs: 1}\ntrainer: {min_epochs: 1}", "`trainer` is set twice in bad.yaml, in lines 1 and 2"),
+        (
+            "trainer:\n  max_epochs: 1\n  'max_epochs': 2",
+            "`trainer.max_epochs` is set twice in bad.yaml, in lines 2 and 3",
+        ),
+        ("trainer.max_epochs: 1\ntrainer: {max_epochs: 2}", "`trainer.max_epochs` is set twice"),
+        ("trainer: {callbacks: [Timer, {init_args: {a: 1, a: 2}}]}", "`trainer.callbacks[1].init_args.a` is set twice"),
+    ],
+)
+def test_a_key_that_is_given_twice_is_refused(restrike, command, text, message):
+    Path("bad.yaml").write_text(text)
+    outcome = restrike(*command, "bad.yaml")
+    assert outcome.status == 2 and message in outcome.err
+
+
+def test_a_file_that_a_config_names_may_override_merged_keys_but_not_repeat_its_own(restrike, capsys):
+    Path("config.yaml").write_text("model: models.Net\ndata: models.Drawn\ntrainer: trainer.yaml")
+    Path("trainer.yaml").write_text("<<: {max_steps: 5, logger: false}\naccelerator: cpu\nmax_steps: 1\n")
+    assert restrike("fit", "config.yaml").status == 0 and Path("checkpoints/epoch=0-step=1.ckpt").exists()
+    Path("trainer.yaml").write_text("max_steps: 5\nlogger: false\nmax_steps: 1\n")
+    outcome = restrike("fit", "config.yaml")
+    assert outcome.status == 2 and "`max_steps` is set twice" in outcome.err and "lines 1 and 3" in outcome.err
 
 
 def test_an_error_in_the_users_class_keeps_its_traceback(restrike):
