@@ -51,10 +51,11 @@ def adopt_hardware(trainer: pl.Trainer, flags: Flags) -> None:
     ours = {pl.accelerators.CPUAccelerator: CPUAccelerator, pl.accelerators.CUDAAccelerator: GPUAccelerator}
     if accelerator is not flags["accelerator"] and type(accelerator) in ours:
         accelerator = ours[type(accelerator)]()
-    if strategy is not flags["strategy"] and type(strategy) is pl.strategies.SingleDeviceStrategy:
+    is_users = strategy is flags["strategy"] or _has_users_arguments(flags["strategy"])
+    if not is_users and type(strategy) is pl.strategies.SingleDeviceStrategy:
         plugin = GPUPlugin if isinstance(accelerator, GPUAccelerator) else SingleDevicePlugin
         strategy = plugin()
-    elif strategy is not flags["strategy"] and type(strategy) is pl.strategies.DDPStrategy:
+    elif not is_users and type(strategy) is pl.strategies.DDPStrategy:
         strategy = DDPPlugin(**ddp_arguments(strategy))
     adopt_ddp(strategy)
     model_parallel.adopt(strategy)
@@ -72,6 +73,14 @@ def use_module_plugin(trainer: pl.Trainer, module: object, flags: Flags, files: 
         plugin = accelerator.training_type_plugin = module.restrike_plugin(trainer.strategy, flags)
         install_hardware(trainer, accelerator, plugin)
         install_checkpoint_io(trainer, files)
+
+
+def _has_users_arguments(name: object) -> bool:
+    """Whether it is a name that the user has registered with arguments, which a new plugin would lose."""
+    registry = pl.strategies.StrategyRegistry
+    if not isinstance(name, str) or name.lower() not in registry:
+        return False
+    return bool(registry[name.lower()]["init_params"].keys() - {"start_method", "find_unused_parameters"})
 
 
 def _move_plugin_to_strategy(flags: Flags) -> None:

@@ -1,9 +1,13 @@
 import re
+from datetime import timedelta
 
 import pytest
+from pytorch_lightning.plugins import TorchCheckpointIO
+from pytorch_lightning.strategies import DDPStrategy, SingleDeviceStrategy, StrategyRegistry
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from restrike import Trainer
+from restrike.plugins import DDPPlugin
 from support.runs import BARE, Recorder
 
 
@@ -35,3 +39,16 @@ def test_odd_values_that_lightning_trains_with_are_taken(flags):
     trainer = Trainer(**BARE, max_steps=2, limit_val_batches=0, **flags)
     trainer.fit(Recorder())
     assert trainer.global_step == 2
+
+
+@pytest.mark.parametrize(("kind", "devices"), [(DDPStrategy, 2), (SingleDeviceStrategy, 1)])
+def test_a_registered_strategy_keeps_its_arguments(kind, devices):
+    files, more = TorchCheckpointIO(), {"timeout": timedelta(seconds=7)} if kind is DDPStrategy else {}
+    StrategyRegistry.register("mine", kind, checkpoint_io=files, **more)
+    try:
+        strategy = Trainer(**BARE, strategy="mine", devices=devices).strategy
+    finally:
+        StrategyRegistry.remove("mine")
+    assert strategy.checkpoint_io is files
+    if kind is DDPStrategy:
+        assert isinstance(strategy, DDPPlugin) and strategy._timeout == more["timeout"]
