@@ -41,6 +41,8 @@ def per_class(function: Callable[[type], T]) -> Callable[[type], T]:
 def kind_of(cls: type) -> Kind:
     if issubclass(cls, _VALUES) or hasattr(cls, "training_step"):
         return Kind.LEAF
+    if any(base.__module__ == "unittest.mock" for base in cls.__mro__):  # it grows with each question about its state
+        return Kind.LEAF
     if random_state.is_generator_type(cls):
         return Kind.GENERATOR
     if issubclass(cls, threading.local):

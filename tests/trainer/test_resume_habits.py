@@ -4,6 +4,7 @@ import random
 import warnings
 from collections import defaultdict
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from pytorch_lightning.callbacks import (
     ModelCheckpoint,
     ModelPruning,
 )
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, RandomSampler
 
 from restrike import Trainer
 from support import loaders
@@ -199,3 +200,11 @@ def test_only_a_fresh_start_is_warned_of_the_files_in_its_folder(tmp_path):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert [warns(1, "auto"), warns(2, "auto"), warns(1, None)] == [False, False, True]
+
+
+def test_a_mock_in_a_sampler_is_not_asked_for_its_state(tmp_path):
+    rows = loaders.Fixed(4)
+    sampler = RandomSampler(rows)
+    sampler.set_epoch = mock.Mock()
+    run(lambda: Recorder(lambda: DataLoader(rows, batch_size=2, sampler=sampler)), tmp_path)
+    assert sampler.set_epoch.mock_calls == [mock.call(0), mock.call(1)]
