@@ -15,6 +15,7 @@ from restrike.compat.plugins import DDPBase, comm_hook_states
 from restrike.compat.static_graph import restart_if_made_static
 from restrike.data.sources import random_state
 from restrike.plugins.comm_hooks import HookState, has_state
+from restrike.plugins.fsdp.tensors import of_rank_zero
 from restrike.plugins.gradient_sync import GradientSync, SyncState, with_flags
 from restrike.plugins.late_parameters import LateParameters
 from restrike.plugins.training_type import StateDict, TrainingTypePlugin
@@ -183,6 +184,4 @@ class DDPPlugin(TrainingTypePlugin, DDPBase):
     def _from_rank_zero(self, tensor: torch.Tensor) -> torch.Tensor:
         # After `fit` the module is back on the CPU, and NCCL takes only GPU tensors.
         group, device = host_channel(self) if tensor.device.type == "cpu" else (None, tensor.device)
-        copy = tensor.detach().to(device, copy=True, memory_format=torch.contiguous_format)
-        dist.broadcast(copy, src=0, group=group)
-        return copy.to(tensor.device)
+        return of_rank_zero(tensor, device, group).to(tensor.device)

@@ -1,19 +1,19 @@
 """Between whole tensors and DTensors, of which each rank holds a part."""
 
 import copy
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 import torch.distributed as dist
 
 
-def is_sharded(value: object) -> bool:
+def is_sharded(value: object) -> TypeGuard[Any]:
     """Whether it is a DTensor. An older torch has no such class to ask."""
     return isinstance(value, torch.Tensor) and hasattr(value, "device_mesh")
 
 
-def local(tensor: Any) -> torch.Tensor:
-    """This rank's part. It shares its memory."""
+def local(tensor: Any) -> Any:
+    """This rank's part, which shares its memory. Any other value is given back."""
     return tensor.detach().to_local() if is_sharded(tensor) else tensor
 
 

@@ -7,7 +7,7 @@ import fsspec
 import pytest
 import torch
 
-from restrike.checkpoints.shards.places import is_dtensor
+from restrike.plugins.fsdp.tensors import is_sharded
 
 needs_fsdp2 = pytest.mark.skipif(torch.__version__ < "2.7", reason="FSDPPlugin needs torch 2.7")
 
@@ -51,7 +51,7 @@ def plain(value):
     if isinstance(value, list | tuple):
         return type(value)(map(plain, value))
     if isinstance(value, torch.Tensor):
-        return str(value.dtype), tuple(value.shape), (value.full_tensor() if is_dtensor(value) else value).tolist()
+        return str(value.dtype), tuple(value.shape), (value.full_tensor() if is_sharded(value) else value).tolist()
     return value
 
 

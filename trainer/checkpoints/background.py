@@ -13,14 +13,15 @@ import torch
 
 from restrike.checkpoints.files import FileStore
 from restrike.checkpoints.sharded import ShardedStore
-from restrike.checkpoints.shards.places import local_part
-from restrike.checkpoints.shards.together import of_all_ranks, together
+from restrike.checkpoints.shards.together import together
 from restrike.checkpoints.snapshot import Snapshot, SnapshotBuffers, is_memory_view
 from restrike.checkpoints.store import Checkpoint, CheckpointStore
 from restrike.compat.callbacks import counting_pending_writes, reads_file_after_saving
 from restrike.compat.host_groups import host_group
 from restrike.compat.lightning import is_overridden, pl
 from restrike.compat.loggers import uploads_checkpoints
+from restrike.compat.ranks import of_all_ranks
+from restrike.plugins.fsdp.tensors import local
 
 
 class BackgroundCheckpointIO(pl.plugins.CheckpointIO):
@@ -205,7 +206,7 @@ def _largest_tensors(trainer: pl.Trainer) -> list[torch.Tensor]:
     optimizers = [] if weights_only else trainer.optimizers
     states = [state for optimizer in optimizers for state in getattr(optimizer, "state", {}).values()]
     moments = [value for state in states if isinstance(state, dict) for value in state.values()]
-    return list(filter(is_memory_view, map(local_part, [*weights, *module.buffers(), *moments])))
+    return list(filter(is_memory_view, map(local, [*weights, *module.buffers(), *moments])))
 
 
 def _full_name(path: str | Path) -> str:

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import torch
 
-from restrike.checkpoints.shards.places import local_part
 from restrike.checkpoints.store import StoredTensor
+from restrike.plugins.fsdp.tensors import local
 
 _RUNNING_STATISTICS = ("running_mean", "running_var")
 _CHECKED_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128)
@@ -36,7 +36,7 @@ class FiniteCheck:
 
 
 def _is_bad(value: object, counts_infinity: bool) -> bool:
-    value = local_part(value)
+    value = local(value)
     # A subclass may be lazy or quantized.
     if not isinstance(value, torch.Tensor) or type(value) not in (torch.Tensor, torch.nn.Parameter):
         return False

@@ -11,12 +11,13 @@ from restrike.checkpoints.claim import Claim
 from restrike.checkpoints.discovery import Candidate
 from restrike.checkpoints.files import FileStore
 from restrike.checkpoints.finite import FiniteCheck
-from restrike.checkpoints.shards.together import of_all_ranks, together
+from restrike.checkpoints.shards.together import together
 from restrike.checkpoints.store import Checkpoint, DamagedCheckpointError
 from restrike.compat import callbacks
 from restrike.compat.callbacks import ModelCheckpoint, callbacks_of
 from restrike.compat.lightning import pl, rank_zero_info
 from restrike.compat.overrides import overriding
+from restrike.compat.ranks import of_all_ranks
 from restrike.data.errors import warn_resume
 from restrike.durable import REPLACED, full_name, is_inside, rename, unfinished_name
 from restrike.state.schema import KEY, FileNotes

@@ -10,8 +10,8 @@ import torch
 from torch.serialization import MAP_LOCATION
 
 from restrike.checkpoints.configuration import HYPERPARAMETERS, load_with_configuration
-from restrike.checkpoints.shards.places import is_dtensor
 from restrike.checkpoints.store import Checkpoint
+from restrike.plugins.fsdp.tensors import is_sharded
 
 _ALWAYS_SAFE = (bool, int, float, str, type(None), torch.Tensor)
 
@@ -44,7 +44,7 @@ def unsafe_objects(checkpoint: Checkpoint) -> list[str]:
     """
     firsts: dict[tuple[type, bool], tuple[str, object]] = {}
     for place, value in _unusual_values(dict(checkpoint), ""):
-        if not is_dtensor(value):  # its store takes it apart
+        if not is_sharded(value):  # its store takes it apart
             firsts.setdefault((type(value), place.split(".")[1] in HYPERPARAMETERS), (place, value))
     return [
         f"{place.lstrip('.')} (a {kind.__module__}.{kind.__qualname__})"

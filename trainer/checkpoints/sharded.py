@@ -9,8 +9,9 @@ from torch.serialization import MAP_LOCATION
 from restrike.checkpoints.files import FileStore
 from restrike.checkpoints.finite import FiniteCheck
 from restrike.checkpoints.shards.reading import ShardFolder
-from restrike.checkpoints.shards.together import Group, of_all_ranks, place, together
+from restrike.checkpoints.shards.together import together
 from restrike.checkpoints.store import Checkpoint
+from restrike.compat.ranks import Group, of_all_ranks, place
 from restrike.data.errors import ResumeError
 
 if TYPE_CHECKING:

@@ -1,6 +1,6 @@
 """Collectives for flags and Python objects. With one process they cost nothing."""
 
-from typing import TypeVar
+from typing import Optional, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -9,15 +9,25 @@ from restrike.compat.host_groups import host_channel, host_group
 from restrike.compat.lightning import pl
 
 T = TypeVar("T")
+Group = Optional["dist.ProcessGroup"]  # None is the default group
 
 
 def gather(trainer: pl.Trainer, value: T) -> list[T]:
     """Every rank's `value`, in the order of ranks."""
-    if not is_connected(trainer):
-        return [value]
-    values = [value] * trainer.world_size
-    with torch.inference_mode(False):  # gloo's threads cannot write to inference tensors
-        dist.all_gather_object(values, value, group=host_group(trainer.strategy))
+    return of_all_ranks(value, host_group(trainer.strategy)) if is_connected(trainer) else [value]
+
+
+def place(group: Group) -> tuple[int, int]:
+    """This rank, and how many there are."""
+    return (dist.get_rank(group), dist.get_world_size(group)) if dist.is_initialized() else (0, 1)
+
+
+def of_all_ranks(value: T, group: Group) -> list[T]:
+    """For small values."""
+    values = [value] * place(group)[1]
+    if len(values) > 1:
+        with torch.inference_mode(False):  # gloo's threads cannot write to inference tensors
+            dist.all_gather_object(values, value, group=group)
     return values
 
 

@@ -7,10 +7,9 @@ import time
 from collections.abc import Callable, Iterator
 from types import FrameType
 
-import torch.distributed as dist
 import torch.multiprocessing
 
-from restrike.compat import failures, lightning, watchdog
+from restrike.compat import failures, lightning, ranks, watchdog
 from restrike.compat.agreement import Agreement
 from restrike.compat.deadline import Deadline
 from restrike.compat.lightning import TrainerFn, pl
@@ -159,7 +158,7 @@ class SignalConnector(lightning.StockSignalConnector):
 
     def _on_error(self, error: BaseException) -> None:
         trainer, stack = self.trainer, self._until_end
-        if trainer.world_size == 1 or not (dist.is_available() and dist.is_initialized()):
+        if not ranks.is_connected(trainer):
             return
         if isinstance(trainer.strategy.launcher, lightning.SpawnLauncher):  # which calls `on_exception` in the parent
             # The parent shows the error of the rank that ends first, and then sends SIGTERM to the others.

@@ -5,22 +5,15 @@ import copy
 import io
 import pickle
 from collections.abc import Callable
-from typing import Any, TypeGuard
+from typing import Any
 
 import torch
+
+from restrike.plugins.fsdp.tensors import is_sharded
 
 Keys = tuple[str | int, ...]  # the way from the top to a member
 SHARDED = "restrike.sharded"  # the key of the dict that stands for a DTensor; its value is the name in `.metadata`
 _SCALARS = (bool, int, float, str, bytes, type(None))
-
-
-def is_dtensor(value: object) -> TypeGuard[Any]:
-    """Importing the class is slow, and an old torch lacks it."""
-    return isinstance(value, torch.Tensor) and hasattr(value, "placements") and hasattr(value, "to_local")
-
-
-def local_part(value: Any) -> Any:
-    return value.detach().to_local() if is_dtensor(value) else value
 
 
 def take_out(checkpoint: dict[str, Any], stand_in: Callable[[str, Keys, Any], object]) -> dict[str, Any]:
@@ -28,7 +21,7 @@ def take_out(checkpoint: dict[str, Any], stand_in: Callable[[str, Keys, Any], ob
     names: set[str] = set()
 
     def change(keys: Keys, value: object) -> object:
-        if not is_dtensor(value):
+        if not is_sharded(value):
             if not isinstance(value, dict | list | tuple | torch.Tensor):
                 _Refusing(keys).look_into(value)
             return value
@@ -84,7 +77,7 @@ class _Refusing(pickle.Pickler):
             self.dump(value)
 
     def persistent_id(self, value: object) -> int | None:
-        if is_dtensor(value):
+        if is_sharded(value):
             raise ValueError(
                 f"The checkpoint's {'.'.join(map(str, self._keys))} is a {self._kind} with a sharded tensor inside. "
                 "Save its `state_dict()`, or keep such tensors in dicts, lists and tuples."

@@ -3,27 +3,8 @@
 import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Optional, TypeVar
 
-import torch
-import torch.distributed as dist
-
-T = TypeVar("T")
-Group = Optional["dist.ProcessGroup"]  # None is the default group
-
-
-def place(group: Group) -> tuple[int, int]:
-    """This rank, and how many there are."""
-    return (dist.get_rank(group), dist.get_world_size(group)) if dist.is_initialized() else (0, 1)
-
-
-def of_all_ranks(value: T, group: Group) -> list[T]:
-    """For small values."""
-    values = [value] * place(group)[1]
-    if len(values) > 1:
-        with torch.inference_mode(False):  # gloo's threads cannot write to inference tensors
-            dist.all_gather_object(values, value, group=group)
-    return values
+from restrike.compat.ranks import Group, of_all_ranks
 
 
 @contextmanager
