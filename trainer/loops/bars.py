@@ -60,7 +60,7 @@ def position_bar(trainer: pl.Trainer, batches_done: int) -> None:
 def forget_bar_position(trainer: pl.Trainer) -> None:
     """Before an epoch. tqdm is drawn at 0 while it still counts from `position_bar`'s start: a negative rate."""
     bar = trainer.progress_bar_callback
-    if isinstance(bar, _TQDM) and (meter := training_meter(bar)) is not None and getattr(meter, "initial", 0):
+    if isinstance(bar, _TQDM) and getattr(meter := training_meter(bar), "initial", None):
         meter.n = meter.initial = 0
 
 
