@@ -48,6 +48,7 @@ bench: $(VENV)/.dev $(VENV)-bench/.installed $(filter build/photos,$(PHOTOS))
 	$(BIN)/python benchmarks/long_list.py
 	$(BIN)/python benchmarks/save_stall.py
 	$(BIN)/python benchmarks/resume_cost.py
+	$(VENV)-bench/bin/python benchmarks/resume_plot.py build/resume.svg
 	$(BIN)/python benchmarks/rank_cost.py
 	$(BIN)/python benchmarks/jax_step.py
 	$(VENV)-bench/bin/python benchmarks/image_throughput.py "$(PHOTOS)"
