@@ -146,6 +146,16 @@ def test_a_bar_with_its_own_hook_or_rate_hears_of_every_batch():
     assert drawn == {*range(0, 50, 7), 50}
 
 
+def test_a_bar_that_counts_steps_keeps_its_own_total():
+    class OverSteps(TQDMProgressBar):
+        def on_train_epoch_start(self, trainer, module):
+            self.train_progress_bar.total = trainer.max_steps
+
+    bar = OverSteps()
+    fit(bar, Recorder(), max_epochs=-1, max_steps=7, accumulate_grad_batches=2)
+    assert bar.train_progress_bar.total == 7
+
+
 class Slow(loaders.Fixed):
     def __getitem__(self, index):
         time.sleep(0.11)

@@ -57,6 +57,14 @@ def position_bar(trainer: pl.Trainer, batches_done: int) -> None:
         bar.progress.reset(bar.train_progress_bar_id, total=total, completed=batches_done)
 
 
+def ends_at_max_steps(trainer: pl.Trainer) -> bool:
+    """Whether `max_steps` decides the bar's total. A subclass that counts in its own way keeps its total."""
+    kind = type(trainer.progress_bar_callback)
+    names = ("on_train_epoch_start", "on_train_batch_end", "total_train_batches")
+    is_stock = any(all(getattr(kind, name, None) is getattr(stock, name) for name in names) for stock in STOCK_BARS)
+    return is_stock and trainer.max_epochs == -1 and trainer.max_steps > 0
+
+
 def forget_bar_position(trainer: pl.Trainer) -> None:
     """Before an epoch. tqdm is drawn at 0 while it still counts from `position_bar`'s start: a negative rate."""
     bar = trainer.progress_bar_callback

@@ -13,7 +13,7 @@ from restrike.compat.lightning import PossibleUserWarning, WarningCache, is_over
 from restrike.compat.loaders import mode_of
 from restrike.compat.signals import Preempted
 from restrike.data.sources.fetcher import BatchFetcher
-from restrike.loops.bars import forget_bar_position, position_bar
+from restrike.loops.bars import ends_at_max_steps, forget_bar_position, position_bar
 from restrike.loops.data_wait import DataWait
 from restrike.loops.evaluation import EvaluationLoop
 from restrike.loops.hooks import Event, HookWatcher, profile
@@ -170,7 +170,7 @@ class FitLoop:
         if state.stage is Stage.EPOCH_START:
             forget_bar_position(self.trainer)
             self._dispatch(epoch_start(self.trainer))
-            if taken_over_by(self.trainer) or self.trainer.accumulate_grad_batches != 1:
+            if taken_over_by(self.trainer) or ends_at_max_steps(self.trainer):
                 position_bar(self.trainer, 0)  # the bar would take each step that is left for a batch
             self.facade.signals.agree()
             self.facade.epoch_started()

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+import pytorch_lightning as pl
 import torch
 import yaml
 
@@ -193,7 +194,11 @@ def op(name, arguments):
         (op("Absent", ""), "error: data.train.ops: restrike.data.ops has no op 'Absent'"),
         ("--trainer.accumulate_grad_batches=0", "accumulate_grad_batches=0 is out of range"),
         ("--seed_everything=-1", "seed_everything=-1 is out of range"),
-        ("--trainer.callbacks=[{class_path: Timer, init_args: {duration: {days: 9999999999}}}]", "error: Timer: "),
+        pytest.param(
+            "--trainer.callbacks=[{class_path: Timer, init_args: {duration: {days: 9999999999}}}]",  # an OverflowError
+            "error: Timer: ",
+            marks=pytest.mark.skipif(pl.__version__ < "2.4", reason="its LightningCLI cannot write a Timer as YAML"),
+        ),
         ("--trainer={max_epochs: 1, max_epochs: 2}", "`max_epochs` is set twice in the settings that start with"),
         ("--trainer.ipus=1", "poptorch"),
         ("--ckpt_path=absent.ckpt", "not found: absent.ckpt"),
