@@ -1,7 +1,7 @@
 """Gets an iterator's batches from the caller's thread, from threads or from worker processes."""
 
+import math
 import os
-import time
 import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -10,17 +10,15 @@ from restrike.data.builders import builder_for
 from restrike.data.loading import Loader
 from restrike.data.prefetch import Prefetcher
 from restrike.data.schedule import Position, Schedule
-from restrike.data.threads import default_workers
+from restrike.data.threads import default_workers, free_memory, share_of_memory
+from restrike.data.turns import Turns
 from restrike.data.workers import choice
-from restrike.data.workers.pool import WORKER_VARIABLE, CannotStartError, WorkerPool
+from restrike.data.workers.pool import CannotStartError, DeadWorkerError, WorkerPool
 from restrike.data.workers.process import Task
 from restrike.data.workers.recipe import PackedRecipe, state_digest
 
 if TYPE_CHECKING:
     from restrike.data.device_stage import DeviceStage
-
-# Workers are started for the rest of a pass only if that is this many times the work of starting one.
-_MIN_WORK_LEFT = 8
 
 
 class Feed:
@@ -52,7 +50,8 @@ class Feed:
         parts = list(choice.parts_of(parts))
         self._users_parts = choice.users_parts(parts)
         self._by_value, self._digest, self._last_taken = True, b"", Position(-1, 0)
-        self._batches, self._own_seconds = 0, 0.0
+        self._turns = Turns(adaptive=num_threads is None and self._loader.num_threads > 1)
+        self._batches = self._batch_bytes = 0
         self._asked = num_workers is not None
         self._num_workers, self._start_seconds = num_workers or 0, 0.0
         by_default = num_workers is None and num_threads is None and prefetch
@@ -70,24 +69,21 @@ class Feed:
 
     def take(self, position: Position, *, cross_epochs: bool) -> Any:
         """The batch at `position`, or with a device stage, what its `send` returned."""
-        if self._num_workers and (pool := self._serving_pool(position, cross_epochs)) is not None:
-            reply = pool.take(position, cross_epochs=cross_epochs)
-            if reply.error is None:
-                return reply.value
-            if self._asked:
-                raise reply.error
-            # The error may be one that only a worker meets. If it is not, a thread raises it too.
-            self._num_workers = 0
-            self._close_pool()
-        self._batches += 1
-        if self._loader.num_threads == 0:
-            start = time.thread_time()
-            batch = builder_for(self._loader, self._schedule.rows_at(position)).load_all()
-            self._own_seconds += time.thread_time() - start
-            return batch
-        if self._threads is None:
-            self._threads = Prefetcher(self._loader, self._schedule, self._depth)
-        return self._threads.take(position, cross_epochs=cross_epochs)
+        if self._num_workers:
+            try:
+                if (pool := self._serving_pool(position, cross_epochs)) is not None:
+                    return pool.take(position, cross_epochs=cross_epochs)
+            except Exception as error:
+                if self._asked or (isinstance(error, DeadWorkerError) and self._pool_serves):
+                    raise
+                # The error may be one that only a worker meets. If it is not, this process raises it too.
+                self._num_workers = 0
+                self._close_pool()
+        batch = self._take_here(position, cross_epochs)
+        if self._num_workers:
+            self._batches += 1
+            self._batch_bytes = max(self._batch_bytes, choice.batch_bytes(batch))
+        return batch
 
     def keep_only_from(self, position: Position) -> None:
         for source in (self._threads, self._pool):
@@ -100,16 +96,19 @@ class Feed:
         finally:
             self._close_threads()
 
+    def _take_here(self, position: Position, cross_epochs: bool) -> Any:
+        if self._loader.num_threads == 0:
+            return self._turns.run(builder_for(self._loader, self._schedule.rows_at(position)).load_all)
+        if self._threads is None:
+            self._threads = Prefetcher(self._loader, self._schedule, self._depth, self._turns)
+        return self._threads.take(position, cross_epochs=cross_epochs)
+
     def _serving_pool(self, position: Position, cross_epochs: bool) -> WorkerPool | None:
         last, self._last_taken = self._last_taken, position
         new_pass = position.epoch != last.epoch or position.consumed <= last.consumed
         try:
             if self._pool is None and (self._asked or self._workers_pay(position, cross_epochs)):
-                if reason := "it is itself in a worker" if WORKER_VARIABLE in os.environ else choice.obstacle():
-                    raise CannotStartError(reason)
-                self._digest, new_pass = self._pickled(state_digest, self._users_parts), False
-                recipe = self._pickled(PackedRecipe, self._task)
-                self._pool = WorkerPool(recipe, self._num_workers, self._schedule, self._depth, self.stage)
+                self._pool, new_pass = self._new_pool(), False
             if self._pool is not None and not self._pool_serves and self._pool.is_ready(wait=self._asked):
                 self._close_threads()
                 self._pool_serves, new_pass = True, not self._asked
@@ -133,21 +132,37 @@ class Feed:
         """Threads would see what the script has changed in its reader and ops, so workers must too."""
         if (digest := self._pickled(state_digest, self._users_parts)) != self._digest:
             self._digest = digest
-            pool.replace_recipe(self._pickled(PackedRecipe, self._task))
+            pool.replace_recipe(self._packed())
             pool.is_ready(wait=True)
 
     def _workers_pay(self, position: Position, cross_epochs: bool) -> bool:
-        spent = self._own_seconds if self._threads is None else self._threads.cpu_seconds
-        if spent < self._start_seconds or not self._batches:
-            return False
-        left = spent / self._batches * self._schedule.batches_left(position.consumed)
+        in_a_pass, left = self._schedule.batches_left(0), float(self._schedule.batches_left(position.consumed))
+        if not cross_epochs and self._threads is not None and in_a_pass < 2 * self._num_workers:
+            return False  # Threads share each batch, so they finish a pass of a few batches sooner.
         # A pass that is begun again without a `close`, as in a loop over epochs, is likely to be begun many times.
-        repeated = cross_epochs or self._batches > self._schedule.batches_left(0)
-        return repeated or left >= _MIN_WORK_LEFT * self._start_seconds
+        if cross_epochs or self._batches > in_a_pass:
+            left = math.inf
+        return choice.workers_pay(self._start_seconds, self._turns.cpu_seconds, self._batches, left)
 
-    def _pickled(self, pickler: Callable[..., Any], recipe: object) -> Any:
+    def _new_pool(self) -> WorkerPool:
+        if reason := choice.obstacle():
+            raise CannotStartError(reason)
+        self._digest = self._pickled(state_digest, self._users_parts)
+        recipe, count = self._packed(), self._num_workers
+        if not self._asked:
+            each = choice.worker_bytes(self._start_seconds, recipe.pickled_bytes, self._batch_bytes, self._depth)
+            count = int(min(count, choice.MEMORY_SHARE * share_of_memory(self._schedule.num_shards) / each))
+            if count < 2:
+                raise CannotStartError("there is too little memory")
+        return WorkerPool(recipe, count, self._schedule, self._depth, self.stage)
+
+    def _packed(self) -> PackedRecipe:
+        room = free_memory() if self._asked else choice.MEMORY_SHARE * share_of_memory(self._schedule.num_shards)
+        return self._pickled(PackedRecipe, self._task, most_bytes=room)
+
+    def _pickled(self, pickler: Callable[..., Any], recipe: object, **options: object) -> Any:
         try:
-            return pickler(recipe, by_value=self._by_value)
+            return pickler(recipe, by_value=self._by_value, **options)
         except Exception as error:
             raise CannotStartError(f"its reader or ops cannot be sent ({type(error).__name__}: {error})") from error
 
@@ -158,6 +173,5 @@ class Feed:
 
     def _close_threads(self) -> None:
         threads, self._threads = self._threads, None
-        self._batches, self._own_seconds = 0, 0.0
         if threads is not None:
             threads.close()

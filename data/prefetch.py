@@ -13,6 +13,7 @@ from restrike.data.builders import builder_for
 from restrike.data.loading import Loader
 from restrike.data.schedule import BatchRows, Position, Schedule
 from restrike.data.threads import GRACE_SECONDS, serial_opencv
+from restrike.data.turns import Turns
 
 # An endless wait would miss a Ctrl-C that lands just before it begins, or on another thread.
 _SIGNAL_CHECK_SECONDS = 0.1
@@ -21,15 +22,11 @@ _SIGNAL_CHECK_SECONDS = 0.1
 class Prefetcher:
     """A running pool of threads, and the batches that they have been given, in order."""
 
-    def __init__(self, loader: Loader, schedule: Schedule, depth: int) -> None:
+    def __init__(self, loader: Loader, schedule: Schedule, depth: int, turns: Turns) -> None:
         self._loader, self._schedule, self._depth = loader, schedule, depth
         # The pool holds no reference to this object, so dropping the last reference to an iterator stops its threads.
-        self._pool = _Pool()
+        self._pool = _Pool(turns)
         self._finalizer = weakref.finalize(self, self._pool.stop, GRACE_SECONDS)
-
-    @property
-    def cpu_seconds(self) -> float:
-        return self._pool.cpu_seconds
 
     def take(self, position: Position, *, cross_epochs: bool) -> Any:
         """Waits for the batch at `position`, after submitting the ones that follow it."""
@@ -101,9 +98,9 @@ class _BatchJob:
 class _Pool:
     """Daemon threads. `ThreadPoolExecutor` would not do: it finishes all queued work before the process may exit."""
 
-    def __init__(self) -> None:
+    def __init__(self, turns: Turns) -> None:
         self.jobs: deque[_BatchJob] = deque()
-        self.cpu_seconds = 0.0
+        self._turns = turns
         self._parts: queue.SimpleQueue[tuple[_BatchJob, int] | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._process_id = os.getpid()
@@ -141,8 +138,6 @@ class _Pool:
 
     def _work(self) -> None:
         while (task := self._parts.get()) is not None:
-            start = time.thread_time()
-            _BatchJob.run_part(*task)
-            self.cpu_seconds += time.thread_time() - start
+            self._turns.run(_BatchJob.run_part, *task)
             del task  # An idle thread should keep no batch alive.
         self._parts.put(None)  # Makes the next thread stop too.

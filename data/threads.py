@@ -1,9 +1,11 @@
 """How many threads or workers a process loads with, how long it waits for them, and OpenCV's own threads."""
 
+import contextlib
 import math
 import os
 import sys
 import threading
+from pathlib import Path
 
 # A thread that is inside OpenCV, torch or JAX when the interpreter ends can abort the process, so abandoned threads get
 # a moment to finish their sample. One that is stuck is then left behind.
@@ -22,6 +24,33 @@ def default_workers(num_shards: int) -> int:
     """None on one core. With more than four, one is left to the training loop."""
     cores = _share_of_cores(num_shards)
     return 0 if cores == 1 else min(cores - (cores > 4), _MAX_DEFAULT_WORKERS)
+
+
+def share_of_memory(num_shards: int) -> float:
+    """This rank's share of the bytes that are free, within its container's or job's limit. It needs Linux."""
+    import joblib
+
+    return free_memory() * min(1, _share_of_cores(num_shards) / joblib.cpu_count())
+
+
+def free_memory() -> float:
+    rooms = [math.inf]
+    with contextlib.suppress(OSError, KeyError):
+        rooms.append(_numbers_in(Path("/proc/meminfo"))["MemAvailable:"] * 1024)
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            own = Path("/sys/fs/cgroup", controllers, path.lstrip("/"))
+            for group in (own, *own.parents) if controllers in ("", "memory") else ():
+                with contextlib.suppress(OSError, ValueError):  # It has no limit.
+                    limit = int((group / ("memory.limit_in_bytes" if controllers else "memory.max")).read_text())
+                    used = _numbers_in(group / "memory.stat")
+                    rooms.append(limit - sum(used.get(kind, 0) for kind in ("anon", "shmem", "total_rss")))
+    return min(rooms)
+
+
+def _numbers_in(path: Path) -> dict[str, int]:
+    return {name: int(number) for name, number, *_ in map(str.split, path.read_text().splitlines())}
 
 
 def _share_of_cores(num_shards: int) -> int:

@@ -30,8 +30,8 @@ class ArrayPlace(NamedTuple):
 
 
 class ArrayWriter:
-    def __init__(self, file: io.BufferedWriter) -> None:
-        self._file = file
+    def __init__(self, file: io.BufferedWriter, most_bytes: float) -> None:
+        self._file, self._most_bytes = file, most_bytes
 
     def place(self, array: np.ndarray) -> ArrayPlace:
         """An array that shows a file stays there. Any other is written to the recipe's file."""
@@ -41,6 +41,8 @@ class ArrayWriter:
                 return ArrayPlace(file, offset + address - start, type(array), array.shape, array.dtype, array.strides)
         self._file.write(bytes(-self._file.tell() % ALIGNMENT))
         offset = self._file.tell()
+        if offset + array.nbytes > self._most_bytes:
+            raise MemoryError("there is no room for a shared copy of its arrays, so map them from a file")
         # The order of the axes in memory is kept, since the rounding of sums depends on it.
         axes = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
         rows = np.atleast_1d(array.transpose(axes))

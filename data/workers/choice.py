@@ -4,11 +4,21 @@ import os
 import sys
 from collections.abc import Iterable, Iterator
 
+from restrike.data.buffers import RowBlocks
 from restrike.data.readers.array_reader import ArrayReader
 from restrike.data.readers.dataset_reader import DatasetReader
+from restrike.data.workers.pool import WORKER_VARIABLE
 
 # Starting a worker takes about this much CPU time: with NumPy and OpenCV, and with a library such as torch as well.
 _START_SECONDS, _START_SECONDS_WITH_LIBRARIES = 0.5, 2.0
+# Workers are started for the rest of a pass only if that is this many times the work of starting one.
+_MIN_WORK_LEFT = 8
+# The memory of a worker that holds no data yet, for each second of its start.
+_BYTES_PER_START_SECOND = 200 << 20
+# An unpickled list of small objects takes about this many times the bytes of its pickle.
+_UNPICKLED_SIZE = 4
+#: The part of the free memory that workers may take by default: once for their own needs, and once for shared arrays.
+MEMORY_SHARE = 0.25
 
 
 def parts_of(values: Iterable[object]) -> Iterator[object]:
@@ -38,8 +48,28 @@ def seconds_before_workers(parts: list[object]) -> float | None:
     return None if users_parts(parts) else _START_SECONDS
 
 
+def workers_pay(start_seconds: float, spent: float, batches: int, batches_left: float) -> bool:
+    """`spent` is the CPU time that `batches` have taken."""
+    return spent >= start_seconds and spent * batches_left >= _MIN_WORK_LEFT * start_seconds * batches > 0
+
+
+def worker_bytes(start_seconds: float, pickled_bytes: int, batch: int, prefetch: int) -> float:
+    """An estimate of one worker's memory. Beside those it loads ahead, it has a batch in use and one coming back."""
+    return _BYTES_PER_START_SECOND * start_seconds + _UNPICKLED_SIZE * pickled_bytes + (prefetch + 2) * batch
+
+
+def batch_bytes(batch: object) -> int:
+    if isinstance(batch, dict | list | tuple):
+        return sum(map(batch_bytes, batch.values() if isinstance(batch, dict) else batch))
+    if isinstance(batch, RowBlocks):
+        return batch_bytes(batch.blocks)
+    return len(batch) if isinstance(batch, bytes) else getattr(batch, "nbytes", 0)
+
+
 def obstacle() -> str | None:
     """Why this process can have no workers."""
+    if WORKER_VARIABLE in os.environ:
+        return "this process is itself a worker"
     if sys.platform != "linux" or not hasattr(os, "memfd_create"):
         return "workers need Linux, and a Python with os.memfd_create"
     if not sys.executable or getattr(sys, "frozen", False):

@@ -13,7 +13,7 @@ import threading
 import warnings
 import weakref
 from collections import deque
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from restrike.data.schedule import BatchRows, Position, Schedule
 from restrike.data.threads import GRACE_SECONDS
@@ -37,6 +37,10 @@ _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS
 
 class CannotStartError(Exception):
     """Workers cannot serve this recipe here. The message says why."""
+
+
+class DeadWorkerError(RuntimeError):
+    """A worker has ended without being asked to."""
 
 
 class WorkerPool:
@@ -70,7 +74,7 @@ class WorkerPool:
         self._jobs.clear()
         self._keeper.send_recipe(recipe)
 
-    def take(self, position: Position, *, cross_epochs: bool) -> Reply:
+    def take(self, position: Position, *, cross_epochs: bool) -> Any:
         """Waits for the batch at `position`, after submitting the ones that follow it."""
         self.keep_only_from(position)
         jobs, schedule = self._jobs, self._schedule
@@ -90,7 +94,9 @@ class WorkerPool:
             if warned[:2] not in self._warned:
                 self._warned.add(warned[:2])
                 warnings.warn_explicit(*warned)
-        return reply
+        if reply.error is not None:
+            raise reply.error
+        return reply.value
 
     def keep_only_from(self, position: Position) -> None:
         """Forgets the submitted batches unless the first is at `position`."""
@@ -119,7 +125,7 @@ class _Worker:
         self.borrower = Borrower(None if stage is None else stage.pin)
         self.reader = ReplyReader(self.channel, self.borrower)
         arguments = (os.getpid(), theirs.fileno(), signals)
-        program = _PROGRAM.format(path=[os.fspath(entry) for entry in sys.path], arguments=arguments)
+        program = _PROGRAM.format(path=[str(entry) for entry in sys.path], arguments=arguments)
         flags = ["-u", *["-O"] * sys.flags.optimize, *["-B"] * sys.dont_write_bytecode]
         environment = {
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # An op that uses JAX must leave the GPU's memory to training.
@@ -163,10 +169,10 @@ class _Worker:
             if -code == signal.SIGKILL:
                 cure = "If the machine ran out of memory, lower num_workers, prefetch or cache_bytes."
         if not isinstance(job, _Job):
-            return RuntimeError(f"{name} {how} while it had no batch. {cure}")
+            return DeadWorkerError(f"{name} {how} while it had no batch. {cure}")
         (epoch, consumed), indices = job.position, job.rows.indices.tolist()
         shown = ", ".join(map(str, indices[:8])) + ", ..." * (len(indices) > 8)
-        return RuntimeError(
+        return DeadWorkerError(
             f"{name} {how} while it loaded the batch at sample {consumed} of epoch {epoch} (indices {shown}). {cure}"
         )
 

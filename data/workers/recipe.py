@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import importlib
 import io
+import math
 import os
 import pickle
 import sys
@@ -30,24 +31,28 @@ _SETTINGS = {"PIL.Image": ["MAX_IMAGE_PIXELS"], "PIL.ImageFile": ["LOAD_TRUNCATE
 class PackedRecipe:
     """A file in memory with the recipe's arrays, and from `offset` on, its pickle.
 
+    `by_value` sends the user's own modules with their globals. Arrays that take more than `most_bytes` are refused.
+
     Attributes:
         descriptors: That file, and then the caches.
+        pickled_bytes: The size of what each worker has to unpickle.
         classes: The classes in the recipe. A worker refers to them by their place in this list.
     """
 
-    def __init__(self, recipe: object, *, by_value: bool) -> None:
+    def __init__(self, recipe: object, *, by_value: bool, most_bytes: float = math.inf) -> None:
         own = new_file("recipe", 0)
         weakref.finalize(self, os.close, own).atexit = False
         self._caches: list[PixelCache] = []
         with open(own, "wb", closefd=False) as file, ModulesByValue(users_too=by_value) as modules:
-            stream, arrays = io.BytesIO(), ArrayWriter(file)
+            stream, arrays = io.BytesIO(), ArrayWriter(file, most_bytes)
             pickler = _Pickler(stream, modules, lambda array: (_array, (arrays.place(array),)), self._reduce_cache)
             pickler.dump(recipe)
             self.classes = list(pickler.classes)
             pickler.dump(self.classes)
             self.offset = file.tell()
-            pickle.dump((modules.importable, _settings(), _torch_dtype()), file)
+            pickle.dump((sys.argv, modules.importable, _settings(), _torch_dtype()), file)
             file.write(stream.getbuffer())
+        self.pickled_bytes = stream.tell()
         self.descriptors = [own, *(pixels.descriptor() for pixels in self._caches)]
 
     def _reduce_cache(self, pixels: PixelCache) -> Any:
@@ -60,7 +65,7 @@ def unpack_recipe(descriptors: list[int], offset: int) -> tuple[Any, list[type]]
     files = ArrayFiles(descriptors[0])
     os.close(descriptors[0])
     stream = io.BytesIO(files.recipe[offset:])
-    modules, settings, torch_dtype = pickle.load(stream)
+    sys.argv, modules, settings, torch_dtype = pickle.load(stream)
     for name in modules:
         importlib.import_module(name)
     unpickler = _Unpickler(stream)

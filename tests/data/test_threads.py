@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 
@@ -79,3 +80,27 @@ print(cv2.getNumThreads())
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert result.stdout.split() == ["1", "1", "1", "3"]
+
+
+@pytest.mark.parametrize(("slowdown", "num_threads", "alone"), [(3, None, True), (0.8, None, False), (3, 2, False)])
+def test_default_threads_take_turns_where_that_is_faster(monkeypatch, slowdown, num_threads, alone):
+    # On simulated clocks, a sample takes `slowdown` times as long if another thread is loading one too.
+    clocks, own, working, overlaps = [0.0], threading.local(), set(), []
+    monkeypatch.setattr("joblib.cpu_count", lambda: 2)
+    monkeypatch.setattr(time, "perf_counter", lambda: clocks[0])
+    monkeypatch.setattr(time, "thread_time", lambda: getattr(own, "seconds", 0.0))
+
+    def op(sample, rng):
+        working.add(threading.get_ident())
+        time.sleep(0.001)
+        overlaps.append(len(working) > 1)
+        cost = 0.01 * (slowdown if overlaps[-1] else 1)
+        clocks[0], own.seconds = clocks[0] + cost, time.thread_time() + cost
+        time.sleep(0.001)
+        working.remove(threading.get_ident())
+        return sample
+
+    with Pipeline([{"x": 1}] * 160, [op], batch_size=2, num_threads=num_threads, prefetch=80).iterator("numpy") as it:
+        it.prefetch_next_epoch = False
+        assert len(list(it)) == 80
+    assert (sum(overlaps[60:]) < 50) == alone

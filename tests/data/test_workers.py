@@ -381,7 +381,9 @@ def test_by_default_an_op_may_ask_for_workers_and_threads_take_over_what_fails_t
         assert iterator.worker_pids == []
 
 
-@pytest.mark.parametrize("case", ["short", "own op", "own reader", "arrays", "num_threads", "none", "one core"])
+@pytest.mark.parametrize(
+    "case", ["short", "own op", "own reader", "arrays", "num_threads", "none", "one core", "little memory"]
+)
 def test_by_default_these_start_no_process(photos, monkeypatch, request, case):
     request.getfixturevalue("two_cores" if case == "short" else "costly_loading")
     pipeline, others = images(photos), set(threading.enumerate())
@@ -392,6 +394,8 @@ def test_by_default_these_start_no_process(photos, monkeypatch, request, case):
         "num_threads": {"num_threads": 2},
         "none": {"num_workers": 0},
     }
+    if case == "little memory":
+        monkeypatch.setattr("restrike.data.threads.free_memory", lambda: 500 << 20)
     if case == "one core":
         monkeypatch.setattr("joblib.cpu_count", lambda: 1)
     with pipeline.replace(**changes.get(case, {})).iterator("numpy") as iterator:

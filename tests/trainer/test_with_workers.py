@@ -1,0 +1,102 @@
+"""The Trainer on a pipeline that has worker processes."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from restrike import Trainer
+from restrike.cli import main
+from support import loaders
+from support.ranks import ddp, on_ranks
+from support.runs import BARE, Recorder
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="workers need Linux")
+
+# It has a lambda and no main guard. Its arguments are the workers, and what happens in step 5.
+SCRIPT = """
+import os, signal, sys, numpy as np, torch
+from restrike import LightningModule, Trainer, seed_everything
+from restrike.data import Pipeline, readers
+
+workers, trouble = int(sys.argv[1]), sys.argv[2]
+
+class Model(LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = torch.nn.Linear(1, 1)
+
+    def training_step(self, batch):
+        if self.global_step == 5 and trouble == "signal":
+            os.killpg(0, signal.SIGTERM)
+        if self.global_step == 5 and trouble == "dead worker":
+            os.kill(int(batch["pid"][0]), signal.SIGKILL)
+        return (self.net(batch["x"].float()) - 1).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters())
+
+seed_everything(0)
+steps = [lambda sample, rng: {"x": sample["x"] + rng.random()}]
+if trouble == "dead worker":
+    steps.append(lambda sample, rng: {**sample, "pid": os.getpid()})
+data = Pipeline(readers.arrays(x=np.arange(16.0)[:, None]), steps, batch_size=2, shuffle=True, num_workers=workers)
+model = Model()
+trainer = Trainer(max_epochs=3, logger=False, enable_progress_bar=False, enable_model_summary=False)
+trainer.fit(model, data, ckpt_path="auto")
+print(model.net.weight.item(), trainer.global_step)
+"""
+
+
+def script(folder, *arguments):
+    Path(folder).mkdir(exist_ok=True)
+    Path(folder, "train.py").write_text(SCRIPT)
+    command = [sys.executable, "train.py", *map(str, arguments)]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=200, start_new_session=True)
+
+
+def trace(ranks, num_workers):
+    model = Recorder()
+
+    def note_pid(sample, rng):
+        Path(f"loaded-by-{os.getpid()}").touch()
+        return sample
+
+    pipeline = loaders.pipeline(num_workers=num_workers)
+    pipeline = pipeline.replace(ops=[*pipeline.ops, note_pid])
+    Trainer(max_epochs=2, limit_val_batches=0, **BARE, **ddp(ranks)).fit(model, pipeline)
+    pids = {int(path.name.rpartition("-")[2]) for path in Path().glob("loaded-by-*")}
+    return model.trace, os.getpid() in pids, pids
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_fit_is_the_same_with_workers_and_none_outlives_it(ranks):
+    def on_each(num_workers):
+        return [trace(1, num_workers)] if ranks == 1 else on_ranks(ranks, lambda: trace(ranks, num_workers))
+
+    with_workers = on_each(1)
+    pids = set().union(*(pids for _, _, pids in with_workers))
+    assert len(pids) == ranks and not any(Path(f"/proc/{pid}").exists() for pid in pids)
+    assert not any(loaded_itself for _, loaded_itself, _ in with_workers)
+    assert [one[0] for one in with_workers] == [one[0] for one in on_each(0)]
+
+
+@pytest.mark.slow
+def test_a_signal_to_the_job_or_a_dead_worker_saves_and_the_run_goes_on_as_if_unbroken():
+    expected = script("unbroken", 0, "none").stdout
+    assert expected.endswith(" 24\n")
+    assert script("signal", 2, "signal").returncode == 128 + signal.SIGTERM
+    resumed = script("signal", 1, "none")
+    assert resumed.stdout == expected and "Self-check" in resumed.stderr and "differ" not in resumed.stderr
+    assert "was killed by SIGKILL" in script("dead", 1, "dead worker").stderr
+    assert list(Path("dead").rglob("*.ckpt"))
+    assert script("dead", 1, "none").stdout == expected
+
+
+@pytest.mark.slow
+def test_check_resume_passes_a_script_with_workers(capsys):
+    Path("train.py").write_text(SCRIPT)
+    assert main(["check-resume", "train.py", "1", "none"]) == 0, capsys.readouterr()
