@@ -227,7 +227,7 @@ class _Segmentations:
     def __init__(self, annotations: "Sequence[Annotation]", places: np.ndarray) -> None:
         texts = [annotations[place].segmentation for place in places.tolist()]
         self._starts = np.concatenate([[0], np.fromiter(map(len, texts), np.int64, len(texts)).cumsum()])
-        self._text = b"".join(texts)
+        self._text = np.frombuffer(b"".join(texts), np.uint8)  # Workers share an array, and would copy bytes.
 
     def __getitem__(self, number: int) -> bytes:
-        return self._text[self._starts[number] : self._starts[number + 1]]
+        return bytes(self._text[self._starts[number] : self._starts[number + 1]])

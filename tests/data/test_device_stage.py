@@ -1,5 +1,7 @@
 import contextlib
+import sys
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -117,6 +119,34 @@ def test_pixels_cross_early_as_uint8_from_pinned_memory_on_a_side_stream(photos,
     assert set(cuda.copies) == {(dtype, "cuda:1", True, True, "side") for dtype in (torch.uint8, torch.int64)}
     assert (cuda.waits, cuda.recorded) == (["arrived"], [torch.uint8, torch.int64, torch.int64])
     assert_same([batch], [expected])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="workers need Linux")
+def test_workers_buffers_are_pinned_while_they_exist_and_copied_on_a_side_stream(photos, monkeypatch):
+    pipeline = training(photos, num_threads=0, batch_size=4)
+    pipeline = pipeline.replace(ops=[ops.Decode(), ops.RandomResizedCrop(96), NORMALIZE])
+    expected, registered, sources = list(pipeline.iterator()), {}, []
+    runtime = SimpleNamespace(
+        cudaHostRegister=lambda address, size, flags: registered.update({address: size}) or 0,
+        cudaHostUnregister=registered.pop,
+    )
+    with monkeypatch.context() as patch:
+        cuda = SimulatedCuda(patch)
+        copy = torch.Tensor.to
+
+        def noting_copy(source, device):
+            if source.dtype == torch.uint8:
+                sources.append((registered.get(source.data_ptr()), threading.current_thread()))
+            return copy(source, device)
+
+        patch.setattr(torch.cuda, "cudart", lambda: runtime)
+        patch.setattr(torch.Tensor, "to", noting_copy)
+        with pipeline.replace(num_workers=1).iterator(device="cuda") as iterator:
+            batches = list(iterator)
+    assert {size for size, _ in sources} == {4 * 96 * 96 * 3} and not registered
+    assert threading.current_thread() not in [thread for _, thread in sources]
+    assert {stream for *_, stream in cuda.copies} == {"side"}
+    assert_same(batches, expected)
 
 
 @pytest.mark.parametrize(("device", "message"), [("gpu", "not a torch device"), ("cuda:99", "is not there")])

@@ -419,3 +419,16 @@ def test_an_iterator_that_an_earlier_release_pickled_goes_on(photos):
     with iterator, iterator.pipeline.replace(num_workers=1).iterator("numpy") as with_workers:
         assert_same(list(iterator), expected[1:])
         assert_same(list(with_workers), expected)
+
+
+def test_a_daemon_process_may_have_workers():
+    script = """
+import multiprocessing
+def load():
+    iterator = numbers().iterator("numpy")
+    print(next(iterator)["x"], len(iterator.worker_pids))
+process = multiprocessing.get_context("fork").Process(target=load, daemon=True)
+process.start()
+process.join()
+"""
+    assert run(script) == ["[0 1] 1"]

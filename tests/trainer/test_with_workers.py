@@ -8,17 +8,19 @@ from pathlib import Path
 
 import pytest
 
-from restrike import Trainer
+from restrike import Trainer, seed_everything
 from restrike.cli import main
+from restrike.data import Pipeline, readers
 from support import loaders
 from support.ranks import ddp, on_ranks
 from support.runs import BARE, Recorder
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="workers need Linux")
 
-# It has a lambda and no main guard. Its arguments are the workers, and what happens in step 5.
+# It has a lambda and no main guard. Its arguments are the workers, and what goes wrong.
 SCRIPT = """
-import os, signal, sys, numpy as np, torch
+import os, signal, sys, threading, numpy as np, torch
+from pytorch_lightning.callbacks import OnExceptionCheckpoint
 from restrike import LightningModule, Trainer, seed_everything
 from restrike.data import Pipeline, readers
 
@@ -32,8 +34,9 @@ class Model(LightningModule):
     def training_step(self, batch):
         if self.global_step == 5 and trouble == "signal":
             os.killpg(0, signal.SIGTERM)
-        if self.global_step == 5 and trouble == "dead worker":
-            os.kill(int(batch["pid"][0]), signal.SIGKILL)
+        if self.global_step == 13 and trouble == "dead worker":
+            (keeper,) = (thread for thread in threading.enumerate() if thread.name == "restrike-workers")
+            os.kill(keeper.workers[0].process.pid, signal.SIGKILL)
         return (self.net(batch["x"].float()) - 1).square().mean()
 
     def configure_optimizers(self):
@@ -41,12 +44,11 @@ class Model(LightningModule):
 
 seed_everything(0)
 steps = [lambda sample, rng: {"x": sample["x"] + rng.random()}]
-if trouble == "dead worker":
-    steps.append(lambda sample, rng: {**sample, "pid": os.getpid()})
 data = Pipeline(readers.arrays(x=np.arange(16.0)[:, None]), steps, batch_size=2, shuffle=True, num_workers=workers)
 model = Model()
-trainer = Trainer(max_epochs=3, logger=False, enable_progress_bar=False, enable_model_summary=False)
-trainer.fit(model, data, ckpt_path="auto")
+saves = [OnExceptionCheckpoint(".", "error")] if trouble == "dead worker" else []
+trainer = Trainer(max_epochs=3, callbacks=saves, logger=False, enable_progress_bar=False, enable_model_summary=False)
+trainer.fit(model, data, ckpt_path="error.ckpt" if os.path.exists("error.ckpt") else "auto")
 print(model.net.weight.item(), trainer.global_step)
 """
 
@@ -59,14 +61,14 @@ def script(folder, *arguments):
 
 
 def trace(ranks, num_workers):
-    model = Recorder()
+    seed_everything(0)
+    model, arrays = Recorder(), readers.arrays(x=loaders.X, y=loaders.Y)
 
     def note_pid(sample, rng):
         Path(f"loaded-by-{os.getpid()}").touch()
-        return sample
+        return {**sample, "x": sample["x"] + rng.random(dtype="float32")}
 
-    pipeline = loaders.pipeline(num_workers=num_workers)
-    pipeline = pipeline.replace(ops=[*pipeline.ops, note_pid])
+    pipeline = Pipeline(arrays, [note_pid], batch_size=4, shuffle=True, num_workers=num_workers)
     Trainer(max_epochs=2, limit_val_batches=0, **BARE, **ddp(ranks)).fit(model, pipeline)
     pids = {int(path.name.rpartition("-")[2]) for path in Path().glob("loaded-by-*")}
     return model.trace, os.getpid() in pids, pids
@@ -88,12 +90,11 @@ def test_fit_is_the_same_with_workers_and_none_outlives_it(ranks):
 def test_a_signal_to_the_job_or_a_dead_worker_saves_and_the_run_goes_on_as_if_unbroken():
     expected = script("unbroken", 0, "none").stdout
     assert expected.endswith(" 24\n")
-    assert script("signal", 2, "signal").returncode == 128 + signal.SIGTERM
-    resumed = script("signal", 1, "none")
-    assert resumed.stdout == expected and "Self-check" in resumed.stderr and "differ" not in resumed.stderr
-    assert "was killed by SIGKILL" in script("dead", 1, "dead worker").stderr
-    assert list(Path("dead").rglob("*.ckpt"))
-    assert script("dead", 1, "none").stdout == expected
+    assert script("broken", 2, "signal").returncode == 128 + signal.SIGTERM
+    second = script("broken", 1, "dead worker").stderr
+    assert "was killed by SIGKILL" in second and "Self-check" in second and "ResumeWarning" not in second, second
+    last = script("broken", 1, "none")
+    assert last.stdout == expected and "error.ckpt" in last.stderr, last.stderr
 
 
 @pytest.mark.slow

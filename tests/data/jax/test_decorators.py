@@ -300,3 +300,18 @@ def test_batches_reach_the_gpus():
     batches = list(data_iterator(sharding=sharding)(table)(width=1 << 17, batch_size=rows))
     assert all(batch["x"].sharding == sharding for batch in batches)
     assert list(map(plain, batches)) == on_host(table(width=1 << 17, batch_size=rows, last_batch="fill"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="workers need Linux")
+def test_workers_fill_each_devices_block_after_jax_has_started():
+    rows = np.random.default_rng(0).random((48, 9001), np.float32)  # so that the blocks of one array would be unaligned
+    sharding = NamedSharding(Mesh(np.array(cpus()), ("rows",)), PartitionSpec("rows"))
+
+    @data_iterator(sharding=sharding)
+    def pipeline():
+        return Pipeline(readers.arrays(x=rows, small=rows[:, :3]), num_workers=1)
+
+    batches = list(pipeline(batch_size=8))
+    assert {batch["x"].sharding for batch in batches} == {sharding}
+    assert np.array_equal(np.concatenate([batch["x"] for batch in batches]), rows)
+    assert np.array_equal(np.concatenate([batch["small"] for batch in batches]), rows[:, :3])
