@@ -116,7 +116,9 @@ class Feed:
                 self._pass_on_changes(self._pool)
         except CannotStartError as error:
             self._close_pool()
-            if self._by_value and self._users_parts:  # A lock among a module's globals is no obstacle to an import.
+            # A lock among a module's globals is no obstacle to an import. But that loses what the script has set in
+            # the module, which the default must not risk.
+            if self._asked and self._by_value and self._users_parts:
                 self._by_value = False
                 return self._serving_pool(position, cross_epochs)
             count, self._num_workers = self._num_workers, 0
@@ -130,7 +132,7 @@ class Feed:
 
     def _pass_on_changes(self, pool: WorkerPool) -> None:
         """Threads would see what the script has changed in its reader and ops, so workers must too."""
-        if (digest := self._pickled(state_digest, self._users_parts)) != self._digest:
+        if self._users_parts and (digest := self._pickled(state_digest, self._users_parts)) != self._digest:
             self._digest = digest
             pool.replace_recipe(self._packed())
             pool.is_ready(wait=True)

@@ -159,7 +159,7 @@ class Borrower:
 
     def remove(self, number: int) -> None:
         self._pinned.pop(number, None)
-        del self._blocks[number]
+        self._blocks.pop(number, None)  # They are all gone if the worker has just died.
 
     def borrow(self, number: int) -> np.ndarray:
         memory = self._blocks[number].lease(_end_loan, self._ended, number, len(self.forks))

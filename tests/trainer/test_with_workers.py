@@ -51,6 +51,27 @@ trainer = Trainer(max_epochs=3, callbacks=saves, logger=False, enable_progress_b
 trainer.fit(model, data, ckpt_path="error.ckpt" if os.path.exists("error.ckpt") else "auto")
 print(model.net.weight.item(), trainer.global_step)
 """
+CONFIGURED = """
+from restrike import LightningModule
+
+PIDS = set()
+
+class Model(LightningModule):
+    def validation_step(self, batch):
+        PIDS.update(batch["pid"].tolist())
+"""
+CONFIG = """
+model: configured.Model
+data:
+  class_path: PipelineDataModule
+  init_args:
+    val:
+      reader: {class_path: restrike.data.readers.arrays, dict_kwargs: {x: [1, 2, 3]}}
+      ops: [noting.pid]
+      batch_size: 2
+      num_workers: 1
+trainer: {logger: false}
+"""
 
 
 def script(folder, *arguments):
@@ -95,6 +116,15 @@ def test_a_signal_to_the_job_or_a_dead_worker_saves_and_the_run_goes_on_as_if_un
     assert "was killed by SIGKILL" in second and "Self-check" in second and "ResumeWarning" not in second, second
     last = script("broken", 1, "none")
     assert last.stdout == expected and "error.ckpt" in last.stderr, last.stderr
+
+
+def test_a_config_sets_num_workers(monkeypatch):
+    monkeypatch.delitem(sys.modules, "configured", raising=False)
+    Path("configured.py").write_text(CONFIGURED)
+    Path("noting.py").write_text("import os\ndef pid(sample, rng):\n    return {**sample, 'pid': os.getpid()}\n")
+    Path("run.yaml").write_text(CONFIG)
+    assert main(["validate", "-c", "run.yaml"]) == 0
+    assert len(sys.modules["configured"].PIDS - {os.getpid()}) == 1
 
 
 @pytest.mark.slow
