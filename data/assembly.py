@@ -11,6 +11,7 @@ from restrike.data.buffers import RowBlocks, aligned_empty
 from restrike.data.deferred import Deferred, Scaling
 from restrike.data.loading import Loader
 from restrike.data.schedule import BatchRows
+from restrike.data.targets import HIDDEN_FIELDS
 from restrike.data.types import Batch, Sample
 from restrike.data.values import is_numeric
 
@@ -105,7 +106,7 @@ class BatchBuilder:
         batch: Batch = {
             field: self._images if in_place and field == "image" else self._stack_field(field, samples)
             for field in fields
-            if field != "box_format" and field not in self._objects.get(0, ())
+            if field not in HIDDEN_FIELDS and field not in self._objects.get(0, ())
         }
         if self._objects:
             objects = [self._objects.pop(row) for row in range(self.num_rows)]

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from restrike.data.buffers import Allocate
+from restrike.data.targets import KeypointSpec, specs_of
 from restrike.data.types import Sample
 from restrike.data.values import as_numpy
 
@@ -30,8 +31,9 @@ def from_corners(corners: np.ndarray, box_format: str, height: int, width: int) 
 
 
 def object_fields(sample: Sample) -> dict[str, np.ndarray]:
-    """`boxes`, and those of `labels`, `iscrowd` and `masks` that the sample has, checked to be of one length."""
-    fields = {field: np.asarray(as_numpy(sample[field])) for field in _PADDING if field in sample}
+    """`boxes`, and those of `labels`, `iscrowd`, `masks` and keypoints per box that the sample has, all one length."""
+    keypoints = [spec.field for spec in specs_of(sample) if isinstance(spec, KeypointSpec) and spec.per_box]
+    fields = {field: np.asarray(as_numpy(sample[field])) for field in (*_PADDING, *keypoints) if field in sample}
     if fields["boxes"].shape == (0,):
         fields["boxes"] = fields["boxes"].reshape(0, 4)
     if fields["boxes"].shape[1:] != (4,):
@@ -72,5 +74,5 @@ def pad_objects(
                         f"{values.shape} in {name_row(row)}. Add an op that makes them alike, such as ops.Resize."
                     )
                 padded[row, : len(values)] = values
-            padded[row, len(values) :] = _PADDING[field]
+            padded[row, len(values) :] = _PADDING.get(field, 0)
     return {**batch, "num_boxes": counts}

@@ -39,9 +39,11 @@ class Feed:
         num_threads: int | None,
         num_workers: int | None,
         prefetch: int,
+        warned: dict[str, object],
     ) -> None:
         self.stage, self._schedule, self._depth = stage, schedule, prefetch
         self._loader = make_loader(num_threads=num_threads, stage=stage, blocks=blocks)
+        self._loader.warned = warned
         self._task = Task(make_loader, num_threads or 1, stage is not None, blocks)
         self._threads: Prefetcher | None = None
         self._pool: WorkerPool | None = None
@@ -156,7 +158,9 @@ class Feed:
             count = int(min(count, choice.MEMORY_SHARE * share_of_memory(self._schedule.num_shards) / each))
             if count < 2:
                 raise CannotStartError("there is too little memory")
-        return WorkerPool(recipe, count, self._schedule, self._depth, self.stage)
+        pool = WorkerPool(recipe, count, self._schedule, self._depth, self.stage)
+        pool.warned = self._loader.warned  # What the threads have warned of, the workers do not repeat.
+        return pool
 
     def _packed(self) -> PackedRecipe:
         room = free_memory() if self._asked else choice.MEMORY_SHARE * share_of_memory(self._schedule.num_shards)

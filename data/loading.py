@@ -1,6 +1,7 @@
 """Loads samples through a pipeline's reader and ops."""
 
 import copy
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
@@ -14,6 +15,7 @@ from restrike.data.order import sample_generator
 from restrike.data.readers.array_reader import ArrayReader
 from restrike.data.readers.image_files import ImageFileReader
 from restrike.data.schedule import BatchRows, Schedule
+from restrike.data.targets import HIDDEN_FIELDS, undeclared
 from restrike.data.threads import default_threads
 from restrike.data.types import Op, Reader, Sample
 from restrike.data.values import as_numpy
@@ -43,6 +45,7 @@ class Loader:
         self._reader, self._ops, self._seed = reader, ops, schedule.seed
         self._read = _read_function(reader, ops)
         self.stage = stage
+        self.warned: dict[str, object] = {}
         allocate = BufferPool().allocate if stage is None else stage.allocate
         self.allocate = allocate if blocks == 1 else partial(allocate_in_blocks, allocate, blocks)
         self.max_boxes: int | None = getattr(reader, "max_boxes", None)
@@ -84,12 +87,12 @@ class Loader:
                 for op_position, op in enumerate(self._ops):
                     if isinstance(sample.get("image"), _UNDECODED):
                         decode_position = op_position
-                    # An op that builds a new dict need not know about `box_format`.
-                    box_format = sample.get("box_format")
+                    for text in undeclared(sample) if getattr(op, "moves_targets", False) else ():
+                        self.warn_once(text)
+                    hidden = {field: sample[field] for field in HIDDEN_FIELDS if field in sample}
                     returned = op.call_deferred(sample, rng) if can_defer(op) else op(materialize(sample), rng)
                     sample = _as_sample(returned, "End the op with `return sample`.")
-                    if box_format is not None:
-                        sample.setdefault("box_format", box_format)
+                    sample = {**hidden, **sample}  # An op that builds a new dict need not know about them.
                 if isinstance(image := sample.get("image"), Deferred):
                     sample["image"] = place(image)
                 sample = {field: as_numpy(value) for field, value in sample.items()}
@@ -106,6 +109,11 @@ class Loader:
                 "which is each row's place in the reader. Give yours another name."
             )
         return sample
+
+    def warn_once(self, text: str, category: type[Warning] = UserWarning) -> None:
+        mine = object()
+        if self.warned.setdefault(text, mine) is mine:  # One step, so that of several threads only one warns.
+            warnings.warn(text, category, stacklevel=2)
 
     def name_sample(self, index: int) -> str:
         name = getattr(self._reader, "sample_name", None)

@@ -139,6 +139,7 @@ class PipelineIterator(AbstractContextManager["PipelineIterator"]):
         )
         self._position = Position(0, 0)
         self._feed: Feed | None = None
+        self._warned: dict[str, object] = {}  # Kept here, since `close` drops the feed.
 
     @property
     def schedule(self) -> Schedule:
@@ -250,6 +251,7 @@ class PipelineIterator(AbstractContextManager["PipelineIterator"]):
                 num_threads=pipeline.num_threads,
                 num_workers=pipeline.num_workers,
                 prefetch=pipeline.prefetch,
+                warned=self._warned,
             )
         stage = self._feed.stage
         batch = self._feed.take(self._position, cross_epochs=self.prefetch_next_epoch)

@@ -19,11 +19,12 @@ from restrike.data.ops.image_field import view_of
 from restrike.data.ops.normalize import Normalize
 from restrike.data.ops.pad import Pad
 from restrike.data.ops.resize import Resize
+from restrike.data.targets import SPECS, undeclared
 from restrike.data.types import Op, Sample
 
 Generator = np.random.Generator
 
-_TARGETS = frozenset({"boxes", "box_format", "masks", "index"})
+_TARGETS = frozenset({"boxes", "box_format", "masks", "index", SPECS})
 # A stack is copied once for each op. For larger images that costs more than the Python that it saves.
 _MAX_STACKED_BYTES = 1 << 15
 
@@ -44,8 +45,8 @@ class Plan:
         return Plan(decode, rest, normalize) if all(type(op) in _ON_VIEW for op in rest) else None
 
     def serves(self, sample: Sample) -> bool:
-        """Whether the ops would change nothing in `sample` but its image."""
-        return _TARGETS.isdisjoint(sample)
+        """Whether the ops would change nothing in `sample` but its image, and warn of nothing."""
+        return _TARGETS.isdisjoint(sample) and not undeclared(sample)
 
     def on_image(self, sample: Sample, rng: Generator) -> Deferred:
         view = view_of(sample) if self._decode is None else self._decode.view(sample["image"])

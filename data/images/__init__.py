@@ -1,1 +1,1 @@
-"""Decoding and resampling, on which the image ops and readers are built. Internal, and it imports OpenCV."""
+"""Decoding and resampling, on which the image ops and readers are built. Internal; most of it imports OpenCV."""

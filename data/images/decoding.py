@@ -82,7 +82,7 @@ class Jpeg:
 
     def __init__(self, file: bytes | UnreadFile, header: JpegHeader, cache: PixelCache | None, key: Hashable) -> None:
         self._file, self._header, self._cache, self._key = file, header, cache, key
-        height, width = header.height, header.width
+        height, width, self.orientation = header.height, header.width, header.orientation
         self.shape = (width, height, 3) if header.orientation in _TRANSPOSED else (height, width, 3)
 
     def max_reduction(self, shrinkage: float) -> int:

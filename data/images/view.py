@@ -31,6 +31,16 @@ class ImageView(Deferred):
         height, width = source.shape[:2]
         return ImageView(source, (0, 0, height, width), (height, width), (False, False))
 
+    @property
+    def turned_in_place(self) -> bool:
+        """Whether the source is a JPEG that its EXIF data turns or mirrors without a change of size."""
+        source = self._source
+        return (
+            isinstance(source, Jpeg)
+            and source.orientation > 1
+            and (source.orientation < 5 or self.height == self.width)
+        )
+
     def cropped(self, top: int, left: int, height: int, width: int) -> "ImageView":
         view = self._with_resize_applied()
         if view._reversed_axes[0]:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from restrike.data.ops.color_jitter import ColorJitter
     from restrike.data.ops.crops import CenterCrop, RandomCrop, RandomResizedCrop
+    from restrike.data.ops.declare import DeclareKeypoints, DeclareMask
     from restrike.data.ops.decode import Decode
     from restrike.data.ops.flip import RandomFlip
     from restrike.data.ops.normalize import Normalize
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
 __all__ = [
     "CenterCrop",
     "ColorJitter",
+    "DeclareKeypoints",
+    "DeclareMask",
     "Decode",
     "Normalize",
     "Pad",
@@ -24,7 +27,7 @@ __all__ = [
     "Resize",
 ]
 
-_MODULES = ("color_jitter", "crops", "decode", "flip", "normalize", "pad", "resize")
+_MODULES = ("color_jitter", "crops", "declare", "decode", "flip", "normalize", "pad", "resize")
 
 
 def __getattr__(name: str) -> object:

@@ -7,8 +7,7 @@ from abc import abstractmethod
 import numpy as np
 
 from restrike.data import checks
-from restrike.data.deferred import DeferringOp
-from restrike.data.ops.image_field import moved, view_of
+from restrike.data.ops.image_field import GeometricOp, moved, view_of
 from restrike.data.ops.resize import resize
 from restrike.data.types import Sample
 
@@ -16,7 +15,7 @@ _ATTEMPTS = 10
 
 
 @dataclasses.dataclass(frozen=True)
-class _Crop(DeferringOp):
+class _Crop(GeometricOp):
     size: int | tuple[int, int]
     _size: tuple[int, int] = dataclasses.field(init=False, repr=False, compare=False)
 
@@ -107,6 +106,7 @@ def _crop(sample: Sample, top: int, left: int, height: int, width: int) -> Sampl
         sample,
         view_of(sample).cropped(top, left, height, width),
         lambda corners: np.clip(corners - (left, top, left, top), 0, (width, height, width, height)),
-        lambda masks: masks[..., top : top + height, left : left + width],
-        drop_empty=True,
+        lambda points: points - (left, top),
+        lambda masks, _: masks[..., top : top + height, left : left + width],
+        cropped=True,
     )

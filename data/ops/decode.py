@@ -9,7 +9,7 @@ from restrike.data.deferred import Deferred, DeferringOp, UnreadFile
 from restrike.data.images.cache import PixelCache
 from restrike.data.images.decoding import MAX_PIXELS, open_image
 from restrike.data.images.view import ImageView
-from restrike.data.ops.image_field import image_of
+from restrike.data.ops.image_field import decoded_masks, image_of
 from restrike.data.types import Sample
 
 
@@ -18,7 +18,7 @@ class Decode(DeferringOp):
     """Decodes `image` to uint8 RGB of shape [height, width, 3].
 
     The format is detected from the content. Grey, palette and CMYK images become RGB, alpha is dropped, and 16-bit
-    values keep their high byte.
+    values keep their high byte. Masks that are declared by now are decoded too.
 
     Args:
         cache_bytes: How much memory may hold decoded images for later epochs. It changes no result.
@@ -43,7 +43,7 @@ class Decode(DeferringOp):
         image = self.view(image_of(sample))
         if "box_format" in sample and "image_size" in sample:
             self._check_annotated_size(image.shape[:2], tuple(map(int, sample["image_size"])))
-        return {**sample, "image": image}
+        return {**sample, "image": image, **decoded_masks(sample, image, self.exif_rotation)}
 
     def view(self, file: object) -> ImageView:
         """The image in `file`. A JPEG is not decoded until its pixels are wanted."""

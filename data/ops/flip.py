@@ -5,13 +5,12 @@ import dataclasses
 import numpy as np
 
 from restrike.data import checks
-from restrike.data.deferred import DeferringOp
-from restrike.data.ops.image_field import moved, view_of
+from restrike.data.ops.image_field import GeometricOp, moved, view_of
 from restrike.data.types import Sample
 
 
 @dataclasses.dataclass(frozen=True)
-class RandomFlip(DeferringOp):
+class RandomFlip(GeometricOp):
     """With probability `p`, swaps left and right in `image`, or with `vertical`, top and bottom.
 
     >>> RandomFlip(1)({"image": np.uint8([[1, 2]])}, np.random.default_rng(0))["image"].tolist()
@@ -39,4 +38,10 @@ class RandomFlip(DeferringOp):
             corners[:, edges] = view.shape[axis] - corners[:, edges[::-1]]
             return corners
 
-        return moved(sample, view.flipped(axis), mirror, lambda masks: np.flip(masks, axis - 2))
+        def mirror_points(points: np.ndarray) -> np.ndarray:
+            # A point is the place of a pixel, where a corner lies between pixels.
+            return np.where([not self.vertical, self.vertical], view.shape[axis] - 1 - points, points)
+
+        return moved(
+            sample, view.flipped(axis), mirror, mirror_points, lambda masks, _: np.flip(masks, axis - 2), mirrored=True
+        )

@@ -1,19 +1,28 @@
-"""How an op takes the image out of a sample, and puts a moved one back with its boxes and masks."""
+"""How an op takes the image out of a sample, and puts a moved one back with its targets."""
 
+import warnings
 from collections.abc import Callable
+from typing import ClassVar
 
 import numpy as np
 
 from restrike.data import checks
 from restrike.data.boxes import BOX_FORMATS, from_corners, object_fields, to_corners
-from restrike.data.deferred import Deferred
+from restrike.data.deferred import Deferred, DeferringOp
 from restrike.data.images.view import ImageView
+from restrike.data.targets import ENCODED, SPECS, MaskSpec, keypoints_of, masks_of, specs_of
 from restrike.data.types import Sample
 from restrike.data.values import as_numpy
 
 Move = Callable[[np.ndarray], np.ndarray]
 
 _MAX_CHANNELS = 4
+
+
+class GeometricOp(DeferringOp):
+    """An op that moves the image, and with it the boxes, masks and keypoints."""
+
+    moves_targets: ClassVar[bool] = True
 
 
 def image_of(sample: Sample) -> object:
@@ -41,8 +50,37 @@ def view_of(sample: Sample) -> ImageView:
     return ImageView.of(image.array() if isinstance(image, Deferred) else image)
 
 
-def moved(sample: Sample, image: ImageView, move_corners: Move, move_masks: Move, drop_empty: bool = False) -> Sample:
-    """The sample with a new image. `drop_empty` drops each object whose box has no area left."""
+def decoded_masks(sample: Sample, image: ImageView, exif_rotation: bool) -> Sample:
+    """The declared masks of a sample whose `image` has just been decoded."""
+    masks = {}
+    for spec in specs_of(sample):
+        if isinstance(spec, MaskSpec):
+            if isinstance(mask := sample[spec.field], ENCODED):
+                mask = spec.classes_of(mask, exif_rotation=exif_rotation)
+            masks[spec.field] = spec.on_image(mask, image.shape[:2])
+    if masks and image.turned_in_place:  # Any other turn of only the image shows as a difference in size.
+        warnings.warn(
+            "An image with a mask is turned by its EXIF data, and the mask is taken to fit the turned image. If the "
+            "masks were drawn on the pixels as they are stored, use ops.Decode(exif_rotation=False).",
+            stacklevel=2,
+        )
+    return masks
+
+
+def moved(
+    sample: Sample,
+    image: ImageView,
+    move_corners: Move,
+    move_points: Move,
+    move_masks: Callable[[np.ndarray, int], np.ndarray],
+    *,
+    cropped: bool = False,
+    mirrored: bool = False,
+) -> Sample:
+    """The sample with a new image. `move_masks` also gets the value for new pixels.
+
+    `cropped` drops each object whose box has no area left, and hides the keypoints that are outside.
+    """
     result = {**sample, "image": image}
     if "masks" in sample:
         masks, size = np.asarray(as_numpy(sample["masks"])), view_of(sample).shape[:2]
@@ -51,7 +89,13 @@ def moved(sample: Sample, image: ImageView, move_corners: Move, move_masks: Move
                 f"'masks' has shape {masks.shape}, and the image's height and width are {size}. "
                 "An op that moves the image must move its masks too."
             )
-        result["masks"] = move_masks(masks)
+        result["masks"] = move_masks(masks, 0)
+    if SPECS in sample:
+        for mask_spec, mask in masks_of(sample, view_of(sample).shape[:2]).items():
+            result[mask_spec.field] = move_masks(mask, mask_spec.ignore)
+        for spec, points in keypoints_of(sample).items():
+            within = image.shape[:2] if cropped else None
+            result[spec.field] = spec.placed(points, move_points(points[..., :2]), mirrored=mirrored, within=within)
     if "boxes" in sample:
         if "box_format" not in sample:
             raise ValueError(
@@ -62,7 +106,7 @@ def moved(sample: Sample, image: ImageView, move_corners: Move, move_masks: Move
         objects = object_fields(result)
         corners = move_corners(to_corners(objects["boxes"], sample["box_format"], *view_of(sample).shape[:2]))
         objects["boxes"] = from_corners(corners, sample["box_format"], image.height, image.width)
-        if drop_empty and not (kept := (corners[:, 2:] > corners[:, :2]).all(axis=1)).all():
+        if cropped and not (kept := (corners[:, 2:] > corners[:, :2]).all(axis=1)).all():
             objects = {field: values[kept] for field, values in objects.items()}
         result.update(objects)
     return result

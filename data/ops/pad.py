@@ -6,14 +6,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from restrike.data import checks
-from restrike.data.deferred import DeferringOp
 from restrike.data.images.view import ImageView
-from restrike.data.ops.image_field import moved, view_of
+from restrike.data.ops.image_field import GeometricOp, moved, view_of
 from restrike.data.types import Sample
 
 
 @dataclasses.dataclass(frozen=True)
-class Pad(DeferringOp):
+class Pad(GeometricOp):
     """Extends `image` to at least `size`, at the bottom and the right. A side that is long enough stays as it is.
 
     >>> Pad((1, 3), fill=9)({"image": np.uint8([[1]])}, np.random.default_rng(0))["image"].tolist()
@@ -58,9 +57,15 @@ class Pad(DeferringOp):
         height, width = canvas.shape[:2]
         rows, columns = slice(top, top + view.height), slice(left, left + view.width)
 
-        def pad_masks(masks: np.ndarray) -> np.ndarray:
-            padded = np.zeros((*masks.shape[:-2], height, width), masks.dtype)
+        def pad_masks(masks: np.ndarray, fill: int) -> np.ndarray:
+            padded = np.full((*masks.shape[:-2], height, width), fill, masks.dtype)
             padded[..., rows, columns] = masks
             return padded
 
-        return moved(sample, ImageView.of(canvas), lambda corners: np.add(corners, (left, top, left, top)), pad_masks)
+        return moved(
+            sample,
+            ImageView.of(canvas),
+            lambda corners: np.add(corners, (left, top, left, top)),
+            lambda points: np.add(points, (left, top)),
+            pad_masks,
+        )

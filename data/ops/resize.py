@@ -5,13 +5,13 @@ import dataclasses
 import numpy as np
 
 from restrike.data import checks
-from restrike.data.deferred import DeferringOp
-from restrike.data.ops.image_field import moved, view_of
+from restrike.data.images.masks import resized_masks
+from restrike.data.ops.image_field import GeometricOp, moved, view_of
 from restrike.data.types import Sample
 
 
 @dataclasses.dataclass(frozen=True)
-class Resize(DeferringOp):
+class Resize(GeometricOp):
     """Scales `image`, with an antialiased bilinear filter.
 
     >>> Resize((2, 3))({"image": np.zeros((8, 8, 3), np.uint8)}, np.random.default_rng(0))["image"].shape
@@ -61,10 +61,6 @@ def resize(sample: Sample, height: int, width: int) -> Sample:
         sample,
         view.resized(height, width),
         lambda corners: corners * (width, height, width, height) / ((view.width, view.height) * 2),
-        lambda masks: masks[..., _nearest(view.height, height), :][..., _nearest(view.width, width)],
+        lambda points: points.astype(np.float64) * (width, height) / (view.width, view.height),
+        lambda masks, _: resized_masks(masks, height, width),
     )
-
-
-def _nearest(before: int, after: int) -> np.ndarray:
-    """For each new pixel, the old one under its centre."""
-    return (2 * np.arange(after) + 1) * before // (2 * after)

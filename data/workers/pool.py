@@ -51,7 +51,7 @@ class WorkerPool:
     ) -> None:
         self._schedule, self._depth = schedule, depth * size
         self._jobs: deque[_Job] = deque()
-        self._warned: set[object] = set()
+        self.warned: dict[str, object] = {}
         # It holds no reference to this object, so dropping the last reference to an iterator ends the workers.
         self._keeper = _Keeper(recipe, size, stage)
         self._finalizer = weakref.finalize(self, self._keeper.stop, GRACE_SECONDS)
@@ -91,8 +91,8 @@ class WorkerPool:
                 reply = jobs[0].reply.get(timeout=_CHECK_SECONDS)
         jobs.popleft()
         for warned in reply.warnings:
-            if warned[:2] not in self._warned:
-                self._warned.add(warned[:2])
+            if warned[0] not in self.warned:
+                self.warned[warned[0]] = None
                 warnings.warn_explicit(*warned)
         if reply.error is not None:
             raise reply.error
