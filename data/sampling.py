@@ -49,6 +49,10 @@ class Order(ABC):
             pieces.append(block[max(positions.start - start, 0) : positions.stop - start])
         return np.concatenate(pieces)
 
+    def leaves_out(self) -> bool:
+        """Whether an unshuffled epoch may lack samples that shuffled ones would come to."""
+        return self.repeats
+
     @abstractmethod
     def compute(self, positions: range, seed: int, epoch: int, shuffle: bool) -> np.ndarray:
         """Like `indices`, for at most `_BLOCK + 2 * _RUN` positions."""
@@ -165,6 +169,10 @@ class Mixed(Order):
         total = sum(map(Fraction, weights))
         self.shares = [Fraction(weight) / total for weight in weights]
         self._weights = [max(round(share * _WHOLE), int(share > 0)) for share in self.shares]
+
+    def leaves_out(self) -> bool:
+        pairs = zip(self.orders, self.shares, strict=True)
+        return any(share and (order.leaves_out() or share * self.size < order.size) for order, share in pairs)
 
     def compute(self, positions: range, seed: int, epoch: int, shuffle: bool) -> np.ndarray:
         start = positions.start - positions.start % _RUN

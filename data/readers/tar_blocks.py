@@ -19,8 +19,12 @@ from restrike.data.readers.tar_shards import Shard
 from restrike.data.types import PathLike
 
 BLOCK = 8 << 20
+_LEAST_CAPACITY = 1 << 30
 _LEFT_FREE = 256 << 20
 _LOCKS = 256
+# A thread reads in the shards' own order if it has moved on by at most `_NEAR` samples `_STEPS` times running.
+_NEAR, _STEPS = 64, 3
+_SINGLE_REQUESTS_BEFORE_WARNING = 1000
 # The folders that this process uses, each with the open file whose lock says so and the process that opened it.
 _held: dict[Path, tuple[IO[bytes], int]] = {}
 
@@ -28,7 +32,21 @@ _held: dict[Path, tuple[IO[bytes], int]] = {}
 class BlockCache:
     """At most `capacity` bytes in a folder, of which the oldest blocks go first. The last user removes the folder."""
 
-    def __init__(self, shards: Sequence[Shard], parent: PathLike | None, capacity: int) -> None:
+    def __init__(
+        self, shards: Sequence[Shard], parent: PathLike | None, capacity: int | None, at_once: int | None
+    ) -> None:
+        sizes = sorted((shard.size for shard in shards), reverse=True)
+        # Ranks and workers pass from one group of shards to the next at different times.
+        needed = sum(sizes if at_once is None else sizes[: 2 * at_once])
+        if capacity is None:
+            capacity = max(_LEAST_CAPACITY, needed if at_once else 0)
+        if at_once and 0 < capacity < needed:
+            raise ValueError(
+                f"cache_bytes={capacity:,} is less than twice shards_at_once={at_once} shards, {needed:,} bytes, so "
+                "blocks would be downloaded again and again. Raise it, lower shards_at_once, or pass cache_bytes=0."
+            )
+        self._holds_enough, self._name = capacity >= needed, shards[0].name
+        self._habit, self._single_requests = _Habit(), 0
         user = os.getuid() if hasattr(os, "getuid") else getpass.getuser()
         name = hashlib.sha256(f"{capacity} {[shard.key for shard in shards]}".encode()).hexdigest()[:32]
         root = Path(parent or tempfile.gettempdir()).expanduser().absolute() / f"restrike-shards-{user}"
@@ -41,6 +59,22 @@ class BlockCache:
             except OSError as error:
                 self._give_up(error)
 
+    def pays_for(self, index: int) -> bool:
+        """Whether the rest of this sample's block will be used before it is evicted. Ask once for each sample."""
+        if self._holds_enough or not self.usable:
+            return self.usable
+        habit = self._habit
+        habit.steps = habit.steps + 1 if 0 < index - habit.index <= _NEAR else 0
+        habit.index = index
+        self._single_requests = 0 if habit.steps >= _STEPS else self._single_requests + 1
+        if self._single_requests == _SINGLE_REQUESTS_BEFORE_WARNING:
+            warnings.warn(
+                f"Each sample of {self._name} and the other shards is a request of its own, which is slow. To read "
+                "them in large ranges, pass readers.tar(shards_at_once=8), or a cache_bytes that holds all of them.",
+                stacklevel=1,
+            )
+        return habit.steps >= _STEPS
+
     def read(self, shard: Shard, start: int, size: int, *, download: bool) -> bytes:
         """With `download`, a block that is not here is fetched whole. Without, only the range itself is."""
         pieces = []
@@ -48,7 +82,7 @@ class BlockCache:
             offset = max(start - first, 0)
             length = min(start + size - first, BLOCK) - offset
             piece = self._kept(shard, first, offset, length)
-            if piece is None and not (download and self.usable):
+            if piece is None and not download:
                 return shard.read(start, size)
             pieces.append(self.block(shard, first)[offset : offset + length] if piece is None else piece)
         return b"".join(pieces)
@@ -133,6 +167,15 @@ class BlockCache:
             "of its own. Pass readers.tar(cache_dir=...) a folder on a local disk with room.",
             stacklevel=2,
         )
+
+
+class _Habit(threading.local):
+    """The last sample that a thread asked for, and how many short steps forward led to it."""
+
+    index, steps = -1, 0
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Habit, ()
 
 
 def _flock(file: IO[bytes], *flags: str) -> None:

@@ -3,12 +3,14 @@
 import bisect
 import contextlib
 import itertools
+import time
 import warnings
 import weakref
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,13 +25,10 @@ from restrike.data.readers.tar_shards import Shard, close_files, find_shards
 from restrike.data.sampling import EachOnce, OrderedReader, Shards
 from restrike.data.types import PathLike, Sample
 
-_LEAST_CACHE = 1 << 30
+_SILENT_SECONDS = 10
 _SCANS_AT_ONCE = 8
 # Parts with no more than this between them, on average, are read together.
 _GAP = 4096
-# Threads that read in the shards' own order ask for indices that are this close.
-_NEAR = 16
-_SINGLE_REQUESTS_BEFORE_WARNING = 1000
 
 
 def tar(
@@ -48,13 +47,16 @@ def tar(
     Other parts come under their endings, with `txt`, `json` and `npy` decoded. The first opening of a shard goes
     through it to build an index, which is kept.
 
-    Example::
-
-        readers.tar("shards/train-{000..127}.tar")
-        readers.tar("s3://bucket/train-*.tar", {"image": "jpg;png", "caption": "txt"}, shards_at_once=8)
+    >>> import pathlib, tarfile
+    >>> with tarfile.open("train-000.tar", "w") as shard:
+    ...     for name, text in {"0.txt": "a cat", "0.cls": "3"}.items():
+    ...         _ = pathlib.Path(name).write_text(text)
+    ...         shard.add(name)
+    >>> tar("train-*.tar")[0]
+    {'label': 3, 'txt': 'a cat'}
 
     Args:
-        shards: A path, fsspec URL, folder, glob or brace pattern, or a list of them.
+        shards: A path, fsspec URL, folder, glob or pattern such as "train-{000..127}.tar", or a list of them.
         fields: The fields to give, each with the ending of its part. Alternatives are separated by `;`, and
             `__key__` is the sample's name.
         shards_at_once: Makes a shuffle work through this many shards at a time, so that an object store is read in
@@ -119,11 +121,12 @@ class TarReader(OrderedReader):
         self._shards, self._at_once = shards, shards_at_once
         self.shards = [shard.name for shard in shards]
         remote = [shard for shard in shards if shard.store is not None]
-        capacity, self._whole_blocks = _cache_size(remote, shards_at_once, cache_bytes)
-        self._blocks = BlockCache(remote, cache_dir, capacity) if remote else None
+        self._blocks = BlockCache(remote, cache_dir, cache_bytes, shards_at_once) if remote else None
+        if any(name.startswith("memory://") for name in self.shards):
+            self.prefers_processes = False  # Other processes do not have these files.
         self._indices = ShardIndices(index_dir, self._blocks)
         with ThreadPoolExecutor(_SCANS_AT_ONCE if remote else 1) as pool:
-            summaries = list(pool.map(self._summary, shards))
+            summaries = list(_with_progress(pool.map(self._summary, shards), len(shards)))
         kinds: Counter[tuple[str, ...]] = Counter()
         for summary in summaries:
             kinds.update(summary.counts)
@@ -143,36 +146,22 @@ class TarReader(OrderedReader):
         if self._incomplete:
             self._report_incomplete(kinds, skip=skip_incomplete)
         self.order = EachOnce(len(self), Shards(np.array(self._starts), shards_at_once) if shards_at_once else None)
-        self._state = _ProcessState()
+        self._tables = _Tables()
+        weakref.finalize(self, close_files)
 
     def __len__(self) -> int:
         return self._starts[-1]
 
     def __getitem__(self, index: int) -> Sample:
         number, row = self._locate(index)
-        table = self._state.tables.get(number) or self._load_table(number)
-        members, shard = table.members[row].tolist(), self._shards[number]
-        stored = [member for member in members if member[0] >= 0]
-        start, data = 0, None
-        if len(stored) > 1:
-            start, end = min(stored)[0] - HEADER, sum(max(stored)[:2])
-            if end - start <= sum(size + _GAP for _, size, _ in stored):
-                data = self._read(shard, start, end - start, index)
+        table = self._tables.get(number) or self._load_table(number)
+        parts = self._parts(self._shards[number], table.members[row].tolist(), index)
         sample: Sample = {}
-        for name, decode, (offset, size, check) in zip(
-            self._fields, table.decoders[table.kinds[row]], members, strict=True
-        ):
-            if offset < 0:
-                sample[name] = size
-                continue
-            own, at = (
-                (self._read(shard, offset - HEADER, HEADER + size, index), HEADER)
-                if data is None
-                else (data, offset - start)
-            )
-            if zlib.crc32(own[at - HEADER : at]) != check:
-                raise OSError(f"{shard.name} has changed since it was indexed. Open it again with readers.tar.")
-            sample[name] = own[at : at + size] if decode is None else _decoded(decode, own[at : at + size], name)
+        for name, decode, part in zip(self._fields, table.decoders[table.kinds[row]], parts, strict=True):
+            try:
+                sample[name] = part if decode is None or type(part) is int else decode(part)
+            except (ValueError, EOFError, OSError) as error:
+                raise ValueError(f"its part for the field {name!r} cannot be decoded: {error}") from error
         if table.keys is not None:
             sample.update(dict.fromkeys(self._key_fields, table.keys[row]))
         return sample
@@ -214,21 +203,27 @@ class TarReader(OrderedReader):
         number = bisect.bisect_right(self._starts, index) - 1
         return number, index - self._starts[number]
 
-    def _read(self, shard: Shard, start: int, size: int, index: int) -> bytes:
-        if shard.store is None or self._blocks is None:
-            return shard.read(start, size)
-        state = self._state
-        # Whole blocks pay only if the rest of them will be used before they are evicted.
-        download = self._whole_blocks or 0 < abs(index - state.last_index) <= _NEAR
-        state.last_index = index
-        state.single_requests = 0 if download else state.single_requests + 1
-        if state.single_requests == _SINGLE_REQUESTS_BEFORE_WARNING and self._blocks.usable:
-            warnings.warn(
-                f"Each sample of {self.shards[0]} and the other shards is a request of its own, which is slow. To read "
-                "them in large ranges, pass readers.tar(shards_at_once=8), or a cache_bytes that holds all of them.",
-                stacklevel=1,
-            )
-        return self._blocks.read(shard, start, size, download=download)
+    def _parts(self, shard: Shard, members: list[list[int]], index: int) -> list[Any]:
+        """The bytes of each member, or its value if the index holds that."""
+        read: Callable[[int, int], bytes] = shard.read
+        if shard.store is not None and self._blocks is not None:
+            read = partial(self._blocks.read, shard, download=self._blocks.pays_for(index))
+        stored = [member for member in members if member[0] >= 0]
+        start, data = 0, b""
+        if len(stored) > 1:
+            start, end = min(stored)[0] - HEADER, sum(max(stored)[:2])
+            if end - start <= sum(size + _GAP for _, size, _ in stored):
+                data = read(start, end - start)
+        parts: list[Any] = []
+        for offset, size, check in members:
+            if offset < 0:
+                parts.append(size)
+                continue
+            own, at = (data, offset - start) if data else (read(offset - HEADER, HEADER + size), HEADER)
+            if zlib.crc32(own[at - HEADER : at]) != check:
+                raise _changed(shard)
+            parts.append(own[at : at + size])
+        return parts
 
     def _summary(self, shard: Shard) -> _Summary:
         index = self._indices.get(shard)
@@ -237,11 +232,11 @@ class TarReader(OrderedReader):
     def _index(self, number: int) -> ShardIndex:
         index = self._indices.get(self._shards[number])
         if index.digest != self._digests[number]:
-            raise OSError(f"{self.shards[number]} has changed since it was indexed. Open it again with readers.tar.")
+            raise _changed(self._shards[number])
         return index
 
     def _load_table(self, number: int) -> _Table:
-        tables = self._state.tables
+        tables = self._tables
         if self._at_once and len(tables) >= max(4 * self._at_once, 256):
             tables.clear()
         tables[number] = table = self._table(number, with_keys=bool(self._key_fields))
@@ -293,34 +288,23 @@ class TarReader(OrderedReader):
         warnings.warn(f"{found} They are left out, and the reader's `skipped` lists them.", stacklevel=4)
 
 
-class _ProcessState:
-    """What reading builds up in one process. A copy starts empty."""
-
-    def __init__(self) -> None:
-        self.tables: dict[int, _Table] = {}
-        self.last_index, self.single_requests = -1, 0
-        weakref.finalize(self, close_files)
+class _Tables(dict[int, _Table]):
+    """The tables that one process has loaded. A copy starts empty."""
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        return _ProcessState, ()
+        return _Tables, ()
 
 
-def _decoded(decode: Callable[[bytes], Any], data: bytes, field: str) -> Any:
-    try:
-        return decode(data)
-    except (ValueError, EOFError, OSError) as error:
-        raise ValueError(f"its part for the field {field!r} cannot be decoded: {error}") from error
+def _changed(shard: Shard) -> OSError:
+    return OSError(f"{shard.name} has changed since it was indexed. Open it again with readers.tar.")
 
 
-def _cache_size(remote: list[Shard], at_once: int | None, given: int | None) -> tuple[int, bool]:
-    """The size of the block cache, and whether it holds all the shards that a shuffle is reading at one time."""
-    sizes = sorted((shard.size for shard in remote), reverse=True)
-    # Ranks and workers pass from one group of shards to the next at different times.
-    needed = sum(sizes if at_once is None else sizes[: 2 * at_once])
-    capacity = max(_LEAST_CACHE, needed if at_once else 0) if given is None else given
-    if at_once and 0 < capacity < needed:
-        raise ValueError(
-            f"cache_bytes={capacity:,} is less than twice shards_at_once={at_once} shards, {needed:,} bytes, so blocks "
-            "would be downloaded again and again. Raise it, lower shards_at_once, or pass cache_bytes=0."
-        )
-    return capacity, capacity >= needed
+def _with_progress(summaries: Iterator[_Summary], total: int) -> Iterator[_Summary]:
+    """Shows a bar once it turns out that this takes long."""
+    begin = time.monotonic()
+    for done, summary in enumerate(summaries, 1):
+        yield summary
+        if done < total and time.monotonic() - begin > _SILENT_SECONDS:
+            from tqdm import tqdm
+
+            yield from tqdm(summaries, "Indexing shards", total, initial=done, leave=False)

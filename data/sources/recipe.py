@@ -96,6 +96,11 @@ class PipelineSource(BasePipelineSource):
             "Trainer shard it"
         )
         self._first_sample = self._first_batch = self._left = 0
+        if training and not loader.pipeline.shuffle and loader.schedule.order.leaves_out():
+            rank_zero_warn(
+                f"{name} draws by weights with shuffle=False, so every epoch has the same samples and some are never "
+                "trained on. Pass shuffle=True to the Pipeline."
+            )
 
     def start(self, epoch: int, limit: int | None) -> None:
         self._begin_epoch(epoch)

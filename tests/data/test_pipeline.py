@@ -95,6 +95,9 @@ print({"torch", "pytorch_lightning", "lightning", "jax", "nvidia", "cv2", "simpl
         "ops.resize",
         "readers.array_reader",
         "readers.dataset_reader",
+        "readers.mix_reader",
+        "readers.tar_reader",
+        "readers.weighted_reader",
     ],
 )
 def test_docstring_examples_run(module):

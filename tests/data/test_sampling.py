@@ -8,6 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from restrike import Trainer
 from restrike.data import Pipeline, ops, readers
 from restrike.data.errors import ResumeError
 from support import loaders, runs
@@ -277,6 +278,13 @@ def training_mix(batch_size=4, shuffle=True):
 def test_training_on_a_mix_resumes_exactly(tmp_path):
     unbroken = runs.assert_resumes_from_everywhere(training_mix, tmp_path)
     assert len(runs.samples(unbroken.trace)) == 14
+
+
+@pytest.mark.parametrize(("weights", "shuffle", "warned"), [([1, 1], False, 1), (None, False, 0), ([1, 1], True, 0)])
+def test_training_without_a_shuffle_warns_if_it_never_reaches_some_samples(weights, shuffle, warned, recwarn):
+    mix = readers.mix([loaders.pipeline(size).reader for size in (9, 2)], weights)
+    Trainer(max_steps=1, **runs.BARE).fit(runs.Recorder(lambda: Pipeline(mix, batch_size=4, shuffle=shuffle)))
+    assert sum("never trained on" in str(warning.message) for warning in recwarn) == warned
 
 
 @pytest.mark.slow
