@@ -49,9 +49,12 @@ bench: $(VENV)/.dev $(VENV)-bench/.installed $(filter build/photos,$(PHOTOS))
 	$(BIN)/python benchmarks/save_stall.py
 	$(BIN)/python benchmarks/resume_cost.py
 	$(VENV)-bench/bin/python benchmarks/resume_plot.py build/resume.svg
+	$(BIN)/python benchmarks/mix_resume.py
 	$(BIN)/python benchmarks/rank_cost.py
 	$(BIN)/python benchmarks/jax_step.py
 	$(VENV)-bench/bin/python benchmarks/image_throughput.py "$(PHOTOS)"
+	$(VENV)-bench/bin/python benchmarks/tar_throughput.py "$(PHOTOS)"
+	$(BIN)/python benchmarks/tar_s3.py
 	$(BIN)/python benchmarks/dali_overhead.py "$(PHOTOS)"
 	$(BIN)/python benchmarks/coco_open.py build/coco
 	$(BIN)/python benchmarks/coco_memory.py build/coco-small
