@@ -55,6 +55,8 @@ nav:
       - lightning.md
       - data.md
       - images.md
+      - sampling.md
+      - tar.md
       - streams.md
       - ray.md
       - sweeps.md

@@ -16,6 +16,7 @@ from restrike import LightningModule, Trainer
 from restrike.data import Pipeline, PipelineDataModule, readers
 from restrike.plugins import DDPPlugin, IPUPlugin
 from restrike.plugins.fsdp.sharded import has_new_torch
+from support.tars import write_tar
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = {
@@ -162,6 +163,23 @@ def test_the_image_pipelines_give_their_shapes(run):
         batch = next(objects)
     assert batch["image"].shape == (1, 3, 640, 640)
     assert batch["boxes"].tolist() == [[[160, 120, 480, 360]]] and batch["labels"].tolist() == [[3]]
+
+
+@block("docs/sampling.md", "readers.mix(")
+def test_the_mix_keeps_its_shares(run):
+    write_photos("photos", 7)
+    write_photos("drawings", 9)
+    names = run()
+    assert np.bincount(names["reader"].source_of(next(names["train"].iterator())["index"])).tolist() == [12, 4]
+
+
+@block("docs/tar.md", "readers.tar(")
+def test_the_shards_give_images_and_labels(run):
+    write_photos("photos", 1)
+    for number in range(4):
+        write_tar(f"shards/train-00{number}.tar", {"a.jpg": Path("photos/0/0.jpg").read_bytes(), "a.cls": b"7"})
+    batch = next(run()["train"].iterator())
+    assert batch["image"].shape == (4, 64, 64, 3) and batch["label"].tolist() == [7] * 4
 
 
 @block("docs/images.md", "skip_broken=True")

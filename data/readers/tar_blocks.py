@@ -55,7 +55,8 @@ class BlockCache:
         if self.usable:
             try:
                 self._make_folder()
-                _hold(self._folder)
+                with _locked(root / "lock"):  # So that no other process removes the folder before it is marked.
+                    _hold(self._folder)
             except OSError as error:
                 self._give_up(error)
 
@@ -146,9 +147,7 @@ class BlockCache:
                 if self.usable:
                     self._make_folder()
                     number = zlib.crc32(f"{shard.key}-{first}".encode()) % _LOCKS
-                    file = stack.enter_context(open(self._folder / f"{number}.lock", "ab"))
-                    _flock(file, "LOCK_EX")
-                    stack.callback(_flock, file, "LOCK_UN")  # Closing is not enough if a fork has copied the file.
+                    stack.enter_context(_locked(self._folder / f"{number}.lock"))
             except OSError as error:
                 self._give_up(error)
             yield
@@ -185,9 +184,20 @@ def _flock(file: IO[bytes], *flags: str) -> None:
         fcntl.flock(file, sum(getattr(fcntl, flag) for flag in flags))
 
 
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    with open(path, "ab") as file:
+        _flock(file, "LOCK_EX")
+        try:
+            yield
+        finally:
+            _flock(file, "LOCK_UN")  # Closing is not enough if a fork has copied the file.
+
+
 def _hold(folder: Path) -> None:
     """Marks a folder as in use until this process ends, and removes those that killed processes left."""
     if folder not in _held:
+        folder.mkdir(exist_ok=True)
         file = open(folder / "users", "ab")  # noqa: SIM115 (it stays open until the process ends)
         _held[folder] = file, os.getpid()
         _flock(file, "LOCK_SH")
@@ -206,7 +216,6 @@ def _remove_if_unused(folder: Path) -> None:
 def _release() -> None:
     for folder, (file, process_id) in _held.items():
         if process_id == os.getpid():
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError), file, _locked(folder.parent / "lock"):
                 _flock(file, "LOCK_UN")
-            file.close()
-            _remove_if_unused(folder)
+                _remove_if_unused(folder)

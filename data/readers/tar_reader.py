@@ -8,7 +8,7 @@ import warnings
 import weakref
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
@@ -32,7 +32,7 @@ _GAP = 4096
 
 
 def tar(
-    shards: PathLike | Iterable[PathLike],
+    shards: Sequence[PathLike] | PathLike,  # In the other order, the config parser would turn a list into a string.
     fields: Mapping[str, str] | None = None,
     *,
     shards_at_once: int | None = None,

@@ -5,6 +5,7 @@ import glob
 import hashlib
 import os
 import re
+import warnings
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
@@ -51,6 +52,13 @@ class Shard(NamedTuple):
     def read(self, start: int, size: int) -> bytes:
         if self.store is not None:
             data = self.store.file_system.cat_file(self.path, start=start, end=start + size)
+            if size < len(data) == self.size:
+                warnings.warn(
+                    f"The server of {self.name} ignores ranges and sends the whole shard each time, which is slow. "
+                    "Copy the shards to a disk, or serve them from another.",
+                    stacklevel=1,
+                )
+                data = data[start : start + size]
         elif hasattr(os, "pread") and size < 1 << 30:
             file = _opened(self.path, self.version)  # The name keeps it open even if another thread evicts it.
             data = os.pread(file.descriptor, size, start)
@@ -59,8 +67,7 @@ class Shard(NamedTuple):
                 stream.seek(start)
                 data = stream.read(size)
         if len(data) != size:
-            cause = "Its server must support range requests" if len(data) > size else "It was cut short since it opened"
-            raise OSError(f"{self.name} gave {len(data)} bytes when asked for {size} at {start}. {cause}.")
+            raise OSError(f"{self.name} has changed since it was indexed, or was read in part. Open it again.")
         return data
 
 

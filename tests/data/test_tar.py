@@ -300,3 +300,42 @@ def test_many_shards_keep_few_files_open_and_pickle_small():
     size = len(pickle.dumps(reader))
     assert sorted(epoch(reader, num_threads=3)) == list(range(150))
     assert len(os.listdir("/proc/self/fd")) <= before + 64 and len(pickle.dumps(reader)) == size
+
+
+def test_an_index_of_the_first_format_is_read(scans):
+    path = write_tar("a.tar", {"a.jpg": b"1", "a.cls": b"4", "b.png": b"22", "b.cls": b"5"})
+    digest = readers.tar(path, index_dir="kept").fingerprint()
+    (saved,) = Path("kept").rglob("*.index")
+    shutil.copy(Path(__file__).with_name("tar_format_1.index"), saved)
+    reader = readers.tar(path, index_dir="kept")
+    assert samples(reader) == [{"image": b"1", "label": 4}, {"image": b"22", "label": 5}]
+    assert (reader.fingerprint(), reader.sample_name(1)[0], len(scans)) == (digest, "b", 1)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="workers need Linux")
+def test_worker_processes_give_the_batches_of_threads():
+    write_shards("s", [7, 9, 4])
+    mix = readers.mix([readers.balanced(readers.tar("s", shards_at_once=2)), readers.tar("s/*0.tar")], [3, 1])
+    pipeline = Pipeline(mix, batch_size=4, shuffle=True, num_workers=2)
+    with pipeline.iterator("numpy") as iterator:
+        np.testing.assert_equal(list(iterator), list(pipeline.replace(num_workers=0).iterator("numpy")))
+        assert len(iterator.worker_pids) == 2
+
+
+@pytest.mark.slow
+def test_check_resume_finds_nothing_lost_in_a_mix_of_shards():
+    from restrike import Trainer
+    from restrike.testing import check_resume
+    from support import runs
+
+    def features(sample, rng):
+        return {"x": rng.normal(size=4).astype(np.float32) + sample["image"][-2], "y": sample["label"] % 2}
+
+    def train():
+        mix = readers.mix([readers.balanced(readers.tar("s", shards_at_once=2)), readers.tar("s")], [3, 1])
+        module = runs.Recorder(lambda: Pipeline(mix, [features], batch_size=4, shuffle=True))
+        Trainer(max_epochs=2, **runs.BARE).fit(module)
+
+    write_shards("s", [7, 9, 4])
+    report = str(check_resume(train, steps=0, ignore=["trace"]))
+    assert "bit for bit" in report and "readers" not in report and "_tables" not in report

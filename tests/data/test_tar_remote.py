@@ -1,10 +1,13 @@
 """Shards in an object store: s3fs against moto's server."""
 
+import http.server
 import os
 import pickle
 import subprocess
 import sys
+import threading
 import uuid
+from functools import partial
 from pathlib import Path
 
 import fsspec
@@ -137,3 +140,31 @@ def test_the_blocks_go_with_the_last_process_and_those_of_a_killed_one_with_the_
     assert cached_bytes() == os.path.getsize("a.tar")
     subprocess.run([sys.executable, "-c", code, "/ends.tar"], check=True, timeout=100)
     assert cached_bytes() == 0
+
+
+def test_a_plain_web_server_serves_shards_and_a_rewritten_one_is_noticed(tmp_path):
+    class Silent(http.server.SimpleHTTPRequestHandler):
+        def log_message(self, *arguments):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), partial(Silent, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        for label in (1, 2):
+            write_shards("s", [3], size=SIZE, label=lambda number, label=label: label)
+            with pytest.warns(UserWarning, match="ignores ranges"):
+                reader = readers.tar(
+                    f"http://127.0.0.1:{server.server_port}/s/train-000.tar?token=x", cache_dir="blocks"
+                )
+            assert reader[2] == {"image": content(2, SIZE), "label": label} and "token" not in reader.sample_name(2)
+        server.shutdown()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="workers need Linux")
+def test_workers_share_the_blocks_and_forked_processes_connect_afresh(bucket):
+    from torch.utils.data import DataLoader
+
+    assert sorted(read(bucket.open(shards_at_once=2), num_workers=2)) == EVERY
+    assert bucket.cost() == (SHARDS, 1)
+    loader = DataLoader(bucket.open(cache_bytes=0), 2, num_workers=1, multiprocessing_context="fork", timeout=60)
+    assert next(iter(loader))["image"] == [content(0, SIZE), content(1, SIZE)]

@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 import yaml
 
+from support.tars import write_tar
+
 GAP = 6  # around each tile
 SOURCES = """
 import numpy as np
@@ -75,6 +77,18 @@ def test_normalize_is_undone_and_the_class_is_named(restrike, photos):
     Path("photos/cat").rename("photos/dog")
     assert restrike("preview", "-c", "run.yaml").status == 0
     assert np.array_equal(tile(), photos) and not np.array_equal(tile(height=180), as_cat)
+
+
+def test_a_mix_of_balanced_shards_is_written_in_yaml(restrike, photos):
+    write_tar("a.tar", {"1.png": Path("photos/cat/1.png").read_bytes(), "1.cls": b"0"})
+    shards = reader("tar", shards="*.tar", fields={"image": "png", "label": "cls"}, shards_at_once=2)
+    sources = [
+        reader("balanced", reader=shards),
+        reader("weighted", reader=reader("tar", shards=["a.tar"]), weights=[2]),
+    ]
+    result = restrike("preview", config(reader("mix", readers=sources, weights=[3, 1]), op("Decode")))
+    assert result.status == 0, result.err
+    assert np.array_equal(tile(), photos)
 
 
 def test_the_sheet_shows_the_batch_that_training_gets(restrike, photos):
