@@ -14,6 +14,7 @@ from restrike.data.generators import batch_generators
 from restrike.data.order import sample_generator
 from restrike.data.readers.array_reader import ArrayReader
 from restrike.data.readers.image_files import ImageFileReader
+from restrike.data.readers.weighted_reader import WeightedReader
 from restrike.data.schedule import BatchRows, Schedule
 from restrike.data.targets import HIDDEN_FIELDS, undeclared
 from restrike.data.threads import default_threads
@@ -42,6 +43,8 @@ class Loader:
         stage: "DeviceStage | None",
         blocks: int,
     ) -> None:
+        if type(reader) is WeightedReader:  # It changes only the order, so its reader can be read in the quickest way.
+            reader = reader.readers[0]
         self._reader, self._ops, self._seed = reader, ops, schedule.seed
         self._read = _read_function(reader, ops)
         self.stage = stage

@@ -122,5 +122,6 @@ def _state_of(loaders: Loaders | None, held_back: int = 0) -> LoadersState | Non
 def _sources(split: str, state: LoadersState | None) -> Iterator[dict[str, object]]:
     for number, source in enumerate(state["fetcher"]["sources"] if state else []):
         about = {"split": split, "number": number, "kind": source["kind"], "epoch": source["epoch"]}
-        size = (source["fingerprint"] or {}).get("samples")
+        known_by = source["fingerprint"] or {}
+        size = known_by.get("num_samples", known_by.get("samples"))  # A reader with weights sets its epoch's length.
         yield {**about, "batches": source["taken"], "samples": source["samples"], "size": size}

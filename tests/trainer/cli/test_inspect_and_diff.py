@@ -14,6 +14,7 @@ import torch
 from pytorch_lightning.callbacks import ModelCheckpoint, Timer
 from pytorch_lightning.loggers import CSVLogger
 
+from restrike.data import readers
 from support import loaders
 from support.runs import BARE, Recorder, run
 
@@ -49,6 +50,13 @@ def test_inspect_gives_the_position_and_the_sizes(restrike):
     assert facts["parts"]["state_dict"] == {"tensors": len(weights), "bytes": sum(4 * one.numel() for one in weights)}
     text = restrike("inspect", FORMAT_1).out
     assert "stage      batch end\n" in text and "train[0]: pipeline, epoch 0, 3 batches taken, 12 of 18 samples" in text
+
+
+def test_inspect_counts_the_draws_of_a_mix(restrike, tmp_path):
+    pipeline = loaders.pipeline()
+    mixed = pipeline.replace(reader=readers.mix([pipeline.reader], num_samples=99))
+    path = run(lambda: Recorder(lambda: mixed), tmp_path, max_steps=1, most=1).saves[0][0]
+    assert "4 of 99 samples" in restrike("inspect", path).out
 
 
 def test_inspect_reads_a_dali_position_from_a_url(restrike):
