@@ -106,7 +106,7 @@ def _members(shard: Shard, file: IO[bytes]) -> Iterator[tuple[str, _Member]]:
     files: dict[str, tarfile.TarInfo] = {}
     name = "its start"
     try:
-        while (info := archive.next()) is not None:
+        for info in archive:
             name = info.name
             if info.islnk():  # GNU tar stores a file with several names once.
                 info = files.get(info.linkname, info)
