@@ -49,34 +49,54 @@ plugins:
             show_source: false
 
 nav:
-  - Start:
-      - index.md
+  - Home: index.md
+  - Tutorial: tutorial.md
   - How-to:
-      - lightning.md
-      - data.md
-      - images.md
-      - sampling.md
-      - tar.md
-      - streams.md
-      - ray.md
-      - sweeps.md
-      - loggers.md
-      - frameworks.md
-      - jax.md
-      - dali.md
-      - plugins.md
+      - Your project:
+          - lightning.md
+          - checking.md
+          - state.md
+      - Your runs:
+          - checkpoints.md
+          - loggers.md
+          - command-line.md
+          - sweeps.md
+      - Hardware:
+          - hardware.md
+          - cluster.md
+          - ray.md
+      - Data:
+          - data.md
+          - images.md
+          - streams.md
+      - Other libraries:
+          - jax.md
+          - dali.md
+          - frameworks.md
+      - Extending:
+          - plugins.md
+          - own-loader.md
   - Reference:
-      - reference/contract.md
-      - reference/self-check.md
-      - reference/check-resume.md
-      - reference/libraries.md
-      - reference/checkpoints.md
-      - reference/formats.md
-      - reference/command-line.md
-      - reference/gpu.md
-      - reference/distributed.md
-      - reference/fsdp.md
-      - reference/ipu.md
+      - Resuming:
+          - reference/messages.md
+          - reference/contract.md
+          - reference/self-check.md
+          - reference/check-resume.md
+          - reference/libraries.md
+      - Files and commands:
+          - reference/checkpoints.md
+          - reference/loggers.md
+          - reference/formats.md
+          - reference/command-line.md
+      - Hardware:
+          - reference/gpu.md
+          - reference/distributed.md
+          - reference/fsdp.md
+          - reference/ipu.md
+          - reference/ray.md
+      - Data:
+          - reference/jax.md
+          - reference/dali.md
   - API:
       - api/trainer.md
       - api/data.md

@@ -6,7 +6,17 @@ from restrike.compat.lightning import pl
 
 
 class Accelerator(pl.accelerators.Accelerator):
-    """Lightning's accelerator, plus the device's random state and the four reset hooks."""
+    """Lightning's accelerator, plus the device's random state and the four reset hooks.
+
+    To change how a device's generator is saved, subclass one of the built-in ones:
+
+        class LoggingAccelerator(CPUAccelerator):
+            def get_random_state(self, device):
+                print("saving the generator of", device)
+                return super().get_random_state(device)
+
+        Trainer(accelerator=LoggingAccelerator())
+    """
 
     training_type_plugin: pl.strategies.Strategy | None = None  # set by the Trainer
 

@@ -10,7 +10,12 @@ _SIMULATOR_VARIABLES = ("POPTORCH_IPU_MODEL", "POPTORCH_SMALL_IPU_MODEL")
 
 
 class IPUAccelerator(Accelerator):
-    """Graphcore IPUs, through poptorch. To torch the module stays on the CPU: poptorch keeps the copy on the IPUs."""
+    """Graphcore IPUs, through poptorch. To torch the module stays on the CPU: poptorch keeps the copy on the IPUs.
+
+    The flags choose it:
+
+        trainer = Trainer(ipus=4) if IPUAccelerator.is_available(4) else Trainer()
+    """
 
     @staticmethod
     def is_available(count: int = 1) -> bool:

@@ -20,6 +20,12 @@ class PipelineDataModule(pl.LightningDataModule):
                 return Pipeline(readers.file("photos"), [ops.Decode(), ops.Resize((64, 64))], batch_size=32)
 
     The trainer shards the pipelines and saves their positions.
+
+    Args:
+        train: The data for training.
+        val: The data for validation. Without it, `fit` skips validation.
+        test: The data for `Trainer.test`.
+        predict: The data for `Trainer.predict`.
     """
 
     def __init__(

@@ -5,9 +5,16 @@ from collections.abc import Mapping
 
 
 class ResumeError(ValueError):
-    """The run in a checkpoint cannot be continued as things now stand.
+    """The run in a checkpoint cannot be continued as things now stand. It is a `ValueError`.
 
-    Attributes:
+    A source of your own raises it to refuse a saved position:
+
+        def load_state_dict(self, state, *, finished):
+            if state["window"] != self.loader.window:
+                raise ResumeError(f"{self.name} has another window size. Undo the change.")
+
+    Args:
+        *args: The message.
         has_cure: Whether the message already advises `resume_data=False`. If not, the Trainer adds that advice.
     """
 
@@ -19,7 +26,12 @@ class ResumeError(ValueError):
 
 
 class ResumeWarning(UserWarning):
-    """A resume is slower or less exact than the contract promises."""
+    """A resume is slower or less exact than the contract promises.
+
+    To stop the job instead:
+
+        warnings.filterwarnings("error", category=ResumeWarning)
+    """
 
 
 def warn_resume(message: str) -> None:

@@ -24,9 +24,20 @@ _LOST_PEER = re.compile("Connection (closed|reset) by peer|Broken pipe|remote pr
 
 
 class DDPPlugin(TrainingTypePlugin, DDPBase):
-    """Data parallelism on torch.distributed, one process for each device. Takes `DDPStrategy`'s arguments.
+    """Data parallelism on torch.distributed, with one process for each device.
 
-    Trainer(accelerator="cpu", devices=2, strategy=DDPPlugin(find_unused_parameters=True))
+    For example:
+
+        Trainer(accelerator="cpu", devices=2, strategy=DDPPlugin(find_unused_parameters=True))
+
+    Args:
+        start_method: "popen" starts the other ranks by running the script again. "spawn", "fork" and "forkserver" use
+            `torch.multiprocessing`.
+        process_group_backend: By default "nccl" on GPUs, and "gloo" on CPUs.
+        timeout: How long a collective may take, as a `timedelta`.
+        ddp_comm_state: The state of a communication hook. Checkpoints hold it.
+        **kwargs: The other arguments of Lightning's `DDPStrategy` and torch's `DistributedDataParallel`, such as
+            `find_unused_parameters`.
     """
 
     #: Set by the loop: True in an evaluation step that some rank has no batch for.

@@ -8,7 +8,17 @@ from restrike.plugins.training_type import TrainingTypePlugin
 
 
 class SingleDevicePlugin(TrainingTypePlugin, pl.strategies.SingleDeviceStrategy):
-    """Runs everything on one device: `device`, or else the one that the Trainer's flags choose."""
+    """Runs everything on one device.
+
+    For example:
+
+        Trainer(plugins=[SingleDevicePlugin("cpu")])
+
+    Args:
+        device: The device, or the index of a GPU. By default, the one that the Trainer's flags choose.
+        *args: As for Lightning's `SingleDeviceStrategy`.
+        **kwargs: As for Lightning's `SingleDeviceStrategy`.
+    """
 
     def __init__(self, device: torch.device | str | int | None = None, *args: Any, **kwargs: Any) -> None:
         if isinstance(device, int):

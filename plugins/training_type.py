@@ -15,10 +15,19 @@ StateDict = dict[str, Any]
 
 @dataclass(frozen=True, kw_only=True)
 class StepResult:
-    """What a plugin did with one host batch."""
+    """What a plugin's `optimize` did with one batch.
 
-    outputs: Any = None  # handed to the `on_train_batch_end` hooks
-    updates: int = 1  # how many times the weights were updated; 0 if gradients were only accumulated
+    For example:
+
+        StepResult(outputs={"loss": torch.tensor(0.5)}, updates=3)
+
+    Args:
+        outputs: What the `on_train_batch_end` hooks are given.
+        updates: How many times the weights were updated. It is 0 if gradients were only accumulated.
+    """
+
+    outputs: Any = None
+    updates: int = 1
 
 
 class TrainingTypePlugin(pl.strategies.Strategy):
@@ -29,6 +38,11 @@ class TrainingTypePlugin(pl.strategies.Strategy):
         class Tripled(SingleDevicePlugin):
             def on_reset_train_dataloader(self, dataloader):
                 return DataLoader(dataloader.dataset, 3 * dataloader.batch_size, sampler=dataloader.sampler)
+
+    Args:
+        accelerator: As for Lightning's `Strategy`. The Trainer fills in all three from its flags.
+        checkpoint_io: What writes and reads the checkpoints.
+        precision_plugin: What handles the Trainer's `precision`.
     """
 
     #: How many updates `optimize` makes for one batch, for `estimated_stepping_batches`; 1/n if it accumulates n.

@@ -2,7 +2,6 @@
 
 import json
 import re
-import runpy
 from pathlib import Path
 
 import cv2
@@ -12,10 +11,9 @@ import pytorch_lightning as pl
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-from restrike import LightningModule, Trainer
-from restrike.data import Pipeline, PipelineDataModule, readers
-from restrike.plugins import DDPPlugin, IPUPlugin
-from restrike.plugins.fsdp.sharded import has_new_torch
+from restrike import LightningModule, ResumeWarning, Trainer
+from restrike.data import Pipeline, readers
+from restrike.plugins import DDPPlugin
 from support.tars import write_tar
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -25,11 +23,12 @@ PAGES = {
 }
 FENCED = re.compile(r"^( *)```(\w*).*?\n(.*?)^\1```", re.DOTALL | re.MULTILINE)
 # Blocks that have a test, each known by its page and some of its text. `block` adds to them.
-CLAIMED = [("docs/reference/check-resume.md", "def test_it_resumes")]  # run by tests/testing/test_check_scripts.py
+CLAIMED = [("docs/checking.md", "def test_it_resumes")]  # run by tests/testing/test_check_scripts.py
 CLAIMED += [("docs/ray.md", "TorchTrainer(train")]  # run by tests/ecosystem/test_ray.py
+CLAIMED += [("docs/tutorial.md", "class Regression")]  # this and the next are run by tests/test_docs_scripts.py
+CLAIMED += [("docs/hardware.md", 'strategy="ddp"'), ("docs/hardware.md", 'strategy="fsdp2"')]
 
 pytestmark = pytest.mark.filterwarnings("ignore:Checkpoint directory", "ignore:You defined a `validation_step`")
-poptorch = runpy.run_path(str(ROOT / "tests/plugins/ipu/conftest.py"))["poptorch"]  # the fixture of the test double
 
 
 def blocks_of(page):
@@ -218,7 +217,7 @@ def test_the_jax_module_learns(run):
     assert trainer.global_step == 48 and trainer.callback_metrics["val_accuracy"] > 0.9
 
 
-@block("docs/jax.md", "def on_before_batch_transfer")
+@block("docs/reference/jax.md", "def on_before_batch_transfer")
 def test_a_changing_value_reaches_the_jitted_loss(run):
     optax = pytest.importorskip("optax", reason="needs the jax extra")
     from restrike import JaxModule
@@ -235,15 +234,6 @@ def test_a_changing_value_reaches_the_jitted_loss(run):
     model = Annealed(np.zeros((), np.float32))
     quiet_trainer(max_epochs=3, devices=1).fit(model, numbers(4, 4))
     assert float(model.params) == pytest.approx(-(0.0 + 0.1 + 0.2))
-
-
-@block("docs/reference/ipu.md", "Trainer(ipus=4)")
-def test_the_ipu_flags_give_their_host_batches(run, trainers, poptorch):
-    run()
-    assert [type(trainer.training_type_plugin) for trainer in trainers] == [IPUPlugin] * 3
-    host_batches = [trainer.strategy.on_reset_train_dataloader(numbers(64, 1)).batch_size for trainer in trainers]
-    assert host_batches == [4, 64, 64]
-    assert [type(trainer.accelerator).__name__ == "IPUAccelerator" for trainer in trainers] == [True, True, False]
 
 
 @pytest.mark.parametrize("data", [numbers(12, 2), DataLoader(TensorDataset(torch.zeros(12)), 2)], ids=["pipe", "torch"])
@@ -263,41 +253,46 @@ def test_the_plugin_makes_three_updates_for_each_batch(run):
 
 
 @pytest.mark.skipif(torch.cuda.device_count() > 1, reason="would start pytest again for each GPU")
-@block("docs/reference/distributed.md", 'strategy="ddp"')
+@block("docs/cluster.md", 'strategy="ddp"')
 def test_the_cluster_script_runs_as_one_rank_and_then_resumes(run, monkeypatch):
     monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
-    data = PipelineDataModule(train=numbers(6, 1))
     try:
-        first, second = (run(nodes=1, model=Recorder(), data=data)["trainer"] for _ in range(2))
+        first, second = (run()["trainer"] for _ in range(2))
     finally:
         if torch.distributed.is_initialized():
             torch.distributed.destroy_process_group()
     assert type(first.training_type_plugin) is DDPPlugin
-    assert [len(trainer.lightning_module.trained) for trainer in (first, second)] == [60, 10]
-    assert first.lightning_module.weight.item() == second.lightning_module.weight.item()
+    assert second.ckpt_path.endswith("step=100.ckpt") and second.global_step == 128
+    assert torch.equal(first.lightning_module.layer.weight, second.lightning_module.layer.weight)
 
 
-@pytest.mark.skipif(not has_new_torch() or torch.cuda.device_count() > 1, reason="needs torch 2.7, and one rank")
-@block("docs/reference/fsdp.md", 'strategy="fsdp2"')
-def test_the_fsdp_script_runs_as_one_rank_and_then_resumes(run, monkeypatch):
-    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
-    try:
-        first, second = (run(model=Recorder(), loader=numbers(6, 1))["trainer"] for _ in range(2))
-    finally:
-        if torch.distributed.is_initialized():
-            torch.distributed.destroy_process_group()
-    assert len(first.lightning_module.trained) == 12 and Path(second.ckpt_path).is_dir()
-    assert first.lightning_module.weight.item() == second.lightning_module.weight.item() > 0
+@block("docs/streams.md", "class NextByte")
+def test_the_text_stream_resumes_by_fast_forward(run, monkeypatch, tmp_path):
+    datasets = pytest.importorskip("datasets")
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    Path("texts").mkdir()
+    Path("texts/a.txt").write_text("".join(f"line {number}\n" for number in range(16 * 28)))
+    first = run()["trainer"]
+    with pytest.warns(ResumeWarning, match="resumes by fast-forward"):
+        second = run()["trainer"]
+    assert second.ckpt_path.endswith("step=50.ckpt") and second.global_step == 56
+    assert torch.equal(first.model.logits.weight, second.model.logits.weight)
 
 
-@block("docs/reference/contract.md", 'ckpt_path="last.ckpt"')
-def test_a_named_checkpoint_resumes_inside_an_epoch(run):
-    data = PipelineDataModule(train=numbers(10, 2))
-    stopped = quiet_trainer(max_steps=3)
-    stopped.fit(Recorder(), datamodule=data)
+@pytest.mark.filterwarnings("error::restrike.ResumeWarning")
+@block("docs/streams.md", "class Chunks")
+def test_the_own_stream_resumes_with_no_fast_forward(run):
+    class Noting(Recorder):
+        def on_train_batch_start(self, batch, batch_idx):
+            seen.append(batch["tokens"][0, 0].item())
+
+    Path("a.txt").write_bytes(bytes(range(256)))
+    chunks, seen = run()["Chunks"], []
+    stopped = quiet_trainer(max_steps=2)
+    stopped.fit(Noting(), DataLoader(chunks("a.txt")))
     stopped.save_checkpoint("last.ckpt")
-    model = run(trainer=quiet_trainer(max_epochs=1), model=Recorder(), data=data)["model"]
-    assert len(model.trained) == 2 and model.weight.item() == pytest.approx(1 - 0.98**5)
+    quiet_trainer(max_epochs=2).fit(Noting(), DataLoader(chunks("a.txt")), ckpt_path="last.ckpt")
+    assert seen == [0, 64, 128, 192] * 2
 
 
 @block("docs/sweeps.md", "for number, (train, val)")

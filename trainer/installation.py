@@ -54,7 +54,14 @@ def install(**defaults: object) -> Installation:
 
 
 def uninstall() -> None:
-    """Undo every `install`."""
+    """Undo every `install`. Trainers that were built in the meantime stay Restrike's.
+
+    For example:
+
+        restrike.install(resume_from_checkpoint="auto")
+        forecaster.fit(table)
+        restrike.uninstall()
+    """
     for installation in list(_installed):
         installation.uninstall()
 

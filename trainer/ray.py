@@ -28,9 +28,15 @@ class _Environment(environments.TorchElasticEnvironment):
 
 
 class RayDDPPlugin(DDPPlugin):
-    """`DDPPlugin` on the ranks and devices that Ray has chosen. It takes the same arguments.
+    """`DDPPlugin` on the ranks and devices that Ray has chosen.
 
-    Trainer(strategy=RayDDPPlugin(), callbacks=[RayCheckpoint(every_n_train_steps=100)])
+    Make it inside the function that Ray runs:
+
+        def train():
+            Trainer(strategy=RayDDPPlugin(), callbacks=[RayCheckpoint()]).fit(model, data, ckpt_path="auto")
+
+    Args:
+        **kwargs: The arguments of `DDPPlugin`.
     """
 
     saved_as = DDPPlugin.__name__
@@ -52,7 +58,18 @@ class RayDDPPlugin(DDPPlugin):
 
 
 class RayFSDPPlugin(RayDDPPlugin, FSDPPlugin):
-    """`FSDPPlugin` on the ranks and devices that Ray has chosen. It takes the same arguments."""
+    """`FSDPPlugin` on the ranks and devices that Ray has chosen.
+
+    Each worker reports its own shards, and Ray merges them into one folder.
+
+    Make it inside the function that Ray runs:
+
+        def train():
+            Trainer(strategy=RayFSDPPlugin(), callbacks=[RayCheckpoint()]).fit(model, data, ckpt_path="auto")
+
+    Args:
+        **kwargs: The arguments of `FSDPPlugin`.
+    """
 
     saved_as = FSDPPlugin.__name__
 
@@ -60,7 +77,10 @@ class RayFSDPPlugin(RayDDPPlugin, FSDPPlugin):
 class RayCheckpoint(pl.callbacks.Checkpoint):
     """Reports a checkpoint and the logged metrics to Ray at the end of each epoch, and inside it if asked.
 
-    `fit(ckpt_path="auto")` goes on from the latest one. Ray's `CheckpointConfig` says which ones are kept.
+    `fit(ckpt_path="auto")` goes on from the latest one. Ray's `CheckpointConfig` says which ones are kept. The
+    metrics come with `epoch` and `step`.
+
+        callbacks = [RayCheckpoint(every_n_train_steps=100, upload_in_background=True)]
 
     Args:
         every_n_train_steps: Also report after so many optimizer steps.

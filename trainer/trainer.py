@@ -40,7 +40,7 @@ class Trainer(BaseTrainer):
     """Takes every argument of Lightning's Trainer, and resumes bit for bit.
 
         trainer = Trainer(max_epochs=10, callbacks=[ModelCheckpoint(every_n_train_steps=100, save_last=True)])
-        trainer.fit(model, datamodule=data, ckpt_path="last.ckpt")
+        trainer.fit(model, datamodule=data, ckpt_path="auto")
 
     Args:
         gpus: A count, -1 for all, or a list of indices. The same as `accelerator="gpu", devices=gpus`.

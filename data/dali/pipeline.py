@@ -39,12 +39,12 @@ class DALIPipeline:
         trainer.fit(model, DALIPipeline(photos, output_map=["image", "label"], batch_size=32))
 
     Args:
-        graph: The function, not yet called. Bind any arguments of its own with `functools.partial`.
+        graph: The function, not yet called. Bind its own arguments, or a setting of DALI's, with `functools.partial`.
         output_map: A name for each of its outputs.
         reader_name: The reader whose samples make an epoch. It may be left out if the graph has only one.
         batch_size: Rows in the batch of one shard. It must be set by the time that an iterator is made.
-        seed: Sets the order and the operators' randomness.
-        num_threads: DALI's threads. None chooses.
+        seed: Sets the order and the operators' randomness. Shard `r` gets `seed + r`, and an operator's own seed wins.
+        num_threads: DALI's threads. By default, this rank's share of the cores.
         last_batch: What becomes of an incomplete last step: "partial", "drop" or "fill".
         ragged: Outputs whose first axis varies, each with the length to pad it to, or None for the batch's longest.
         size: The samples in an epoch, over all shards, for a graph that has no reader.
@@ -110,7 +110,26 @@ class DALIPosition:
 
 
 class DALIIterator(AbstractContextManager["DALIIterator"]):
-    """Yields one shard's batches, with the epochs of a `PipelineIterator`. Made by `DALIPipeline.iterator`."""
+    """Yields one shard's batches, with the epochs of a `PipelineIterator`. Made by `DALIPipeline.iterator`.
+
+    For example:
+
+        @pipeline_def
+        def coins():
+            return fn.random.coin_flip()
+
+        with DALIPipeline(coins, ["side"], batch_size=4, size=8).iterator("numpy") as iterator:
+            first = next(iterator)
+            state = iterator.state_dict()
+
+    Args:
+        pipeline: The recipe.
+        output: The kind of arrays: "torch", "numpy" or "jax".
+        shard_id: This shard's number, from 0.
+        num_shards: How many shards share the data.
+        device: Where the batches go, or None.
+        filler: Whether a shard with no rows in the last step yields one padded row, so that all take the same steps.
+    """
 
     def __init__(
         self, pipeline: DALIPipeline, output: str, shard_id: int, num_shards: int, device: object, filler: bool

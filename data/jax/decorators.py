@@ -117,7 +117,7 @@ def data_iterator(
         pipeline_fn: The function.
         output_map: The fields to yield. All of them by default.
         sharding: Gives global arrays: one `jax.sharding.Sharding`, or a dict with one for each field.
-        devices: Gives `pmap`'s layout, [devices, rows per device, ...].
+        devices: Gives `pmap`'s layout, `[devices, rows per device, ...]`. It cannot be given with `sharding`.
     """
     decorator = _Decorator(DataIterator, output_map, sharding, devices)
     return decorator if pipeline_fn is None else decorator(pipeline_fn)
@@ -130,7 +130,22 @@ def peekable_data_iterator(
     sharding: Shardings | None = None,
     devices: Sequence[jax.Device] | None = None,
 ) -> Any:
-    """As `data_iterator`, and the iterator also has `peek()`, `peek_async()` and `element_spec`, as CLU's do."""
+    """As `data_iterator`, and the iterator also has `peek()`, `peek_async()` and `element_spec`, as CLU's do.
+
+    For example:
+
+        @peekable_data_iterator(output_map=["x"])
+        def numbers():
+            return Pipeline(readers.arrays(x=range(8)), batch_size=4)
+
+        assert numbers().element_spec["x"].shape == (4,)
+
+    Args:
+        pipeline_fn: A function that returns a `Pipeline`.
+        output_map: The fields to yield. All of them by default.
+        sharding: As for `data_iterator`.
+        devices: As for `data_iterator`.
+    """
     decorator = _Decorator(PeekableDataIterator, output_map, sharding, devices)
     return decorator if pipeline_fn is None else decorator(pipeline_fn)
 

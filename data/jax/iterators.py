@@ -19,14 +19,40 @@ Self = TypeVar("Self", bound="DataIterator")
 
 @dataclass(frozen=True)
 class ArraySpec:
-    """The type and global shape of one field, as in CLU."""
+    """The type and global shape of one field, as in CLU. A peekable iterator's `element_spec` holds them.
+
+    For example:
+
+        ArraySpec(np.dtype("uint8"), (256, 224, 224, 3))
+
+    Args:
+        dtype: The type of the elements.
+        shape: The shape of the whole batch, over all devices.
+    """
 
     dtype: np.dtype
     shape: tuple[int, ...]
 
 
 class DataIterator:
-    """Yields dicts of JAX arrays. Each `for` runs one epoch, or what is left of it. Made by `data_iterator`."""
+    """Yields dicts of JAX arrays. Each `for` runs one epoch, or what is left of it. Made by `data_iterator`.
+
+    For example:
+
+        @data_iterator
+        def numbers():
+            return Pipeline(readers.arrays(x=range(8)), batch_size=4)
+
+        with numbers() as iterator:
+            next(iterator)
+            saved = iterator.checkpoints()
+        assert next(numbers(checkpoints=saved))["x"].tolist() == [4, 5, 6, 7]
+
+    Args:
+        source: The pipeline's iterator.
+        output_map: The fields to yield, or None for all.
+        checkpoints: What an earlier iterator's `checkpoints()` returned, or None.
+    """
 
     def __init__(self, source: PipelineIterator, output_map: Sequence[str] | None, checkpoints: object) -> None:
         self.source, self._output_map = source, output_map
@@ -78,7 +104,22 @@ class DataIterator:
 
 
 class PeekableDataIterator(DataIterator):
-    """Can also look at its next batch, which does not count as consumed. Made by `peekable_data_iterator`."""
+    """Can also look at its next batch, which does not count as consumed. Made by `peekable_data_iterator`.
+
+    For example:
+
+        @peekable_data_iterator
+        def numbers():
+            return Pipeline(readers.arrays(x=range(8)), batch_size=4)
+
+        with numbers() as iterator:
+            assert iterator.peek()["x"].tolist() == next(iterator)["x"].tolist()
+
+    Args:
+        source: The pipeline's iterator.
+        output_map: The fields to yield, or None for all.
+        checkpoints: What an earlier iterator's `checkpoints()` returned, or None.
+    """
 
     def __init__(self, source: PipelineIterator, output_map: Sequence[str] | None, checkpoints: object) -> None:
         super().__init__(source, output_map, checkpoints)

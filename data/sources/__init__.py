@@ -28,7 +28,20 @@ __all__ = [
 
 
 def training_source(loader: Any, name: str, shard: Shard, saved_kind: str | None = None) -> Source[Any]:
-    """The most exact way to resume `loader`. `saved_kind` is the source's kind in the run being resumed."""
+    """The source that the Trainer would use for a training loader: the most exact way to resume it.
+
+    Use it to test a source of your own:
+
+        source = training_source(DataLoader(range(8), batch_size=4), "the train loader", Shard())
+        source.start(epoch=0, limit=None)
+        assert next(source).tolist() == [0, 1, 2, 3]
+
+    Args:
+        loader: Any loader.
+        name: What messages call it.
+        shard: This rank's place among those that share it.
+        saved_kind: The `kind` of the source in the run that is being resumed.
+    """
     if is_registered(loader):
         return source_type(loader)(loader, name, shard)
     if saved_kind != StreamSource.kind and has_grain_state(loader):  # before 0.1.3, Grain was fast-forwarded

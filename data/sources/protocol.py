@@ -26,17 +26,54 @@ def _unchanged(value: object) -> object:
 
 @dataclass(frozen=True, kw_only=True)
 class Shard:
-    """This process's place among those that share a loader."""
+    """This process's place among those that share a loader.
+
+    For example:
+
+        second_of_four = Shard(rank=1, count=4)
+
+    Args:
+        rank: This process's number, from 0.
+        count: How many processes share the loader.
+        from_first_rank: A broadcast. Every rank calls it, and gets what rank 0 passed.
+    """
 
     rank: int = 0
     count: int = 1
-    from_first_rank: Callable[[object], Any] = _unchanged  # a broadcast: every rank gets what rank 0 passed
+    from_first_rank: Callable[[object], Any] = _unchanged
 
 
 class Source(ABC, Generic[Loader]):
     """Reads one loader in passes, from a position that can be saved. A subclass needs only the abstract methods.
 
     The class methods act on a loader before it is read. None of them changes the loader that it is given.
+
+    This one reads a list of batches:
+
+        class ListSource(Source):
+            position = 0
+
+            def start(self, epoch, limit):
+                self.position = 0
+
+            def __next__(self):
+                if self.position == len(self.loader):
+                    raise StopIteration
+                self.position += 1
+                return self.loader[self.position - 1]
+
+            def state_dict(self, consumed, *, finished=False):
+                return {"position": consumed}
+
+            def load_state_dict(self, state, *, finished):
+                self.position = state["position"]
+                return self.position
+
+    Args:
+        loader: What the user gave to the Trainer.
+        name: What messages call the loader.
+        shard: This rank's place among those that share it.
+        training: False in validation, testing and prediction.
     """
 
     supports_resharding = False  # whether a position inside an epoch holds for any number of ranks
@@ -155,7 +192,13 @@ _SOURCES: dict[type | str, type[Source[Any]]] = {}
 def register_source(*loader_types: type | str) -> Callable[[SourceType], SourceType]:
     """A class decorator: this `Source` reads loaders of these types and of their subclasses.
 
-    A type may be given as "module.Class", which spares importing its library.
+    For example:
+
+        @register_source("my_package.loaders.Crops")
+        class CropSource(Source): ...
+
+    Args:
+        *loader_types: Classes, or their paths as "module.Class", which spares importing the library.
     """
     if not loader_types or not all(isinstance(each, type | str) for each in loader_types):
         raise TypeError(f"register_source got {loader_types!r}. Pass the loader's class: @register_source(MyLoader).")

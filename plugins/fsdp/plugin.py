@@ -38,7 +38,11 @@ class FSDPPlugin(ShardedPlugin, DDPPlugin):
         offload_policy: A `CPUOffloadPolicy`.
         find_unused_parameters: With True, ranks may use different parameters of a block. An unused one counts as
             having a gradient of zero.
-        start_method: As for `DDPPlugin`, and so are the rest.
+        start_method: As for `DDPPlugin`.
+        process_group_backend: As for `DDPPlugin`.
+        timeout: As for `DDPPlugin`.
+        cluster_environment: Lightning's description of the cluster. By default it is detected.
+        checkpoint_io: What writes and reads the checkpoints.
     """
 
     def __init__(

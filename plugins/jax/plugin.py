@@ -55,7 +55,7 @@ class _Module(Protocol):
 class JaxPlugin(TrainingTypePlugin, pl.strategies.SingleDeviceStrategy):
     """A `JaxModule` brings this plugin itself. Pass one to name its devices, or a subclass to change a reset hook.
 
-        Trainer(plugins=[JaxPlugin(devices=jax.devices()[2:])])
+        Trainer(plugins=[JaxPlugin(devices=jax.devices()[:2])])
 
     Args:
         devices: The JAX devices that share each batch. By default, those that the Trainer's flags choose.

@@ -172,7 +172,7 @@ def test_bad_command_lines_are_explained(words, message, capsys):
 
 
 def test_the_docs_example_gives_the_report_that_is_shown():
-    page = (Path(__file__).parents[2] / "docs" / "reference/check-resume.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "checking.md").read_text(encoding="utf-8")
     code, shown = (re.search(f"```{kind}\n(.*?)\n```", page, re.DOTALL)[1] for kind in ("python", "text"))
     exec(code, names := {"__name__": "docs"})
     with pytest.raises(ResumeDiverged, match=re.escape(shown).replace(re.escape("..."), r"\S+")):

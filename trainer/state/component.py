@@ -12,22 +12,45 @@ State = TypeVar("State")
 
 
 class Scope(Enum):
-    """How the ranks' states relate, which decides what a resume on another number of ranks does."""
+    """How the ranks' states relate, which decides what a resume on another number of ranks does.
 
-    PER_RANK = auto()  # each rank has its own; a new rank starts from a copy of an old one's
-    REPLICATED = auto()  # only rank 0's is saved, and every rank loads it
-    SHARDED = auto()  # each rank has a part of one whole, which `reshard` divides again
+    For example:
+
+        Row("temperature", Temperature, scope=Scope.REPLICATED)
+
+    Attributes:
+        PER_RANK: Each rank has its own. A new rank starts from a copy of an old one's.
+        REPLICATED: Only rank 0's is saved, and every rank loads it.
+        SHARDED: Each rank has a part of one whole, which `reshard` divides again.
+    """
+
+    PER_RANK = auto()
+    REPLICATED = auto()
+    SHARDED = auto()
 
 
 class Restore(Flag):
-    """When `load_state_dict` is called. Within one phase, components load in the order of the table."""
+    """When `load_state_dict` is called. Within one phase, components load in the order of the table.
 
-    INTO_CHECKPOINT = auto()  # before `on_load_checkpoint`, and only a truncation's state: it edits what is loaded
-    WITH_CALLBACKS = auto()  # before `on_fit_start`
-    BEFORE_DATA = auto()  # before the loaders are set up
-    BEFORE_HOOKS = auto()  # before `on_train_start` and `on_train_epoch_start` are called again
+    For example:
+
+        Row("temperature", Temperature, restore=Restore.BEFORE_DATA)
+
+    Attributes:
+        INTO_CHECKPOINT: Before `on_load_checkpoint`, and only with a truncation's state. It edits what is loaded.
+        WITH_CALLBACKS: Before `on_fit_start`.
+        BEFORE_DATA: Before the loaders are set up.
+        BEFORE_HOOKS: Before `on_train_start` and `on_train_epoch_start` are called again.
+        AFTER_HOOKS: After those hooks.
+        AROUND_HOOKS: Both, so that the hooks see the state, and what they do to it is undone.
+    """
+
+    INTO_CHECKPOINT = auto()
+    WITH_CALLBACKS = auto()
+    BEFORE_DATA = auto()
+    BEFORE_HOOKS = auto()
     AFTER_HOOKS = auto()
-    AROUND_HOOKS = BEFORE_HOOKS | AFTER_HOOKS  # the hooks see the state, and what they do to it is undone
+    AROUND_HOOKS = BEFORE_HOOKS | AFTER_HOOKS
 
 
 class Capture(Flag):
@@ -43,6 +66,18 @@ class Component(ABC, Generic[State]):
     """Saves and restores one piece of a run. Each run of the fit loop makes its own instance.
 
     The state may hold tensors, NumPy arrays, and plain Python values and containers.
+
+    For example:
+
+        class Temperature(Component):
+            def state_dict(self):
+                return {"value": self.trainer.lightning_module.temperature}
+
+            def load_state_dict(self, state):
+                self.trainer.lightning_module.temperature = state["value"]
+
+    Args:
+        fit: The state of the fit loop. It is kept as `self.fit`, and its Trainer as `self.trainer`.
     """
 
     #: A regular expression for the places in the state, each with a leading dot, that differ between two executions
@@ -85,12 +120,27 @@ class Component(ABC, Generic[State]):
 
 @dataclass(frozen=True)
 class Row:
+    """One row of the table of components, which says how a component is saved and restored.
+
+    For example:
+
+        Row("temperature", Temperature, Scope.PER_RANK, Restore.AFTER_HOOKS)
+
+    Args:
+        key: The name of its state in the checkpoint.
+        component: The subclass of `Component`.
+        scope: How the ranks' states relate.
+        restore: When the state is loaded.
+        capture: When the state is taken. The default suits state that training changes.
+        per_epoch: With True, it is not restored if `resume_data=False` starts the epoch again.
+    """
+
     key: str
     component: type[Component[Any]]
     scope: Scope = Scope.PER_RANK
     restore: Restore = Restore.AFTER_HOOKS
     capture: Capture = Capture.SNAPSHOT
-    per_epoch: bool = False  # not restored if `resume_data=False` starts the epoch again
+    per_epoch: bool = False
 
     def __post_init__(self) -> None:
         if self.scope is Scope.SHARDED and self.component.reshard is Component.reshard:

@@ -56,6 +56,14 @@ def register_component(row: Row) -> AbstractContextManager[object]:
     """Add a row at the end of the table, for each `fit` that starts later. In a `with`, only until that ends.
 
     A checkpoint that was saved without the component resumes, and `load_state_dict` is then not called.
+
+    For example:
+
+        with register_component(Row("temperature", Temperature)):
+            trainer.fit(model, data, ckpt_path="auto")
+
+    Args:
+        row: The component, and how it is handled. Its key must be new.
     """
     if any(other.key == row.key for other in COMPONENTS):
         raise ValueError(f"There already is a state component with the key {row.key!r}. Choose another key.")

@@ -39,9 +39,13 @@ NO_EFFECT_YET = (
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
-    """`str(report)` is what the command prints.
+    """What `check_resume` found. `str(report)` is what the command prints.
 
-    Attributes:
+        def test_it_resumes():
+            report = check_resume("train.py")
+            assert not report.notes, report
+
+    Args:
         verdict: "unrepeatable" means that a resume diverged, and that two unbroken runs differ as well.
         findings: The verdict in words. After an OK, what was covered and what was not.
         stops: Where the runs were stopped and resumed. The check ends at the first one that diverges.
@@ -75,7 +79,19 @@ class Coverage:
 
 
 class ResumeDiverged(AssertionError):
-    """A resumed run is not the unbroken one. `report` says where and why."""
+    """A resumed run is not the unbroken one. It is an `AssertionError`, so a test fails with the report.
+
+    For example:
+
+        def lost_attributes(script):
+            try:
+                return check_resume(script).causes
+            except ResumeDiverged as error:
+                return error.report.causes
+
+    Args:
+        report: Where and why the runs differ. It is kept as `report`.
+    """
 
     def __init__(self, report: Report) -> None:
         super().__init__(report)
@@ -83,7 +99,15 @@ class ResumeDiverged(AssertionError):
 
 
 class CannotCheck(RuntimeError):
-    """The set-up did not get through a brief unbroken run, or is of a kind that cannot be checked."""
+    """The set-up did not get through a brief unbroken run, or is of a kind that cannot be checked.
+
+    For example:
+
+        try:
+            check_resume(lambda: None)  # it never calls `fit`
+        except CannotCheck as error:
+            print(error)
+    """
 
 
 def listed(heading: str, entries: list[str]) -> str:

@@ -13,7 +13,8 @@ import yaml
 
 ROOT = Path(__file__).parents[3]
 PAGE = (ROOT / "docs/reference/command-line.md").read_text(encoding="utf-8")
-CONFIG, PLUGIN_CONFIG = re.findall(r"```yaml\n(.*?)```", PAGE, re.DOTALL)
+BOTH_PAGES = (ROOT / "docs/command-line.md").read_text(encoding="utf-8") + PAGE
+CONFIG, PLUGIN_CONFIG = re.findall(r"```yaml\n(.*?)```", BOTH_PAGES, re.DOTALL)
 pytestmark = pytest.mark.filterwarnings("ignore:Checkpoint directory")
 
 
@@ -33,7 +34,7 @@ def test_the_config_is_the_example():
 
 def test_every_command_runs(restrike, clone, coco):
     said = {}
-    for line in "".join(re.findall(r"```sh\n(.*?)```", PAGE, re.DOTALL)).splitlines():
+    for line in "".join(re.findall(r"```sh\n(.*?)```", BOTH_PAGES, re.DOTALL)).splitlines():
         _, command, *flags = shlex.split(line, comments=True)
         outcome = restrike(command, *(flag for flag in flags if flag != "--masks" or find_spec("pycocotools")))
         assert outcome.status == 0, line + outcome.out + outcome.err
@@ -72,4 +73,4 @@ assert "torch" not in sys.modules
 """
     done = subprocess.run([sys.executable, "-c", script, *commands], capture_output=True, text=True)
     assert done.returncode == 0 and not done.stderr
-    assert len(commands) == 9 and all(f"usage: restrike {command}" in done.stdout for command in commands)
+    assert len(commands) == 10 and all(f"usage: restrike {command}" in done.stdout for command in commands)

@@ -1,0 +1,73 @@
+"""Follows the tutorial, and the how-to pages that start several processes, as their reader would."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from restrike.plugins.fsdp.sharded import has_new_torch
+
+DOCS = Path(__file__).resolve().parents[1] / "docs"
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the pages' commands are for Linux")
+
+
+def blocks(page):
+    """The language and the text of each block."""
+    return re.findall(r"(?ms)^```(\w+)\n(.*?)^```", (DOCS / page).read_text(encoding="utf-8"))
+
+
+def shell(commands):
+    environment = {**os.environ, "PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "encoding": "utf-8"}
+    with subprocess.Popen(["bash", "-ec", commands], env=environment, start_new_session=True, **pipes) as process:
+        try:
+            said = process.communicate(timeout=240)[0]
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+    assert process.returncode == 0, commands + said
+    return said
+
+
+def killing(commands):
+    """A busy machine may need more than the tutorial's second for four steps, so wait for the note of the fourth."""
+    noted = """until grep -qE '"batch": ?23' killed/.restrike-self-check.json; do sleep 0.1; done"""
+    return commands.replace("sleep 1\n", noted + "\n") + "wait $! || status=$?; [ $status = 137 ]"
+
+
+def test_the_tutorial_prints_what_it_shows():
+    said, shown = "", 0
+    for language, text in blocks("tutorial.md"):
+        if language == "python":
+            Path("train.py").write_text(text)
+        elif language == "sh":
+            said = shell(killing(text) if "kill -9" in text else text)
+        elif language == "text":
+            assert [line for line in text.splitlines() if line not in said] == [], said
+            shown += 1
+    assert shown == 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
+def test_the_scripts_for_two_ranks_train_on_both(strategy):
+    if strategy == "fsdp2" and not has_new_torch():
+        pytest.skip("needs a newer torch")
+    (script,) = (text for _, text in blocks("hardware.md") if f'strategy="{strategy}"' in text)
+    Path("train.py").write_text(script + "assert (trainer.world_size, trainer.global_step) == (2, 64)\n")
+    shell("python train.py")
+    (saved,) = Path("runs").glob("*/*/*/checkpoints/*.ckpt")
+    assert saved.is_dir() == (strategy == "fsdp2")
+
+
+@pytest.mark.slow
+def test_the_cluster_script_runs_under_torchrun():
+    (script,) = (text for language, text in blocks("cluster.md") if language == "python")
+    Path("train.py").write_text(script.replace("Trainer(", 'Trainer(accelerator="cpu", devices=2, '))
+    shell("torchrun --nproc-per-node=2 train.py")
+    assert Path("checkpoints/epoch=1-step=50.ckpt").is_file()
