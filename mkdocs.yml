@@ -37,7 +37,7 @@ plugins:
           paths: [build/docs-source]  # docs/hooks.py puts the package together there
           options:
             allow_inspection: false
-            docstring_options: {warn_missing_types: false}
+            docstring_options: {warn_missing_types: false, warn_unknown_params: false}  # a constructor may be inherited
             docstring_section_style: list
             extensions: [docs/hooks.py:FenceDoctests]
             filters: ["!^_"]
@@ -67,6 +67,7 @@ nav:
           - ray.md
       - Data:
           - data.md
+          - workers.md
           - images.md
           - streams.md
       - Other libraries:

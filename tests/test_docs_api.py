@@ -19,9 +19,9 @@ import cv2
 import numpy as np
 import pytest
 import torch
+from released.interface import PACKAGES, is_ours
 
 import restrike
-from released.interface import PACKAGES, is_ours
 from restrike.data import Pipeline, readers
 from restrike.state.component import Component
 
