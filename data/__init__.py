@@ -4,11 +4,12 @@ from typing import TYPE_CHECKING
 
 from restrike.data import ops, readers
 from restrike.data.pipeline import Pipeline, PipelineIterator
+from restrike.data.stacking import stack
 
 if TYPE_CHECKING:
     from restrike.data.datamodule import PipelineDataModule
 
-__all__ = ["Pipeline", "PipelineDataModule", "PipelineIterator", "ops", "readers"]
+__all__ = ["Pipeline", "PipelineDataModule", "PipelineIterator", "ops", "readers", "stack"]
 
 
 def __getattr__(name: str) -> object:

@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from restrike.data.boxes import object_fields, pad_objects
 from restrike.data.buffers import RowBlocks, aligned_empty
 from restrike.data.deferred import Deferred, Scaling
-from restrike.data.loading import Loader
+from restrike.data.loading import Loader, Unfinished
 from restrike.data.schedule import BatchRows
-from restrike.data.targets import HIDDEN_FIELDS
+from restrike.data.stacking import stacked
+from restrike.data.threads import in_loading_thread
 from restrike.data.types import Batch, Sample
-from restrike.data.values import is_numeric
 
 # Images with up to this many values are scaled when the batch is whole, which takes fewer calls into NumPy.
 _MAX_SCALED_TOGETHER = 1 << 15
@@ -28,7 +27,6 @@ class BatchBuilder:
         self._indices = rows.indices.tolist() if loader.arrays is None else []
         self.num_rows = len(self._indices)
         self._samples: dict[int, Sample] = {}
-        self._objects: dict[int, dict[str, np.ndarray]] = {}
         self._images: np.ndarray | None = None
         # For each row that was written straight into `_images`, the scaling that is still to be applied.
         self._scalings: dict[int, Scaling | None] = {}
@@ -39,23 +37,22 @@ class BatchBuilder:
         index, draw = self._indices[row], int(self._rows.draws[row])
         planned = self._generators[row] if self._generators else None
         sample = self._loader.load_sample(self._rows.epoch, index, draw, lambda image: self._place(row, image), planned)
-        if "boxes" in sample and "box_format" in sample:
-            try:
-                self._objects[row] = object_fields(sample)
-            except ValueError as error:
-                raise ValueError(f"Cannot batch {self._name_row(row)}: {error}") from error
         self._samples[row] = sample
 
     def load_all(self) -> Any:
         """Loads every row in the calling thread, and finishes."""
-        for row in range(self.num_rows):
-            self.load(row)
+        self._loader.load_alone(self._load_rows)
         return self.finish()
 
     def finish(self) -> Any:
         """The batch as a dict of arrays, or with a device stage, what its `send` returns."""
         loader, rows = self._loader, self._rows
-        if loader.arrays is None:
+        if loader.collator is not None:
+            if in_loading_thread():
+                return Unfinished(self.finish)
+            samples = [self._samples.pop(row) for row in range(self.num_rows)]
+            batch, scaling = loader.collator(samples, rows, loader.allocate), None
+        elif loader.arrays is None:
             batch, scaling = self._stack()
         elif loader.plan is None or self._generators is None:
             batch, scaling = loader.arrays.gather(rows.indices, loader.allocate), None
@@ -74,6 +71,8 @@ class BatchBuilder:
 
     def _place(self, row: int, image: Deferred) -> np.ndarray:
         """Computes the image straight into its row of the batch, if it fits there."""
+        if self._loader.collator is not None:
+            return image.array()
         on_host = self._loader.stage is None
         scaled_now = on_host and math.prod(image.shape) > _MAX_SCALED_TOGETHER
         written, scaling = (image, None) if scaled_now else image.for_device()
@@ -89,28 +88,23 @@ class BatchBuilder:
         self._scalings[row] = scaling
         return slot
 
+    def _load_rows(self, loader: Loader) -> None:
+        self._loader, own = loader, self._loader
+        try:
+            for row in range(self.num_rows):
+                self.load(row)
+        finally:
+            self._loader = own
+
     def _stack(self) -> tuple[Batch, Scaling | None]:
         samples = [self._samples.pop(row) for row in range(self.num_rows)]
-        fields = samples[0].keys()
-        for row, sample in enumerate(samples):
-            if sample.keys() != fields:
-                raise ValueError(
-                    f"Cannot batch {self._name_row(0)}, which has the fields {list(fields)}, with "
-                    f"{self._name_row(row)}, which has {list(sample)}. Give every sample the same fields."
-                )
         in_place = len(self._scalings) == self.num_rows
         if not in_place:  # The images are not all alike, so stacking either converts them or says how they differ.
             for row, scaling in self._scalings.items():
                 if scaling is not None:
                     samples[row]["image"] = scaling(samples[row]["image"])
-        batch: Batch = {
-            field: self._images if in_place and field == "image" else self._stack_field(field, samples)
-            for field in fields
-            if field not in HIDDEN_FIELDS and field not in self._objects.get(0, ())
-        }
-        if self._objects:
-            objects = [self._objects.pop(row) for row in range(self.num_rows)]
-            batch.update(pad_objects(objects, self._loader.max_boxes, self._name_row, self._loader.allocate))
+        images = self._images if in_place else None
+        batch = stacked(samples, self._name_row, self._loader.allocate, self._loader.max_boxes, images)
         scaling = self._scalings[0] if in_place else None
         if scaling is not None and self._loader.stage is None:
             batch["image"], scaling = self._written(batch["image"], scaling), None
@@ -128,50 +122,5 @@ class BatchBuilder:
             np.copyto(block, own) if scaling is None else scaling.write(own, block)
         return out
 
-    def _stack_field(self, field: str, samples: list[Sample]) -> np.ndarray | list[object]:
-        """Numbers and arrays become one array, and anything else a list."""
-        values = [sample[field] for sample in samples]
-        shapes = [getattr(value, "shape", ()) if is_numeric(value) else None for value in values]
-        for row, shape in enumerate(shapes):
-            if shape != shapes[0]:
-                raise ValueError(
-                    f"Cannot batch the field {field!r}: it is {_describe(values[0])} in {self._name_row(0)} and "
-                    f"{_describe(values[row])} in {self._name_row(row)}. Add an op that makes them alike, such as "
-                    "ops.Resize for images, or one that wraps the value in a list, which is passed on unstacked."
-                )
-        if shapes[0] is None:
-            return values
-        stacked = self._loader.allocate((len(values), *shapes[0]), _common_dtype(values))
-        for row, value in enumerate(values):
-            try:
-                stacked[row] = value
-            except OverflowError as error:
-                raise ValueError(
-                    f"Cannot batch the field {field!r}: {value} in {self._name_row(row)} does not fit {stacked.dtype}. "
-                    "Give it as a string, or as a NumPy number of a type that holds it."
-                ) from error
-        return stacked
-
     def _name_row(self, row: int) -> str:
         return self._loader.name_sample(self._indices[row])
-
-
-def _common_dtype(values: list[object]) -> np.dtype:
-    dtypes = {_dtype(value) for value in values}
-    # NumPy would make float64 of a field that holds both 0 and 0.5.
-    inexact = {dtype for dtype in dtypes if dtype.kind in "fc"}
-    return np.result_type(*(inexact or dtypes)).newbyteorder("=")
-
-
-def _dtype(value: object) -> np.dtype:
-    if isinstance(value, np.ndarray | np.generic):
-        return value.dtype
-    if isinstance(value, bool):
-        return np.dtype(bool)
-    return np.dtype(np.float32 if isinstance(value, float) else np.int64)
-
-
-def _describe(value: object) -> str:
-    if isinstance(value, np.ndarray) and is_numeric(value):
-        return f"an array of shape {value.shape}"
-    return f"a {type(value).__name__}"

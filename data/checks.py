@@ -1,13 +1,15 @@
 """Argument checks shared by pipelines, readers and ops."""
 
+import inspect
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
+from restrike.data.types import Op, Sample
 from restrike.data.values import as_numpy
 
 
@@ -112,3 +114,33 @@ def weights(values: object, count: int, what: str) -> np.ndarray:
     if not array.any():
         raise ValueError(f"Every one of the weights is 0. {cure}")
     return array
+
+
+def ops(ops: object) -> tuple[Op, ...]:
+    if not isinstance(ops, Sequence):
+        raise TypeError(f"ops={ops!r} is not a list. Pass a list of callables, even for one op.")
+    for position, op in enumerate(ops):
+        if isinstance(op, type):
+            raise TypeError(f"ops[{position}] is the class {op.__name__}. Pass an instance: {op.__name__}(...).")
+        if not callable(op):
+            raise TypeError(f"ops[{position}]={op!r} is not callable. An op is op(sample, rng) -> sample.")
+    return tuple(ops)
+
+
+def sample(returned: object, cure: str) -> Sample:
+    if not isinstance(returned, (dict, Mapping)):
+        raise TypeError(f"it returned {type(returned).__name__}, not a dict. {cure}")
+    return dict(returned)
+
+
+def parameters(function: object) -> list[inspect.Parameter]:
+    """The positional ones of a callable, or of a torch module's `forward`."""
+    try:
+        found = inspect.signature(getattr(function, "forward", function)).parameters.values()  # type: ignore[arg-type]
+    except (TypeError, ValueError):  # Some built-in functions do not say.
+        return []
+    return [one for one in found if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)]
+
+
+def takes_rng(function: object) -> bool:
+    return any(one.default is one.empty or one.name == "rng" for one in parameters(function)[1:2])

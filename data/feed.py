@@ -103,7 +103,7 @@ class Feed:
             return self._turns.run(builder_for(self._loader, self._schedule.rows_at(position)).load_all)
         if self._threads is None:
             self._threads = Prefetcher(self._loader, self._schedule, self._depth, self._turns)
-        return self._threads.take(position, cross_epochs=cross_epochs)
+        return self._loader.take_from(self._threads, position, cross_epochs=cross_epochs)
 
     def _serving_pool(self, position: Position, cross_epochs: bool) -> WorkerPool | None:
         last, self._last_taken = self._last_taken, position

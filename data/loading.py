@@ -1,21 +1,27 @@
 """Loads samples through a pipeline's reader and ops."""
 
+import contextlib
 import copy
+import time
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from restrike.data import checks, unseeded
 from restrike.data.buffers import BufferPool, allocate_in_blocks
+from restrike.data.collation import Collator
 from restrike.data.deferred import BrokenImageError, Deferred, UnreadFile, can_defer, materialize
+from restrike.data.errors import ResumeWarning
 from restrike.data.generators import batch_generators
 from restrike.data.order import sample_generator
 from restrike.data.readers.array_reader import ArrayReader
 from restrike.data.readers.image_files import ImageFileReader
 from restrike.data.readers.weighted_reader import WeightedReader
-from restrike.data.schedule import BatchRows, Schedule
+from restrike.data.schedule import BatchRows, Position, Schedule
+from restrike.data.seeding import holds_seeder, isolated, reading_seed
 from restrike.data.targets import HIDDEN_FIELDS, undeclared
 from restrike.data.threads import default_threads
 from restrike.data.types import Op, Reader, Sample
@@ -31,6 +37,12 @@ _MUTABLE = (np.ndarray, list, tuple, dict, set, bytearray)
 _UNDECODED = (UnreadFile, bytes, bytearray, memoryview, np.ndarray)
 
 
+class Unfinished(NamedTuple):
+    """A batch that a loading thread leaves to the consumer's, because `collate` may use the global generators."""
+
+    finish: Callable[[], Any]
+
+
 class Loader:
     """Holds no position, so any number of threads may share it. A batch has `blocks` aligned blocks of rows."""
 
@@ -42,9 +54,11 @@ class Loader:
         num_threads: int | None,
         stage: "DeviceStage | None",
         blocks: int,
+        collate: Callable[..., Any] | None = None,
     ) -> None:
         if type(reader) is WeightedReader:  # It changes only the order, so its reader can be read in the quickest way.
             reader = reader.readers[0]
+        self._schedule = schedule
         self._reader, self._ops, self._seed = reader, ops, schedule.seed
         self._read = _read_function(reader, ops)
         self.stage = stage
@@ -55,10 +69,50 @@ class Loader:
         self.plan = _plan_of(ops)
         # Numeric arrays are read a whole batch at a time, if they have no ops or the plan can take a stack of them.
         self.arrays: ArrayReader | None = None
-        if isinstance(reader, ArrayReader) and type(reader).__getitem__ is ArrayReader.__getitem__ and reader.numeric:
+        self.collator = None if collate is None else Collator(collate, schedule.seed)
+        is_plain = collate is None and type(reader).__getitem__ is ArrayReader.__getitem__
+        if isinstance(reader, ArrayReader) and is_plain and reader.numeric:
             first = {field: np.zeros_like(value) for field, value in reader[0].items()}
             self.arrays = reader if not ops or (self.plan is not None and self.plan.serves_stacks(first)) else None
+        self._seeds_reader = holds_seeder(reader)
+        self.uses_global_generators = self._seeds_reader or (self.plan is None and any(map(holds_seeder, ops)))
+        if self.uses_global_generators:
+            num_threads = 0
         self.num_threads = self._default_threads(schedule) if num_threads is None else num_threads
+        steps = {step: code for step, code in [(None, reader), *enumerate(ops)] if unseeded.may_draw(code)}
+        self._watch = unseeded.DrawWatch(steps) if steps else None
+
+    def load_alone(self, load_rows: Callable[["Loader"], None]) -> None:
+        """Calls `load_rows` with a loader, in a thread beside which no other loads or trains."""
+        watch = self._watch
+        if watch is None:
+            # Saving the global generators once for all rows is quicker.
+            with isolated() if self.uses_global_generators else contextlib.nullcontext():
+                load_rows(self)
+        elif not watch.active:
+            load_rows(self)
+        else:
+            before, start = watch.stamp(), time.monotonic()
+            suspicious = watch.suspicious
+            load_rows(self._watched(watch) if suspicious else self)
+            if suspicious:
+                self._warn_of_draws(watch, time.monotonic() - start)
+            # A step that draws only now and then may take several batches to be caught at it.
+            watch.suspicious = bool(watch.moved_since(before)) or (suspicious and watch.has_moved)
+            watch.has_moved |= watch.suspicious
+
+    def take_from(self, threads: Any, position: Position, *, cross_epochs: bool) -> Any:
+        """The batch at `position`, from a `Prefetcher`."""
+        watch = self._watch if self._watch is not None and self._watch.active else None
+        before = {} if watch is None else watch.stamp()
+        batch = threads.take(position, cross_epochs=cross_epochs)
+        if watch is not None and watch.moved_since(before):
+            threads.wait_until_idle()
+            start = time.monotonic()
+            if not watch.others_draw(0):
+                watch.call_unseen(partial(self._load_again, watch, self._schedule.rows_at(position)))
+            self._warn_of_draws(watch, time.monotonic() - start)
+        return batch.finish() if isinstance(batch, Unfinished) else batch
 
     def planned_generators(self, rows: BatchRows) -> list[np.random.Generator] | None:
         return None if self.plan is None else batch_generators(self._seed, rows.epoch, rows.draws)
@@ -74,7 +128,8 @@ class Loader:
         """`place` computes the image if the last ops deferred it. `planned` is one of the `planned_generators`."""
         op_position = decode_position = None
         try:
-            sample = _as_sample(self._read(index), "Wrap a dataset of tuples in readers.dataset(...).")
+            read = self._read_seeded(epoch, index, draw) if self._seeds_reader else self._read(index)
+            sample = checks.sample(read, "Wrap a dataset of tuples in readers.dataset(...).")
             sample = {field: as_numpy(value) for field, value in sample.items()}
             if planned is not None and self.plan is not None and self.plan.serves(sample):
                 try:
@@ -94,7 +149,7 @@ class Loader:
                         self.warn_once(text)
                     hidden = {field: sample[field] for field in HIDDEN_FIELDS if field in sample}
                     returned = op.call_deferred(sample, rng) if can_defer(op) else op(materialize(sample), rng)
-                    sample = _as_sample(returned, "End the op with `return sample`.")
+                    sample = checks.sample(returned, "End the op with `return sample`.")
                     sample = {**hidden, **sample}  # An op that builds a new dict need not know about them.
                 if isinstance(image := sample.get("image"), Deferred):
                     sample["image"] = place(image)
@@ -121,6 +176,34 @@ class Loader:
     def name_sample(self, index: int) -> str:
         name = getattr(self._reader, "sample_name", None)
         return f"sample {index} ({name(index)})" if callable(name) else f"sample {index}"
+
+    def _read_seeded(self, epoch: int, index: int, draw: int) -> object:
+        # A child of the ops' generator, whose own numbers then stay what they are with any other reader.
+        key = np.random.SeedSequence(self._seed, spawn_key=(epoch, draw, 0))
+        token = reading_seed.set(int(key.generate_state(1, np.uint64)[0]))
+        try:
+            return self._read(index)
+        finally:
+            reading_seed.reset(token)
+
+    def _watched(self, watch: unseeded.DrawWatch) -> "Loader":
+        watched = copy.copy(self)
+        watched._read = watch.around(None, self._read)
+        watched._ops = [watch.around(step, op) for step, op in enumerate(self._ops)]
+        return watched
+
+    def _load_again(self, watch: unseeded.DrawWatch, rows: BatchRows) -> None:
+        """Loads rows of a batch that is not consumed yet, until a step is seen to draw."""
+        watched = self._watched(watch)
+        for index, draw in zip(rows.indices.tolist(), rows.draws.tolist(), strict=True):
+            with contextlib.suppress(Exception):  # The batch itself has loaded.
+                watched.load_sample(rows.epoch, index, draw, Deferred.array)
+            if watch.found:
+                return
+
+    def _warn_of_draws(self, watch: unseeded.DrawWatch, seconds: float) -> None:
+        for step, generator in watch.conclude(seconds).items():
+            self.warn_once(unseeded.warning(self._name_step(step), step, generator), ResumeWarning)
 
     def _default_threads(self, schedule: Schedule) -> int:
         arrays = self.arrays
@@ -150,12 +233,6 @@ def _read_function(reader: Reader, ops: Sequence[Op]) -> Callable[[int], object]
     if decodes and isinstance(reader, ImageFileReader) and type(reader).__getitem__ is ImageFileReader.__getitem__:
         return reader.unread_sample
     return reader.__getitem__
-
-
-def _as_sample(returned: object, cure: str) -> Sample:
-    if not isinstance(returned, (dict, Mapping)):
-        raise TypeError(f"it returned {type(returned).__name__}, not a dict. {cure}")
-    return dict(returned)
 
 
 def _private_copy(value: object) -> object:

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property, partial
 from typing import Any
@@ -34,7 +34,7 @@ class Pipeline:
 
     Args:
         reader: Anything with `__len__`, and a `__getitem__` that returns a dict.
-        ops: Callables `op(sample, rng) -> sample`, applied in turn. They must take all their randomness from `rng`.
+        ops: Callables `op(sample, rng) -> sample`, applied in turn. They draw only from `rng`, or see `ops.Transform`.
         batch_size: Rows in the batch of one shard. It must be set by the time that an iterator is made.
         shuffle: Whether each epoch has its own random order.
         seed: Sets the order and the ops' randomness.
@@ -44,6 +44,8 @@ class Pipeline:
             starts them during a long job if the reader and ops are built in, or one has `prefers_processes = True`.
         last_batch: What becomes of an incomplete last step: "partial", "drop" or "fill".
         prefetch: The most batches that are loaded ahead of the caller, or with workers, by each of them.
+        collate: Makes the batch in place of `stack`: `collate(samples, rng) -> dict`, or a MixUp or CutMix of
+            torchvision or timm. `rng` and the global generators are seeded for each batch.
     """
 
     reader: Reader
@@ -56,13 +58,16 @@ class Pipeline:
     num_workers: int | None = None
     last_batch: str = "partial"
     prefetch: int = 2
+    collate: Callable[..., Any] | None = None
 
     def __post_init__(self) -> None:
         checks.reader("reader", self.reader)
         checks.last_batch(self.last_batch)
         checks.flags(shuffle=self.shuffle)
+        if isinstance(self.collate, type) or not (self.collate is None or callable(self.collate)):
+            raise TypeError(f"collate={self.collate!r} is not callable. Pass a function collate(samples, rng) -> dict.")
         set_field = partial(object.__setattr__, self)
-        set_field("ops", _checked_ops(self.ops))
+        set_field("ops", checks.ops(self.ops))
         set_field("seed", checks.seed(self.seed))
         set_field("prefetch", checks.whole_number("prefetch", self.prefetch, least=0, most=_MOST["prefetch"]))
         for name, least in (("batch_size", 1), ("num_threads", 0), ("num_workers", 0)):
@@ -243,8 +248,8 @@ class PipelineIterator(AbstractContextManager["PipelineIterator"]):
         if self._feed is None or self._feed.forked:
             pipeline = self.pipeline
             self._feed = Feed(
-                partial(Loader, pipeline.reader, pipeline.ops, self._schedule),
-                [pipeline.reader, *pipeline.ops],
+                partial(Loader, pipeline.reader, pipeline.ops, self._schedule, collate=pipeline.collate),
+                [pipeline.reader, *pipeline.ops, *([] if pipeline.collate is None else [pipeline.collate])],
                 self._schedule,
                 stage_for(self.output, self.device),
                 blocks=self.device.blocks if isinstance(self.device, Layout) else 1,
@@ -269,14 +274,3 @@ def _check_format(state: object) -> None:
         )
     if missing := [key for key in _STATE_KEYS if key not in state]:
         raise ValueError(f"state lacks the keys {missing}. {cure}")
-
-
-def _checked_ops(ops: object) -> tuple[Op, ...]:
-    if not isinstance(ops, Sequence):
-        raise TypeError(f"ops={ops!r} is not a list. Pass a list of callables, even for one op.")
-    for position, op in enumerate(ops):
-        if isinstance(op, type):
-            raise TypeError(f"ops[{position}] is the class {op.__name__}. Pass an instance: {op.__name__}(...).")
-        if not callable(op):
-            raise TypeError(f"ops[{position}]={op!r} is not callable. An op is op(sample, rng) -> sample.")
-    return tuple(ops)

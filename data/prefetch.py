@@ -42,6 +42,10 @@ class Prefetcher:
         jobs.popleft()
         return batch
 
+    def wait_until_idle(self) -> None:
+        while not all(job.done for job in self._pool.jobs):
+            time.sleep(0.005)
+
     def keep_only_from(self, position: Position) -> None:
         """Cancels the queued batches unless the first is at `position`."""
         if self._pool.jobs and self._pool.jobs[0].position != position:
@@ -84,6 +88,10 @@ class _BatchJob:
             self._outcome.put(self._errors[min(self._errors)] if self._errors else self._builder.finish())
         except BaseException as error:
             self._outcome.put(error)
+
+    @property
+    def done(self) -> bool:
+        return not self._outcome.empty()
 
     def result(self) -> object:
         outcome = None

@@ -132,6 +132,11 @@ def specs_of(sample: Sample) -> list[MaskSpec | KeypointSpec]:
     return [spec for spec in sample.get(SPECS, ()) if spec.field in sample]
 
 
+def target_fields(sample: Sample) -> list[str]:
+    """The fields that must move with the image."""
+    return [field for field in ("boxes", "masks") if field in sample] + [spec.field for spec in specs_of(sample)]
+
+
 def with_spec(sample: Sample, spec: MaskSpec | KeypointSpec, value: object) -> Sample:
     others = (other for other in sample.get(SPECS, ()) if other.field != spec.field)
     return {**sample, spec.field: value, SPECS: (*others, spec)}

@@ -68,6 +68,10 @@ def _share_of_cores(num_shards: int) -> int:
     return max(1, share)
 
 
+def in_loading_thread() -> bool:
+    return threading.current_thread().name == "restrike-data"
+
+
 def _env_int(name: str) -> int:
     value = os.environ.get(name, "")
     return int(value) if value.isdecimal() else 0

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     import torch
 
 _COMMON_TYPES = frozenset({np.ndarray, int, float, str, bytes, UnreadFile})
+_MAX_CHANNELS = 4
 
 
 def is_tensor(value: object) -> "TypeGuard[torch.Tensor]":
@@ -33,3 +34,7 @@ def is_numeric(value: object) -> bool:
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype.kind in "biufc"
     return isinstance(value, int | float)
+
+
+def looks_channels_first(shape: tuple[int, ...]) -> bool:
+    return len(shape) == 3 and shape[0] <= _MAX_CHANNELS < shape[2]

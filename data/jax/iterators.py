@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from restrike.data.pipeline import PipelineIterator
+from restrike.data.seeding import holds_seeder
 from restrike.data.threads import GRACE_SECONDS
 from restrike.data.types import Batch
 
@@ -124,6 +125,8 @@ class PeekableDataIterator(DataIterator):
     def __init__(self, source: PipelineIterator, output_map: Sequence[str] | None, checkpoints: object) -> None:
         super().__init__(source, output_map, checkpoints)
         self._lock = threading.RLock()
+        recipe = source.pipeline
+        self._seeds_generators = getattr(recipe, "collate", None) is not None or holds_seeder(recipe)
         # While this is set, the source has moved past the peeked batch, or another thread is moving it.
         self._peeked: Future[Batch] | None = None
         self._index_peeked: jax.Array | None = None
@@ -159,6 +162,8 @@ class PeekableDataIterator(DataIterator):
             self._before_peek, self._peeked = super().checkpoints(), peeked
             thread = threading.Thread(target=self._load_next, args=(peeked,), name="restrike-peek", daemon=True)
             thread.start()
+            if self._seeds_generators:  # The caller must not draw from the global generators meanwhile.
+                thread.join()
             return peeked
 
     def __iter__(self) -> "PeekableDataIterator":

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from restrike.data.ops.normalize import Normalize
     from restrike.data.ops.pad import Pad
     from restrike.data.ops.resize import Resize
+    from restrike.data.ops.transform import Transform
+    from restrike.data.ops.views import Views
 
 __all__ = [
     "CenterCrop",
@@ -25,9 +27,11 @@ __all__ = [
     "RandomFlip",
     "RandomResizedCrop",
     "Resize",
+    "Transform",
+    "Views",
 ]
 
-_MODULES = ("color_jitter", "crops", "declare", "decode", "flip", "normalize", "pad", "resize")
+_MODULES = ("color_jitter", "crops", "declare", "decode", "flip", "normalize", "pad", "resize", "transform", "views")
 
 
 def __getattr__(name: str) -> object:

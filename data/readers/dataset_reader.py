@@ -5,6 +5,7 @@ from typing import Any
 
 from restrike.data import checks
 from restrike.data.fingerprint import Fingerprint, fingerprint
+from restrike.data.seeding import Seeder, reading_seed
 from restrike.data.types import Reader, Sample
 from restrike.data.values import as_numpy
 
@@ -12,23 +13,31 @@ from restrike.data.values import as_numpy
 _DEFAULT_FIELDS = ("image", "label")
 
 
-def dataset(dataset: Any, fields: Sequence[str] | None = None) -> "DatasetReader":
+def dataset(dataset: Any, fields: Sequence[str] | None = None, *, seeded: bool = False) -> "DatasetReader":
     """Reads a map-style dataset. Tensors and PIL images become NumPy arrays.
 
     Dicts keep their keys. The items of a tuple are named by `fields`; with none given, a pair is `image` and `label`,
     and a lone value is `image`.
 
-    The dataset is called from several threads at once. If it draws from a global random generator, its samples are
-    not reproducible: move that step into an op, or use a DataLoader.
+    Without `seeded`, the dataset is called from several threads at once, and a warning says if it draws at random.
 
     >>> dataset([(0.5, 1), (0.25, 0)], fields=["x", "y"])[1]
     {'x': 0.25, 'y': 0}
+
+    Args:
+        dataset: Anything with `__len__` and `__getitem__`.
+        fields: The names of a tuple's items.
+        seeded: Say True if it has random transforms of its own. It is then seeded for each sample and run as an
+            `ops.Transform` is.
     """
-    return DatasetReader(dataset, fields)
+    return DatasetReader(dataset, fields, seeded=seeded)
 
 
 class DatasetReader:
-    def __init__(self, dataset: Reader, fields: Sequence[str] | None) -> None:
+    seeder: Seeder | None = None
+
+    def __init__(self, dataset: Reader, fields: Sequence[str] | None, *, seeded: bool = False) -> None:
+        checks.flags(seeded=seeded)
         checks.random_access("dataset", dataset)
         are_strings = isinstance(fields, list | tuple) and all(isinstance(field, str) for field in fields)
         if fields is not None and not (are_strings and 0 < len(fields) == len(set(fields))):
@@ -37,12 +46,19 @@ class DatasetReader:
             )
         self._dataset = dataset
         self._fields = None if fields is None else tuple(fields)
+        if seeded:
+            self.seeder, self.prefers_processes = Seeder(dataset), True
 
     def __len__(self) -> int:
         return len(self._dataset)
 
     def __getitem__(self, index: int) -> Sample:
-        return {field: as_numpy(value) for field, value in self._named(self._dataset[index]).items()}
+        if self.seeder is None or (seed := reading_seed.get()) is None:
+            item = self._dataset[index]
+        else:
+            with self.seeder.seeded(seed):
+                item = self._dataset[index]
+        return {field: as_numpy(value) for field, value in self._named(item).items()}
 
     def fingerprint(self) -> Fingerprint:
         return fingerprint(self._dataset)

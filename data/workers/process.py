@@ -94,7 +94,7 @@ def _builder(task: Task, allocate: Allocate) -> Callable[[BatchRows], object]:
     loader.allocate = allocate if task.blocks == 1 else partial(allocate_in_blocks, allocate, task.blocks)
     if (cv2 := sys.modules.get("cv2")) is not None:
         cv2.setNumThreads(0)
-    if task.num_threads <= 1 or getattr(loader, "uses_global_generators", False):
+    if task.num_threads <= 1 or loader.uses_global_generators:
         return lambda rows: builder_for(loader, rows).load_all()
     threads = ThreadPoolExecutor(task.num_threads)
 

@@ -39,7 +39,11 @@ def restore_determinism():
 
 @pytest.mark.parametrize(
     ("script", "inputs"),
-    [("image_classifier.py", ["{photos}", "--val", "{photos}"]), ("coco_detector.py", ["{photos}", "{instances}"])],
+    [
+        ("image_classifier.py", ["{photos}", "--val", "{photos}"]),
+        ("coco_detector.py", ["{photos}", "{instances}"]),
+        ("two_views.py", ["{photos}"]),
+    ],
 )
 def test_an_example_resumes_exactly_in_the_middle_of_an_epoch(tmp_path, data, script, inputs):
     main = runpy.run_path(str(EXAMPLES / script))["main"]
