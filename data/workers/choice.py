@@ -45,7 +45,9 @@ def seconds_before_workers(parts: list[object]) -> float | None:
         return None
     if True in preferences:
         return _START_SECONDS_WITH_LIBRARIES
-    return None if users_parts(parts) else _START_SECONDS
+    # With no op, receiving a file's bytes from a worker costs more than reading them.
+    only_reads = all(hasattr(part, "__getitem__") for part in parts)
+    return None if only_reads or users_parts(parts) else _START_SECONDS
 
 
 def workers_pay(start_seconds: float, spent: float, batches: int, batches_left: float) -> bool:

@@ -17,6 +17,7 @@ import pytest
 from restrike.data import Pipeline, ops, readers
 from restrike.data.errors import ResumeError
 from restrike.data.readers import tar_index
+from restrike.data.workers import choice
 from support.tars import content, write_shards, write_tar
 
 LONG = "folder.v1/" + "long name é " * 12
@@ -320,6 +321,12 @@ def test_worker_processes_give_the_batches_of_threads():
     with pipeline.iterator("numpy") as iterator:
         np.testing.assert_equal(list(iterator), list(pipeline.replace(num_workers=0).iterator("numpy")))
         assert len(iterator.worker_pids) == 2
+
+
+def test_shards_go_to_workers_by_default_only_with_ops_and_not_from_memory():
+    fsspec.filesystem("memory").put_file(write_shards("s", [1])[0], "/alone/a.tar")
+    recipes = [[readers.tar("s")], [readers.tar("s"), ops.Decode()], [readers.tar("memory://alone"), ops.Decode()]]
+    assert [choice.seconds_before_workers(parts) is not None for parts in recipes] == [False, True, False]
 
 
 @pytest.mark.slow
