@@ -2,6 +2,7 @@
 
 import math
 import threading
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,13 +20,16 @@ _MAX_SCALED_TOGETHER = 1 << 15
 
 
 class BatchBuilder:
-    """Any threads may `load` its rows, each row once. Then one of them calls `finish`."""
+    """Any threads may `load` its `groups` of rows, each once. Then one of them calls `finish`."""
 
     def __init__(self, loader: Loader, rows: BatchRows) -> None:
         self._loader, self._rows = loader, rows
         # Plain arrays have no rows to load: they are gathered a field at a time.
         self._indices = rows.indices.tolist() if loader.arrays is None else []
+        self._draws = rows.draws.tolist()
         self.num_rows = len(self._indices)
+        size = 1 if loader.plan is None else loader.plan.group_size(self.num_rows // max(loader.num_threads, 1))
+        self.groups = [range(row, min(row + size, self.num_rows)) for row in range(0, self.num_rows, size)]
         self._samples: dict[int, Sample] = {}
         self._images: np.ndarray | None = None
         # For each row that was written straight into `_images`, the scaling that is still to be applied.
@@ -33,11 +37,19 @@ class BatchBuilder:
         self._lock = threading.Lock()
         self._generators = loader.planned_generators(rows)
 
-    def load(self, row: int) -> None:
-        index, draw = self._indices[row], int(self._rows.draws[row])
-        planned = self._generators[row] if self._generators else None
-        sample = self._loader.load_sample(self._rows.epoch, index, draw, lambda image: self._place(row, image), planned)
-        self._samples[row] = sample
+    def load(self, group: range) -> None:
+        loader, epoch = self._loader, self._rows.epoch
+        samples = {row: loader.read_sample(epoch, self._indices[row], self._draws[row]) for row in group}
+        if loader.plan is not None:
+            for row, image in loader.plan.images(samples, self._generators):
+                try:
+                    samples[row]["image"] = self._place(row, image)
+                except Exception:
+                    continue  # The ops run below, and the error names the one that fails.
+                self._samples[row] = samples.pop(row)
+        for row, sample in samples.items():
+            place = partial(self._place, row)
+            self._samples[row] = loader.apply_ops(sample, epoch, self._indices[row], self._draws[row], place)
 
     def load_all(self) -> Any:
         """Loads every row in the calling thread, and finishes."""
@@ -54,7 +66,7 @@ class BatchBuilder:
             batch, scaling = loader.collator(samples, rows, loader.allocate), None
         elif loader.arrays is None:
             batch, scaling = self._stack()
-        elif loader.plan is None or self._generators is None:
+        elif loader.plan is None:
             batch, scaling = loader.arrays.gather(rows.indices, loader.allocate), None
         else:
             batch = loader.arrays.gather(rows.indices, loader.allocate, temporary="image")
@@ -91,8 +103,8 @@ class BatchBuilder:
     def _load_rows(self, loader: Loader) -> None:
         self._loader, own = loader, self._loader
         try:
-            for row in range(self.num_rows):
-                self.load(row)
+            for group in self.groups:
+                self.load(group)
         finally:
             self._loader = own
 

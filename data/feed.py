@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from restrike.data.builders import builder_for
+from restrike.data.assembly import BatchBuilder
 from restrike.data.loading import Loader
 from restrike.data.prefetch import Prefetcher
 from restrike.data.schedule import Position, Schedule
@@ -100,7 +100,7 @@ class Feed:
 
     def _take_here(self, position: Position, cross_epochs: bool) -> Any:
         if self._loader.num_threads == 0:
-            return self._turns.run(builder_for(self._loader, self._schedule.rows_at(position)).load_all)
+            return self._turns.run(BatchBuilder(self._loader, self._schedule.rows_at(position)).load_all)
         if self._threads is None:
             self._threads = Prefetcher(self._loader, self._schedule, self._depth, self._turns)
         return self._loader.take_from(self._threads, position, cross_epochs=cross_epochs)

@@ -114,33 +114,30 @@ class Loader:
             self._warn_of_draws(watch, time.monotonic() - start)
         return batch.finish() if isinstance(batch, Unfinished) else batch
 
-    def planned_generators(self, rows: BatchRows) -> list[np.random.Generator] | None:
-        return None if self.plan is None else batch_generators(self._seed, rows.epoch, rows.draws)
+    def planned_generators(self, rows: BatchRows) -> list[np.random.Generator]:
+        return [] if self.plan is None else batch_generators(self._seed, rows.epoch, rows.draws)
 
-    def load_sample(
-        self,
-        epoch: int,
-        index: int,
-        draw: int,
-        place: Callable[[Deferred], np.ndarray],
-        planned: np.random.Generator | None = None,
-    ) -> Sample:
-        """`place` computes the image if the last ops deferred it. `planned` is one of the `planned_generators`."""
-        op_position = decode_position = None
+    def read_sample(self, epoch: int, index: int, draw: int) -> Sample:
         try:
             read = self._read_seeded(epoch, index, draw) if self._seeds_reader else self._read(index)
             sample = checks.sample(read, "Wrap a dataset of tuples in readers.dataset(...).")
-            sample = {field: as_numpy(value) for field, value in sample.items()}
-            if planned is not None and self.plan is not None and self.plan.serves(sample):
-                try:
-                    sample["image"] = place(self.plan.on_image(sample, planned))
-                    return sample
-                except Exception:
-                    pass  # The ops run below, and the error names the one that fails.
+            if isinstance(sample.get("image"), UnreadFile):  # File readers return new arrays.
+                return sample
+            # Ops may edit in place, and what a reader returns is often a view of the user's data.
+            return {
+                field: _private_copy(as_numpy(value)) if self._ops else as_numpy(value)
+                for field, value in sample.items()
+            }
+        except Exception as error:
+            raise self._failure(None, index, error) from error
+
+    def apply_ops(
+        self, sample: Sample, epoch: int, index: int, draw: int, place: Callable[[Deferred], np.ndarray]
+    ) -> Sample:
+        """`place` computes the image if the last ops deferred it."""
+        op_position = decode_position = None
+        try:
             if self._ops:
-                # Ops may edit in place, and what a reader returns is often a view of the user's data.
-                if not isinstance(sample.get("image"), UnreadFile):  # File readers return new arrays.
-                    sample = {field: _private_copy(value) for field, value in sample.items()}
                 rng = sample_generator(self._seed, epoch, draw)
                 for op_position, op in enumerate(self._ops):
                     if isinstance(sample.get("image"), _UNDECODED):
@@ -158,9 +155,7 @@ class Loader:
             # Decoding is deferred, so its error may surface in a later op.
             if isinstance(error, BrokenImageError) and decode_position is not None:
                 op_position = decode_position
-            raise RuntimeError(
-                f"{self._name_step(op_position)} failed on {self.name_sample(index)}: {type(error).__name__}: {error}"
-            ) from error
+            raise self._failure(op_position, index, error) from error
         if "index" in sample and not np.array_equal(sample.pop("index"), index):
             raise ValueError(
                 f"The field 'index' of {self.name_sample(index)} clashes with the one that every batch gets, "
@@ -197,7 +192,7 @@ class Loader:
         watched = self._watched(watch)
         for index, draw in zip(rows.indices.tolist(), rows.draws.tolist(), strict=True):
             with contextlib.suppress(Exception):  # The batch itself has loaded.
-                watched.load_sample(rows.epoch, index, draw, Deferred.array)
+                watched.apply_ops(watched.read_sample(rows.epoch, index, draw), rows.epoch, index, draw, Deferred.array)
             if watch.found:
                 return
 
@@ -211,6 +206,10 @@ class Loader:
             small = arrays.in_memory and arrays.row_bytes * schedule.batch_size < _SMALL_BATCH_BYTES
             return 0 if small and self.plan is None else 1
         return default_threads(schedule.num_shards)
+
+    def _failure(self, op_position: int | None, index: int, error: Exception) -> RuntimeError:
+        step, sample = self._name_step(op_position), self.name_sample(index)
+        return RuntimeError(f"{step} failed on {sample}: {type(error).__name__}: {error}")
 
     def _name_step(self, op_position: int | None) -> str:
         if op_position is None:

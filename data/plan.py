@@ -1,7 +1,7 @@
 """A list of built-in ops, checked once and then run on bare images, without the samples around them."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -27,10 +27,11 @@ Generator = np.random.Generator
 _TARGETS = frozenset({"boxes", "box_format", "masks", "index", SPECS})
 # A stack is copied once for each op. For larger images that costs more than the Python that it saves.
 _MAX_STACKED_BYTES = 1 << 15
+_MAX_GROUP, _MAX_OPENED_PIXELS = 16, 1 << 20
 
 
 class Plan:
-    """Gives the pixels that the ops would. It leaves wording an error to them: any exception means "ask the ops"."""
+    """Gives the pixels that the ops would. A sample on which it fails is left to them, so that they word the error."""
 
     def __init__(self, decode: Decode | None, ops: Sequence[Op], normalize: Normalize | None) -> None:
         self._decode, self._ops, self._normalize = decode, ops, normalize
@@ -48,18 +49,38 @@ class Plan:
         """Whether the ops would change nothing in `sample` but its image, and warn of nothing."""
         return _TARGETS.isdisjoint(sample) and not undeclared(sample)
 
-    def on_image(self, sample: Sample, rng: Generator) -> Deferred:
-        view = view_of(sample) if self._decode is None else self._decode.view(sample["image"])
-        for step in self._steps:
-            view = step(view, rng)
-        return view if self._normalize is None else self._normalize.of(view)
+    def group_size(self, rows_per_thread: int) -> int:
+        """How many samples to give `images` at a time. Decoded ones come singly, since they may be large."""
+        return 1 if self._decode is None else max(1, min(rows_per_thread, _MAX_GROUP))
+
+    def images(self, samples: Mapping[int, Sample], generators: Sequence[Generator]) -> Iterator[tuple[int, Deferred]]:
+        """Each row that the plan can serve, with its image.
+
+        Several files are opened before the first is given out to be decoded. Doing one thing for several images keeps
+        its code in the core's caches, which for small files saves a quarter of the time.
+        """
+        opened: list[tuple[int, Deferred]] = []
+        pixels = 0
+        for row, sample in list(samples.items()):
+            if not self.serves(sample):
+                continue
+            try:
+                view = view_of(sample) if self._decode is None else self._decode.view(sample["image"])
+                opened.append((row, self._applied(view, generators[row])))
+            except Exception:
+                continue
+            pixels += view.height * view.width
+            if pixels > _MAX_OPENED_PIXELS:
+                yield from opened
+                opened, pixels = [], 0
+        yield from opened
 
     def serves_stacks(self, sample: Sample) -> bool:
         """Whether `on_stack` can take the images of samples that all have the shapes and types of this one."""
         if self._decode is not None or not self.serves(sample) or any(type(op) not in _ON_STACK for op in self._ops):
             return False
         try:
-            self.on_image(sample, np.random.default_rng(0))
+            self._applied(view_of(sample), np.random.default_rng(0))
         except (TypeError, ValueError):
             return False
         return sample["image"].dtype in DTYPES and sample["image"].nbytes <= _MAX_STACKED_BYTES
@@ -69,6 +90,11 @@ class Plan:
         for op in self._ops:
             images = _ON_STACK[type(op)](op, images, generators)
         return images, None if self._normalize is None else self._normalize.scaling(images.dtype)
+
+    def _applied(self, view: ImageView, rng: Generator) -> Deferred:
+        for step in self._steps:
+            view = step(view, rng)
+        return view if self._normalize is None else self._normalize.of(view)
 
 
 def _crop(op: CenterCrop | RandomCrop, view: ImageView, rng: Generator) -> ImageView:

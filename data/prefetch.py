@@ -9,7 +9,7 @@ import weakref
 from collections import deque
 from typing import Any
 
-from restrike.data.builders import builder_for
+from restrike.data.assembly import BatchBuilder
 from restrike.data.loading import Loader
 from restrike.data.schedule import BatchRows, Position, Schedule
 from restrike.data.threads import GRACE_SECONDS, serial_opencv
@@ -62,21 +62,21 @@ class _BatchJob:
     def __init__(self, loader: Loader, position: Position, rows: BatchRows) -> None:
         self.position = position
         self.cancelled = False
-        self._builder = builder_for(loader, rows)
-        self.num_parts = self._parts_left = max(1, min(loader.num_threads, self._builder.num_rows))
+        self._builder = BatchBuilder(loader, rows)
+        self.num_parts = self._parts_left = max(1, min(loader.num_threads, len(self._builder.groups)))
         self._errors: dict[int, BaseException] = {}
         self._lock = threading.Lock()
         self._outcome: queue.SimpleQueue[object] = queue.SimpleQueue()
 
     def run_part(self, part: int) -> None:
         # Errors of every kind are passed on, since a thread that died would leave the consumer waiting for ever.
-        for row in range(part, self._builder.num_rows, self.num_parts):
+        for group in self._builder.groups[part :: self.num_parts]:
             if self.cancelled:
                 return
             try:
-                self._builder.load(row)
+                self._builder.load(group)
             except BaseException as error:
-                self._errors[row] = error
+                self._errors[group.start] = error
                 break
         with self._lock:
             self._parts_left -= 1

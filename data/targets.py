@@ -18,6 +18,7 @@ SPECS = "target_specs"
 HIDDEN_FIELDS = ("box_format", SPECS)
 ENCODED = (bytes, bytearray, memoryview)
 
+_SCALARS = (int, float, str, np.generic)
 _BUILT_IN = frozenset({"image", "boxes", "masks", "labels", "iscrowd", *HIDDEN_FIELDS})
 _MASK_NAME = re.compile(r"mask|trimap|semantic|segmentation|(?<![a-z])seg(map)?(?![a-z])", re.IGNORECASE)
 _KEYPOINT_NAME = re.compile(r"key_?point|landmark|joints|(?<![a-z])kpt?s(?![a-z])", re.IGNORECASE)
@@ -155,7 +156,7 @@ def undeclared(sample: Sample) -> list[str]:
     """A warning for each field that looks like a mask or like keypoints, and that no op would move."""
     texts = []
     for field, value in sample.items():
-        if field in _BUILT_IN or isinstance(value, int | float | str | np.generic):
+        if field in _BUILT_IN or isinstance(value, _SCALARS):
             continue
         op = _declaring_op(str(field), value, getattr(sample.get("image"), "shape", ()))
         if op is not None and all(spec.field != field for spec in specs_of(sample)):

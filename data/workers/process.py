@@ -14,8 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
 
+from restrike.data.assembly import BatchBuilder
 from restrike.data.buffers import Allocate, allocate_in_blocks
-from restrike.data.builders import builder_for
 from restrike.data.deferred import Scaling
 from restrike.data.loading import Loader
 from restrike.data.schedule import BatchRows
@@ -95,12 +95,12 @@ def _builder(task: Task, allocate: Allocate) -> Callable[[BatchRows], object]:
     if (cv2 := sys.modules.get("cv2")) is not None:
         cv2.setNumThreads(0)
     if task.num_threads <= 1 or loader.uses_global_generators:
-        return lambda rows: builder_for(loader, rows).load_all()
+        return lambda rows: BatchBuilder(loader, rows).load_all()
     threads = ThreadPoolExecutor(task.num_threads)
 
     def build(rows: BatchRows) -> object:
-        builder = builder_for(loader, rows)
-        loads = [threads.submit(builder.load, row) for row in range(builder.num_rows)]
+        builder = BatchBuilder(loader, rows)
+        loads = [threads.submit(builder.load, group) for group in builder.groups]
         # Every row is waited for, so that none is still being written during the next batch.
         for error in [load.exception() for load in loads]:
             if error is not None:

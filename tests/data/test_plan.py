@@ -122,3 +122,21 @@ def test_a_sample_that_fails_is_read_once():
 def test_the_generators_of_a_batch_are_numpys(seed, epoch, draws):
     expected = [np.random.PCG64(np.random.SeedSequence(seed, spawn_key=(epoch, draw))).state for draw in draws]
     assert [rng.bit_generator.state for rng in batch_generators(seed, epoch, np.array(draws))] == expected
+
+
+@pytest.mark.parametrize("encoded", [False, True])
+def test_a_reader_may_reuse_its_arrays(encoded):
+    class Reusing:
+        image, label = np.zeros((4, 4, 3), np.uint8), np.zeros(2)
+
+        def __len__(self):
+            return 6
+
+        def __getitem__(self, index):
+            self.image[:] = self.label[:] = index
+            return {"image": cv2.imencode(".png", self.image)[1] if encoded else self.image, "label": self.label}
+
+    steps = [ops.Decode()] * encoded + [ops.RandomCrop(2)]
+    (batch,) = Pipeline(Reusing(), steps, batch_size=6, num_threads=0).iterator("numpy")
+    assert batch["image"].reshape(6, -1).T.tolist() == [list(range(6))] * 12
+    assert batch["label"].T.tolist() == [list(range(6))] * 2
