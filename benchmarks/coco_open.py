@@ -3,12 +3,14 @@
     python benchmarks/coco_open.py FOLDER
 
 FOLDER is a scratch folder. The first run generates 118,000 images and 860,000 annotations there, about 460 MB of JSON.
-Each contender runs in a process of its own, and its imports are not timed.
+Each contender runs in a process of its own, and its imports are not timed. A first opening includes saving the index,
+and a second one reads it.
 """
 
 import argparse
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -23,7 +25,9 @@ from common import report
 IMAGES, ANNOTATIONS, CATEGORIES, HEIGHT, WIDTH = 118_000, 860_000, 80, 480, 640
 # File systems limit how many names one file may have.
 LINKS_PER_FILE = 1000
-CONTENDERS = ("Restrike", "DALI", "Restrike with masks", "pycocotools")
+CONTENDERS = ("Restrike", "Restrike again", "DALI", "Restrike with masks", "Restrike with masks again", "pycocotools")
+# The most that each may take of DALI's time.
+LIMITS = {"Restrike": 1, "Restrike again": 0.2}
 
 
 def generate(folder: Path, images: int = IMAGES, annotations: int = ANNOTATIONS) -> None:
@@ -91,7 +95,7 @@ def opener(name: str, root: str, annotations: str) -> Callable[[], object]:
         return graph().build
     from restrike.data import readers
 
-    return lambda: readers.coco(root, annotations, masks=name.endswith("masks"))
+    return lambda: readers.coco(root, annotations, masks="masks" in name, index_dir=Path(root).with_name("index"))
 
 
 def memory_mb(field: str) -> float:
@@ -118,6 +122,7 @@ def main() -> None:
     generate(options.folder)
     results: dict[str, list[list[float]]] = {}
     for _ in range(options.rounds):
+        shutil.rmtree(options.folder / "index", ignore_errors=True)
         for name in CONTENDERS[:-1] if options.quick else CONTENDERS:
             command = [sys.executable, __file__, str(options.folder), "--measure", name]
             output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
@@ -129,7 +134,7 @@ def main() -> None:
     }
     for name, (seconds, peak, held) in medians.items():
         title = f"Opening COCO, {name} (peak {peak:.0f} MB, {held:.0f} MB held)"
-        report(title, seconds, "DALI", medians["DALI"][0], "s", at_most=1 if name == "Restrike" else None)
+        report(title, seconds, "DALI", medians["DALI"][0], "s", at_most=LIMITS.get(name))
 
 
 if __name__ == "__main__":

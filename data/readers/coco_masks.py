@@ -21,38 +21,56 @@ class _RunLengths(msgspec.Struct):
 _DECODER = msgspec.json.Decoder(list[list[float] | float] | dict[str, object] | str | None, strict=False)
 # Fewer numbers enclose nothing, and pycocotools would take four for a box.
 _MIN_POLYGON_NUMBERS = 6
+# pycocotools takes memory in proportion to a polygon's outline, and crashes on one that is not finite.
+_MAX_COORDINATE = 1e6
+_MIN_BOX_SIDE = 2
 
 
-def mask_of(segmentation: bytes | msgspec.Raw, height: int, width: int) -> np.ndarray:
+def mask_of(segmentation: bytes, height: int, width: int, box: np.ndarray) -> np.ndarray:
     """uint8 [height, width], 1 on the object and 0 elsewhere. All 0 if the JSON `segmentation` is null or empty."""
-    runs = _run_lengths(segmentation, height, width)
+    runs = run_lengths(segmentation, height, width, box)
     return np.zeros((height, width), np.uint8) if runs is None else coco_mask.decode(runs)
 
 
-def box_of(segmentation: bytes | msgspec.Raw, height: int, width: int) -> tuple[float, ...] | None:
-    runs = _run_lengths(segmentation, height, width)
+def box_of(segmentation: bytes, height: int, width: int) -> tuple[float, ...] | None:
+    runs = run_lengths(segmentation, height, width, None)
     return None if runs is None else tuple(coco_mask.toBbox(runs).tolist())
 
 
-def _run_lengths(segmentation: bytes | msgspec.Raw, height: int, width: int) -> Any:
+def run_lengths(segmentation: bytes, height: int, width: int, box: np.ndarray | None) -> Any:
+    """In pycocotools' form, or None if there is no segmentation. `box` is the object's clipped xywh, if it has one."""
     try:
         parsed = _DECODER.decode(segmentation)
-        if not parsed or (isinstance(parsed, dict) and not parsed.get("counts", True)):
+        if _is_absent(parsed):
             return None
         runs = None if isinstance(parsed, list) else msgspec.convert(parsed, _RunLengths, strict=False)
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise ValueError(str(error)) from error
     if runs is None:
         polygons = _polygons(parsed)
-        return coco_mask.merge(coco_mask.frPyObjects(polygons, height, width)) if polygons else None
+        merged = coco_mask.merge(coco_mask.frPyObjects(polygons, height, width))
+        # COCO itself has objects that are too small to cover a pixel.
+        if not coco_mask.area(merged) and (box is None or box[2:].min() >= _MIN_BOX_SIDE):
+            _check_is_a_sliver(polygons, height, width)
+        return merged
+    if not runs.counts:
+        raise ValueError("its run lengths do not cover the image")
     if runs.size != (height, width):
         raise ValueError(f"its size is {list(runs.size)}, and the image's height and width are {[height, width]}")
     lengths = _decompress(runs.counts) if isinstance(runs.counts, str) else runs.counts
     # pycocotools would leave the pixels after the last run uninitialised.
-    if np.min(lengths) < 0 or np.sum(lengths) != height * width:
+    if np.min(lengths) < 0 or np.max(lengths) > height * width or np.sum(lengths) != height * width:
         raise ValueError("its run lengths do not cover the image")
     encoded: Any = {"size": [height, width], "counts": runs.counts}
     return encoded if isinstance(runs.counts, str) else coco_mask.frPyObjects(encoded, height, width)
+
+
+def _is_absent(parsed: Any) -> bool:
+    """The ways in which labelling tools write that an object has only a box."""
+    if isinstance(parsed, dict):
+        no_runs, no_size = parsed.get("counts") in (None, "", []), parsed.get("size") in (None, [], [0, 0])
+        return no_runs and no_size and parsed.keys() <= {"counts", "size"}
+    return not parsed or (isinstance(parsed, list) and all(part == [] for part in parsed))
 
 
 def _polygons(parts: list[Any]) -> list[list[float]]:
@@ -61,7 +79,24 @@ def _polygons(parts: list[Any]) -> list[list[float]]:
     # A list of points would otherwise pass for polygons that enclose nothing, and give an empty mask.
     if len(nested) > 1 or (len(outlines) > 2 and all(len(outline) == 2 for outline in outlines)):
         raise ValueError("it is not a list of polygons, each written as [x1, y1, x2, y2, ...]")
-    return [outline for outline in outlines if len(outline) >= _MIN_POLYGON_NUMBERS]
+    for outline in outlines:
+        if len(outline) % 2:
+            raise ValueError(f"a polygon has {len(outline)} numbers, which are not pairs of x and y")
+        if not sum(map(abs, outline)) <= _MAX_COORDINATE and not np.abs(outline).max() <= _MAX_COORDINATE:
+            raise ValueError("a polygon has a point that is not finite, or is very far outside the image")
+    if not (polygons := [outline for outline in outlines if len(outline) >= _MIN_POLYGON_NUMBERS]):
+        raise ValueError("none of its polygons has three points")
+    return polygons
+
+
+def _check_is_a_sliver(polygons: list[list[float]], height: int, width: int) -> None:
+    """For polygons that cover no pixel. That is no fault if they pass between the pixels' centres."""
+    outlines = [np.reshape(polygon, (-1, 2)) for polygon in polygons]
+    if all(0 <= points.min() <= points.max() <= 1 for points in outlines):
+        raise ValueError("its points run from 0 to 1, and COCO's are in pixels")
+    inside = [points.clip(0, (width, height)) for points in outlines]
+    if all(np.linalg.matrix_rank(points - points[0], 1e-6) < 2 for points in inside):
+        raise ValueError("its polygons enclose no part of the image")
 
 
 def _decompress(counts: str) -> np.ndarray:

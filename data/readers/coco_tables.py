@@ -18,6 +18,7 @@ import numpy as np
 from restrike.data.readers.image_files import abbreviate, normalize_path
 
 _MAX_TABLE_ROWS = 1 << 23
+_NON_NUMBER = re.compile(rb"-Infinity|Infinity|NaN")
 _OUTSIDE = re.compile(r"/|[A-Za-z]:/|\.\.(/|$)")
 
 Id = int | str
@@ -27,7 +28,8 @@ Flag = int | bool | None
 
 class Image(msgspec.Struct, gc=False):
     id: Id
-    file_name: str
+    file_name: str | None = None
+    coco_url: object = None
     height: float | None = None
     width: float | None = None
 
@@ -35,15 +37,22 @@ class Image(msgspec.Struct, gc=False):
 class Annotation(msgspec.Struct, gc=False):
     image_id: Id
     category_id: Id
-    bbox: tuple[float, ...] | None = None
+    id: object = None
+    # JavaScript writes null for a number that is not finite.
+    bbox: tuple[float | None, ...] | None = None
     iscrowd: Flag = 0
     # Most of the file. It stays unparsed, as a view of the file's bytes, until its mask is wanted.
     segmentation: msgspec.Raw = msgspec.Raw(b"null")
 
 
+class AnnotationWithKeypoints(Annotation, gc=False):
+    keypoints: tuple[float | None, ...] | None = None
+
+
 class Category(msgspec.Struct):
     id: Id
     name: object = None
+    keypoints: object = None
 
 
 class Document(msgspec.Struct):
@@ -52,7 +61,11 @@ class Document(msgspec.Struct):
     categories: list[Category] | None = None
 
 
-def parse(path: Path) -> Document:
+class DocumentWithKeypoints(Document):
+    annotations: list[AnnotationWithKeypoints] | None = None  # type: ignore[assignment]
+
+
+def parse(path: Path, keypoints: bool) -> Document:
     with open(path, "rb") as file:
         # Mapping the file avoids copying hundreds of megabytes, but an empty file cannot be mapped.
         content = memoryview(
@@ -60,20 +73,55 @@ def parse(path: Path) -> Document:
         )
     if content[:3] == codecs.BOM_UTF8:
         content = content[3:]
+    # Not strict, so that numbers in quotes and whole floats are accepted.
+    decoder = msgspec.json.Decoder(DocumentWithKeypoints if keypoints else Document, strict=False)
     try:
-        # Not strict, so that numbers in quotes and whole floats are accepted.
-        return msgspec.json.decode(content, type=Document, strict=False)
+        try:
+            return decoder.decode(content)
+        except msgspec.DecodeError:
+            return decoder.decode(_with_non_numbers_quoted(bytes(content)))
     except msgspec.ValidationError as error:
         raise ValueError(
             f"{path} is not in COCO's format for objects: {error}. Correct that entry, or pass an instances file."
         ) from error
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise ValueError(f"{path} cannot be read: {error}. Save it whole, as JSON in UTF-8 with no NaN.") from error
+        raise ValueError(f"{path} cannot be read: {error}. Save it whole, as JSON in UTF-8.") from error
 
 
-def image_paths(images: Sequence[Image], root: Path, source: Path) -> list[str]:
-    paths = [normalize_path(root, image.file_name) for image in images]
-    if outside := [repr(image.file_name) for image, path in zip(images, paths, strict=True) if _OUTSIDE.match(path)]:
+def _with_non_numbers_quoted(content: bytes) -> bytes:
+    """Python's json module writes NaN and Infinity, which are not JSON. In quotes, msgspec reads them."""
+    unescaped = content.replace(b"\\\\", b"__").replace(b'\\"', b"__")
+    parts, copied, counted, quotes = [], 0, 0, 0
+    for word in _NON_NUMBER.finditer(content):
+        quotes, counted = quotes + unescaped.count(b'"', counted, word.start()), word.start()
+        if quotes % 2 == 0:  # Otherwise it is part of a string.
+            parts += [content[copied : word.start()], b'"%s"' % word[0]]
+            copied = word.end()
+    return b"".join([*parts, content[copied:]])
+
+
+def file_names(images: Sequence[Image], source: Path) -> list[str]:
+    """LVIS has none, and the end of each `coco_url` is the folder and the file, as in val2017/1.jpg."""
+    names = []
+    for place, image in enumerate(images):
+        if image.file_name is not None:
+            names.append(image.file_name)
+        elif isinstance(image.coco_url, str):
+            names.append("/".join(image.coco_url.partition("?")[0].split("/")[-2:]))
+        else:
+            raise ValueError(f"In {source}, images[{place}] has neither a file_name nor a coco_url. Give it one.")
+    return names
+
+
+def image_paths(names: list[str], named_by_url: list[int], root: Path, source: Path) -> list[str]:
+    """`root` may hold the folders that URLs name, or hold their files itself."""
+    folders = {names[position].rpartition("/")[0] for position in named_by_url}
+    if not any(os.path.isdir(root / folder) for folder in folders):
+        flat = {position: names[position].rpartition("/")[2] for position in named_by_url}
+        if flat and (len(folders) == 1 or len(set(flat.values())) == len(flat)):
+            names = [flat.get(position, name) for position, name in enumerate(names)]
+    paths = [normalize_path(root, name) for name in names]
+    if outside := [repr(name) for name, path in zip(names, paths, strict=True) if _OUTSIDE.match(path)]:
         raise ValueError(
             f"In {source}, a file_name leads outside the root {root}: {abbreviate(outside)}. "
             "Make each file_name relative to the root."
@@ -133,10 +181,9 @@ def category_names(document: Document, source: Path) -> dict[Id, str]:
     return dict(sorted(names.items(), key=lambda item: (isinstance(item[0], str), item[0])))
 
 
-def image_sizes(images: Sequence[Image], paths: Sequence[str], wanted: np.ndarray, root: Path) -> np.ndarray:
+def image_sizes(stated: np.ndarray, paths: Sequence[str], wanted: np.ndarray, root: Path) -> np.ndarray:
     """Rows of (height, width). Where the file gives none, a `wanted` image is opened to find out."""
-    sizes = np.array([[image.height or 0 for image in images], [image.width or 0 for image in images]]).T
-    sizes = np.ascontiguousarray(sizes, np.int64)
+    sizes = stated.copy()
     for position in np.flatnonzero(wanted & (sizes <= 0).any(axis=1)).tolist():
         from restrike.data.images.decoding import open_image
 
@@ -145,36 +192,6 @@ def image_sizes(images: Sequence[Image], paths: Sequence[str], wanted: np.ndarra
         except ValueError as error:
             raise ValueError(f"Cannot find the size of {os.path.join(root, paths[position])}: {error}") from error
     return sizes
-
-
-def read_boxes(annotations: Sequence[Annotation], sizes: np.ndarray, wanted: np.ndarray, source: Path) -> np.ndarray:
-    """Rows of xywh: each `bbox`, or else the segmentation's bounds. `sizes` has each annotation's image size."""
-    boxes = list(map(attrgetter("bbox"), annotations))
-    if not all(boxes) or set(map(len, boxes)) != {4}:
-        for place, box in enumerate(boxes):
-            if box is None or len(box) != 4:
-                where = f"In {source}, annotations[{place}]"
-                boxes[place] = _box_of(annotations[place], sizes[place], where) if wanted[place] else (0, 0, 0, 0)
-    table = np.fromiter(itertools.chain.from_iterable(boxes), np.float64, 4 * len(boxes)).reshape(-1, 4)
-    if not np.isfinite(table).all():
-        place = int(np.isfinite(table).all(axis=1).argmin())
-        raise ValueError(f"In {source}, annotations[{place}] has the bbox {list(boxes[place])}. Give finite numbers.")
-    return table
-
-
-def _box_of(annotation: Annotation, size: np.ndarray, where: str) -> tuple[float, ...]:
-    cure = "Give it a bbox of [x, y, width, height], or remove it."
-    if annotation.bbox:
-        raise ValueError(f"{where} has the bbox {list(annotation.bbox)}. {cure}")
-    from restrike.data.readers.coco_masks import box_of
-
-    try:
-        box = box_of(annotation.segmentation, *size.tolist())
-    except ValueError as error:
-        raise ValueError(f"{where} has no bbox, and its segmentation is faulty: {error}. {cure}") from error
-    if box is None:
-        raise ValueError(f"{where} has neither a bbox nor a segmentation. {cure}")
-    return box
 
 
 def clip_boxes(boxes: np.ndarray, sizes: np.ndarray) -> np.ndarray:

@@ -48,6 +48,8 @@ def normalize_path(root: Path, name: str) -> str:
     """`name` with forward slashes and no `..`, and relative to `root` if it lies within."""
     if "/" not in name and "\\" not in name:
         return name
+    if not ("\\" in name or "//" in name or "/." in name or ":" in name or name[0] in "/." or name[-1] == "/"):
+        return name  # As nearly all are, and `normpath` is slow.
     path = os.path.normpath(name.replace("\\", "/")).removeprefix(os.path.join(os.path.normpath(root), ""))
     return path.replace(os.sep, "/")
 

@@ -1,4 +1,5 @@
 import json
+import os
 import pickle
 import tracemalloc
 
@@ -11,6 +12,7 @@ from pycocotools import mask as coco_mask
 from pycocotools.coco import COCO
 
 from restrike.data import Pipeline, ops, readers
+from restrike.data.readers import coco_tables
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")  # inside pycocotools
 quick = settings(
@@ -186,7 +188,7 @@ def test_a_file_as_a_labelling_tool_exports_it_works(read, root, document):
     document["images"][0].update(file_name="día 1\\7.jpg", height=20.0, width="30")
     document["images"][1].update(file_name="./40.jpg", height=None, width=0)
     document["images"][2] = {"id": 3, "file_name": str(root / "3.jpg")}
-    for annotation, segmentation in zip(document["annotations"], [None, [], [[]], [[1, 1, 5, 5]], {}], strict=True):
+    for annotation, segmentation in zip(document["annotations"], [None, [], [[]], "", {}], strict=True):
         annotation["segmentation"] = segmentation
         del annotation["iscrowd"], annotation["id"]
     del document["annotations"][0]["segmentation"]
@@ -239,7 +241,6 @@ def test_annotations_and_categories_may_be_absent(read, document, missing):
         ("images", {"file_name": "/photos/40.jpg"}, "leads outside the root"),
         ("images", {"file_name": "C:\\photos\\40.jpg"}, "leads outside the root"),
         ("categories", {"id": 90}, "'brush' and 'plane' share the id 90"),
-        ("categories", {"id": -1}, "contiguous_labels=True"),
     ],
 )
 def test_a_faulty_entry_is_named_on_opening(read, document, table, change, message):
@@ -247,6 +248,12 @@ def test_a_faulty_entry_is_named_on_opening(read, document, table, change, messa
     with pytest.raises((ValueError, FileNotFoundError), match=message) as caught:
         read()
     assert "instances.json" in str(caught.value)
+
+
+def test_a_category_id_that_cannot_be_a_label_is_named(read, document):
+    document["categories"].append({"id": -1})
+    with pytest.raises(ValueError, match=r"instances\.json, the category id -1 .*contiguous_labels=True"):
+        read()
 
 
 @pytest.mark.parametrize("content", [b"", b'{"images": [', b"[]", b"{}", b'{"images": []}', "{}".encode("utf-16")])
@@ -273,12 +280,134 @@ def test_bad_options_are_named(read, options):
         3,
         [[1, 2], [11, 2], [6, 10]],
         [[1, 2, 11, 2, 6, 10], 3],
+        [[1, 1, 5, 5]],
+        [[1, 2], [11, 2]],
+        [[1, 2, 11, 2, 6, 10, 7]],
+        [[1, 2, 11, 2, 6, float("nan")]],
+        [[1, 2, 11, 2, 6, 1e12]],
+        [[1, 2, 11, 2, 6, None]],
+        [[[1, 2], [11, 2], [6, 10]]],
+        [[0.1, 0.1, 0.4, 0.1, 0.2, 0.4]],
+        [[100, 100, 120, 100, 110, 120]],
+        [[1, 1, 1, 5, 1, 9]],
+        {"size": [20, 30], "counts": []},
+        {"size": [20, 30], "counts": None},
+        {"size": [20, 30], "counts": [2**70]},
+        {"counts": 0},
+        {"points": [1, 2]},
+        "[[1, 2, 11, 2, 6, 10]]",
+        False,
     ],
 )
 def test_a_faulty_segmentation_is_named(read, document, segmentation):
     document["annotations"][3]["segmentation"] = segmentation
-    with pytest.raises(RuntimeError, match=r"7\.jpg.*segmentation of annotations\[3\] is faulty"):
+    with pytest.raises(RuntimeError, match=r"7\.jpg.*segmentation of annotations\[3\] is faulty.*id 6"):
         batches(read(masks=True))
+    with pytest.warns(UserWarning, match="1 in all: id 6"):
+        assert column(read(masks=True, skip_faulty=True), "labels") == [[90, 18], [], [5], [18]]
+
+
+@pytest.mark.parametrize(
+    ("bbox", "polygon"), [([5, 5, 1, 0], [5, 5, 5, 5, 6, 5]), ([1, 5, 20, 3], [1.1, 5, 21, 5, 21, 5.1])]
+)
+def test_an_object_too_thin_to_cover_a_pixel_is_no_fault(read, document, bbox, polygon):
+    document["annotations"][4].update(bbox=bbox, segmentation=[polygon])
+    assert np.array_equal(read(masks=True)[3]["masks"], np.zeros((1, 20, 30)))
+
+
+@pytest.mark.parametrize("number", [float("inf"), float("-inf"), float("nan"), None])
+def test_a_box_that_is_not_finite_is_named_by_id_or_skipped(read, document, number):
+    document["annotations"][2]["bbox"][1] = document["annotations"][0]["area"] = number
+    document["categories"][0]["name"] = name = 'a \\" NaN, Infinity] \\'
+    with pytest.raises(ValueError, match=r"annotations\[2\] has the bbox .*id 7.*skip_faulty=True"):
+        read()
+    with pytest.warns(UserWarning, match="1 in all: id 7"):
+        reader = read(skip_faulty=True, masks=True)
+    assert column(reader, "labels") == [[90, 5], [], [5], [18]]
+    assert (list(reader.skipped_annotations), reader.classes[90]) == ([2], name)
+    assert reader[0]["masks"][1].sum() == 24
+
+
+@pytest.mark.parametrize("folders", [("val2017",) * 4, ("val2017", "train2017") * 2])
+def test_images_named_only_by_url_as_in_lvis_are_found(read, root, document, folders):
+    expected = column(read(), "image")
+    for image, folder in zip(document["images"], folders, strict=True):
+        image["coco_url"] = f"http://images.example/{folder}/{image.pop('file_name')}"
+    assert column(read(), "image") == expected
+    for image, folder in zip(document["images"], folders, strict=True):
+        (root / folder).mkdir(exist_ok=True)
+        (root / f"{image['id']}.jpg").rename(root / folder / f"{image['id']}.jpg")
+    assert column(read(), "image") == expected
+
+
+@pytest.fixture
+def poses(document):
+    document["categories"][0]["keypoints"] = ["nose", "left_eye", "right_eye"]
+    document["categories"][1]["keypoints"] = ["RWing", "nose", "LWing"]
+    document["annotations"][0]["keypoints"] = [5, 6, 2, 3, 4, 1, 0, 0, 0]
+    document["annotations"][3]["keypoints"] = [21, 11, 2, 22, 12, 2, float("nan"), None, 0]
+    return document
+
+
+def test_keypoints_of_different_skeletons_are_flipped_by_their_names(read, poses):
+    reader = read(keypoints=True, drop_crowds=True)
+    assert reader.keypoint_names == ["nose", "left_eye", "right_eye", "RWing", "LWing"]
+    (batch,) = batches(reader, [ops.RandomFlip(1)])
+    expected = np.zeros((4, 2, 5, 3))
+    expected[0, 0, [0, 2]] = [[24, 6, 2], [26, 4, 1]]
+    expected[0, 1, [0, 4]] = [[7, 12, 2], [8, 11, 2]]
+    assert batch["keypoints"].dtype == np.float32 and np.array_equal(batch["keypoints"], expected)
+
+
+@pytest.mark.parametrize("names", [None, ["a", "b", "c"], ["nose", "left_eye", "rigth_eye"]])
+def test_a_flip_needs_pairs_if_the_names_do_not_tell(read, poses, names):
+    poses["categories"][0]["keypoints"] = poses["categories"][1]["keypoints"] = names
+    with pytest.raises(RuntimeError, match="flip_pairs="):
+        batches(read(keypoints=True), [ops.RandomFlip(1)])
+    (batch,) = batches(read(keypoints=True), [ops.DeclareKeypoints(flip_pairs=[(1, 2)]), ops.RandomFlip(1)])
+    assert batch["keypoints"][0, 0].tolist() == [[24, 6, 2], [0, 0, 0], [26, 4, 1]]
+
+
+@pytest.mark.parametrize("values", [[5, 6, 2], [float("nan"), 6, 2] * 3])
+def test_faulty_keypoints_are_named(read, poses, values):
+    poses["annotations"][0]["keypoints"] = values
+    with pytest.raises(ValueError, match=r"annotations\[0\] has .*keypoint.*id 9"):
+        read(keypoints=True)
+
+
+def test_keypoints_from_a_file_without_any_are_refused(read):
+    with pytest.raises(ValueError, match="has no keypoints"):
+        read(keypoints=True)
+
+
+def test_a_second_opening_parses_nothing_and_gives_the_same(read, root, poses, monkeypatch):
+    options = {"masks": True, "keypoints": True, "drop_crowds": True}
+    parsed = read(**options)
+    readers.coco(root, "instances.json", masks=True, keypoints=True, index_dir="kept")
+    monkeypatch.setattr(coco_tables, "parse", None)
+    saved = pickle.loads(pickle.dumps(readers.coco(root, "instances.json", **options, index_dir="kept")))
+    assert (saved.fingerprint(), saved.classes) == (parsed.fingerprint(), parsed.classes)
+    np.testing.assert_equal(batches(saved), batches(parsed))
+    (root / "3.jpg").unlink()
+    with pytest.raises(FileNotFoundError, match=r"3\.jpg"):
+        readers.coco(root, "instances.json", **options, index_dir="kept")
+
+
+def test_an_index_is_never_stale(read, root, document):
+    for left in range(5):
+        document["annotations"][0]["bbox"][0] = left
+        read()
+        os.utime("instances.json", (0, 0))  # The size and the date stay the same.
+        assert readers.coco(root, "instances.json", index_dir="kept")[0]["boxes"][0, 0] == left
+
+
+def test_only_a_large_file_is_indexed_unasked(read, document, tmp_path):
+    os.environ["RESTRIKE_INDEX_DIR"] = str(tmp_path / "kept")
+    read()
+    assert not (tmp_path / "kept").exists()
+    document["info"] = " " * 2**23
+    read()
+    assert len(list(tmp_path.glob("kept/*.index"))) == 1
 
 
 @pytest.mark.parametrize("counts", ["55", "0", "hb05", "hb0P", "[5, 5, 590]", "é"])
