@@ -113,7 +113,7 @@ def _class_folders(root: Path) -> tuple[list[tuple[str, int]], list[str]]:
     files = [
         (path, label)
         for label, folder in enumerate(folders)
-        for path in _images_under(folder.path, folder.name, (os.path.realpath(root),))
+        for path in images_under(folder.path, folder.name, (os.path.realpath(root),))
     ]
     if not files:
         found = f"no files ending in {', '.join(_EXTENSIONS)} in its folders" if folders else "no folders"
@@ -121,13 +121,13 @@ def _class_folders(root: Path) -> tuple[list[tuple[str, int]], list[str]]:
     return files, [to_nfc(folder.name) for folder in folders]
 
 
-def _images_under(folder: str, relative: str, ancestors: tuple[str, ...]) -> Iterator[str]:
+def images_under(folder: str, relative: str, ancestors: tuple[str, ...]) -> Iterator[str]:
     real = os.path.realpath(folder)
     if real in ancestors:  # A link back up the tree, whose files are listed already.
         return
     for entry in _visible_entries(folder):
         if entry.is_dir():
-            yield from _images_under(entry.path, f"{relative}/{entry.name}", (*ancestors, real))
+            yield from images_under(entry.path, f"{relative}/{entry.name}", (*ancestors, real))
         elif entry.name.lower().endswith(_EXTENSIONS):
             yield f"{relative}/{entry.name}"
 
@@ -140,13 +140,16 @@ def _visible_entries(folder: str | Path) -> list[os.DirEntry[str]]:
     return sorted(visible, key=lambda entry: (to_nfc(entry.name), entry.name))
 
 
-def _read_list_file(path: PathLike) -> list[tuple[str, int]]:
+def read_text(path: PathLike) -> str:
     try:
-        text = Path(path).expanduser().read_text(encoding="utf-8-sig")
+        return Path(path).expanduser().read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from error
+
+
+def _read_list_file(path: PathLike) -> list[tuple[str, int]]:
     entries = []
-    for number, line in enumerate(text.split("\n"), 1):
+    for number, line in enumerate(read_text(path).split("\n"), 1):
         cells = line.strip().rstrip(",; \t")  # Spreadsheets save empty cells and rows too.
         if entry := _LINE.fullmatch(cells):
             entries.append((entry["path"], int(entry["label"])))

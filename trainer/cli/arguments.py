@@ -97,6 +97,10 @@ def _preview_arguments(parser: argparse.ArgumentParser) -> None:
     folder = parser.add_argument_group("FOLDER", "A folder of images per class, or the images of a COCO file.")
     folder.add_argument("--annotations", metavar="JSON", help="the COCO file")
     folder.add_argument("--masks", action="store_true", help="draw its masks too")
+    folder.add_argument("--keypoints", action="store_true", help="draw the keypoints of the COCO file too")
+    folder.add_argument(
+        "--mask-folder", metavar="FOLDER", help="the semantic masks of FOLDER's images, under the same names"
+    )
     parser.set_defaults(config_flags=[])
 
 
@@ -127,6 +131,6 @@ _TOOLS = {
     "inspect": (_inspect_arguments, "show where a checkpoint's run was, what the file holds, and whether it is intact"),
     "diff": (_diff_arguments, "show what differs between two checkpoints"),
     "export": (_export_arguments, "write a sharded checkpoint as one ordinary file"),
-    "preview": (_preview_arguments, "draw one augmented batch, with its labels, boxes and masks, as a PNG"),
+    "preview": (_preview_arguments, "draw one augmented batch, with its labels, boxes, masks and keypoints, as a PNG"),
     "check-resume": (_check_resume_arguments, "run a set-up briefly, unbroken and interrupted, and name what diverges"),
 }

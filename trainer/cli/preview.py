@@ -13,6 +13,7 @@ from restrike.cli.sheet import ImageBatch, check_target, write_sheet
 from restrike.cli.text import printable
 from restrike.cli.user_code import importable_user_code
 from restrike.data import Pipeline, ops, readers
+from restrike.data.targets import specs_of
 from restrike.data.types import Sample
 
 _STAGES = {"train": "fit", "val": "validate", "test": "test", "predict": "predict"}
@@ -33,10 +34,8 @@ def run(options: argparse.Namespace) -> int:
             raise InputError(f"{extra[0]} does not go with a folder. Name a folder or a config, and see --help.")
         if not os.path.isdir(os.path.expanduser(source)):
             raise InputError(f"{source} is not a folder. Name a folder of images, or a config with -c.")
-        batch = _from_pipeline(
-            _folder_pipeline(source, options.annotations, masks=options.masks), options.epoch, options.batch
-        )
-    elif options.annotations or options.masks or not config_flags + flags:
+        batch = _from_pipeline(_folder_pipeline(source, options), options.epoch, options.batch)
+    elif options.annotations or options.masks or options.keypoints or options.mask_folder or not config_flags + flags:
         raise InputError("Name a folder of images, with --annotations if they are COCO's, or else a config with -c.")
     else:
         batch = _from_config(config_flags + flags, options.split, options.epoch, options.batch)
@@ -48,12 +47,20 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _folder_pipeline(root: str, annotations: str | None, *, masks: bool) -> Pipeline:
-    if annotations is not None:
-        steps = [ops.Decode(), ops.RandomFlip(), ops.Resize(longer_side=384), ops.Pad(384, centered=True)]
-        return Pipeline(readers.coco(root, annotations, masks=masks), steps, batch_size=16, shuffle=True)
-    if masks:
-        raise InputError("--masks draws those of a COCO file. Name it with --annotations.")
+def _folder_pipeline(root: str, options: argparse.Namespace) -> Pipeline:
+    whole = [ops.Resize(longer_side=384), ops.Pad(384, centered=True)]
+    if options.annotations is not None:
+        if options.mask_folder is not None:
+            raise InputError("--mask-folder does not go with --annotations. Pass one of them.")
+        coco = readers.coco(root, options.annotations, masks=options.masks, keypoints=options.keypoints)
+        flip = [] if options.keypoints and coco.flip_pairs is None else [ops.RandomFlip()]
+        return Pipeline(coco, [ops.Decode(), *flip, *whole], batch_size=16, shuffle=True)
+    if options.masks or options.keypoints:
+        flag = "--masks" if options.masks else "--keypoints"
+        raise InputError(f"{flag} draws those of a COCO file. Name it with --annotations.")
+    if options.mask_folder is not None:
+        pairs = readers.segmentation(root, options.mask_folder, skip_unpaired=True)
+        return Pipeline(pairs, [ops.Decode(), ops.RandomFlip(), *whole], batch_size=16, shuffle=True)
     steps = [ops.Decode(), ops.RandomResizedCrop(224), ops.RandomFlip()]
     return Pipeline(readers.file(root), steps, batch_size=16, shuffle=True)
 
@@ -91,20 +98,21 @@ def _from_loader(loader: Iterable[object], epoch: int, number: int) -> ImageBatc
 
 
 def _from_pipeline(pipeline: Pipeline, epoch: int, number: int) -> ImageBatch:
-    box_formats = []
+    notes = []
 
-    def note_box_format(sample: Sample, rng: np.random.Generator) -> Sample:
-        box_formats.append(sample.get("box_format"))  # which a batch leaves out
+    def note_formats(sample: Sample, rng: np.random.Generator) -> Sample:
+        notes.append((sample.get("box_format"), specs_of(sample)))  # which a batch leaves out
         return sample
 
-    noting = pipeline.replace(ops=[*pipeline.ops, note_box_format], num_threads=0, num_workers=0)
+    noting = pipeline.replace(ops=[*pipeline.ops, note_formats], num_threads=0, num_workers=0)
     with noting.iterator(output="numpy") as iterator:
         if number >= len(iterator):
             raise InputError(f"--batch {number} is past the end of the epoch. Pass 0 to {len(iterator) - 1}.")
         iterator.seek(epoch, number * (pipeline.batch_size or 0))
         batch = next(iterator)
     normalize = next((op for op in reversed(pipeline.ops) if isinstance(op, ops.Normalize)), None)
-    return ImageBatch(batch, getattr(pipeline.reader, "classes", ()), box_formats[0], normalize)
+    box_format, specs = notes[0]
+    return ImageBatch(batch, getattr(pipeline.reader, "classes", ()), box_format, normalize, specs)
 
 
 def _data_module(flags: Sequence[str]) -> Any:

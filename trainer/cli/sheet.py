@@ -1,9 +1,9 @@
-"""Draws a batch, as a model would get it, as a PNG of pictures with their captions, boxes and masks."""
+"""Draws a batch, as a model would get it, as a PNG of pictures with their captions, boxes, masks and keypoints."""
 
 import colorsys
 import math
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from restrike.cli.errors import InputError
 from restrike.cli.text import printable
 from restrike.data.boxes import to_corners
 from restrike.data.ops import Normalize
+from restrike.data.targets import KeypointSpec, MaskSpec
 from restrike.data.types import Batch
 from restrike.data.values import is_tensor
 
@@ -24,10 +25,14 @@ _LEAST_SIDE, _MOST_SIDE = 160, 512  # of a tile's longer side
 _GAP, _CAPTION_HEIGHT, _BACKGROUND = 6, 20, 32
 _FONT, _FONT_SCALE = cv2.FONT_HERSHEY_SIMPLEX, 0.42
 _MASK_OPACITY = 0.45
+_POINT_RADIUS = 3
+_LEFT, _RIGHT, _UNPAIRED, _IGNORED = (0, 255, 0), (255, 0, 0), (255, 255, 0), (255, 255, 255)
 # A PNG text chunk, right after the header, that distinguishes a preview from the user's own images.
 _HEADER_END = 33
 _TEXT = b"tEXtSoftware\0restrike preview"
 _STAMP = (len(_TEXT) - 4).to_bytes(4, "big") + _TEXT + zlib.crc32(_TEXT).to_bytes(4, "big")
+
+Point = tuple[float, float, tuple[int, ...]]  # x, y and the colour
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,15 +46,24 @@ class Mark:
 
 
 class ImageBatch:
-    """`classes` gives a name for each label, and `normalize` is the op to undo."""
+    """`classes` gives a name for each label, and `normalize` is the op to undo.
+
+    Without `specs`, fields named `mask` and `keypoints` are drawn.
+    """
 
     def __init__(
-        self, fields: Batch, classes: Iterable[object], box_format: str | None, normalize: Normalize | None
+        self,
+        fields: Batch,
+        classes: Iterable[object],
+        box_format: str | None,
+        normalize: Normalize | None,
+        specs: Sequence[MaskSpec | KeypointSpec] = (),
     ) -> None:
         self._fields = {name: _on_the_host(value) for name, value in fields.items()}
         self._classes = classes if isinstance(classes, Mapping) else dict(enumerate(classes))
         self._box_format, self._normalize = box_format, normalize
         self._images = _images_of(self._fields, channels_first=normalize is not None)
+        self._specs = [spec for spec in specs or (MaskSpec(), KeypointSpec()) if spec.field in fields]
         self.is_stretched = False  # whether the brightness of the pictures had to be guessed
 
     def __len__(self) -> int:
@@ -60,7 +74,10 @@ class ImageBatch:
         if "boxes" in self._fields and box_format is None:
             raise InputError("The batch has `boxes`, but its reader does not say how to read them. Pass --box-format.")
         pictures = enumerate(self._pixels(self._images[:_MOST_TILES]))
-        return [_tile(pixels, self._caption(row), self._marks(row, box_format)) for row, pixels in pictures]
+        return [
+            _tile(self._with_masks(pixels, row), self._caption(row), self._marks(row, box_format), self._points(row))
+            for row, pixels in pictures
+        ]
 
     def _pixels(self, images: np.ndarray) -> np.ndarray:
         """As uint8 RGB."""
@@ -72,6 +89,34 @@ class ImageBatch:
                 images, self.is_stretched = (images - finite.min()) / (np.ptp(finite) or 1), True
             images = np.rint(np.nan_to_num(images).clip(0, 1) * 255).astype(np.uint8)
         return images.repeat(3, axis=3) if images.shape[3] == 1 else images[..., :3]
+
+    def _with_masks(self, pixels: np.ndarray, row: int) -> np.ndarray:
+        """Each class but 0 is tinted, and ignored pixels are pale."""
+        pixels = pixels.copy()
+        for spec in self._specs:
+            mask = np.asarray(_on_the_host(self._fields[spec.field][row]))
+            if isinstance(spec, MaskSpec) and mask.squeeze().shape == pixels[..., 0].squeeze().shape:
+                mask = mask.reshape(pixels.shape[:2])
+                classes, places = np.unique(np.nan_to_num(mask).astype(np.int64), return_inverse=True)
+                colours = np.array([_IGNORED if each == spec.ignore else _colour(each) for each in classes.tolist()])
+                tinted = pixels * (1 - _MASK_OPACITY) + colours[places.reshape(mask.shape)] * _MASK_OPACITY
+                pixels[mask != 0] = tinted[mask != 0]
+        return pixels
+
+    def _points(self, row: int) -> list[Point]:
+        """The first of each pair is green and the second red, so that a wrong flip shows."""
+        drawn: list[Point] = []
+        for spec in self._specs:
+            points = np.asarray(_on_the_host(self._fields[spec.field][row]))
+            if isinstance(spec, KeypointSpec) and points.ndim >= 2 and points.shape[-1] in (2, 3):
+                if spec.per_box and "num_boxes" in self._fields:
+                    points = points[: self._fields["num_boxes"][row]]
+                sides = {pair[end]: (_LEFT, _RIGHT)[end] for pair in spec.flip_pairs or () for end in (0, 1)}
+                for place in np.ndindex(points.shape[:-1]):
+                    x, y, *visibility = points[place].tolist()
+                    if math.isfinite(x + y) and all(value > 0 for value in visibility):
+                        drawn.append((x, y, sides.get(place[-1], _UNPAIRED)))
+        return drawn
 
     def _caption(self, row: int) -> str:
         words = []
@@ -158,7 +203,7 @@ def write_sheet(tiles: list[np.ndarray], path: Path) -> None:
     path.write_bytes(png[:_HEADER_END] + _STAMP + png[_HEADER_END:])
 
 
-def _tile(pixels: np.ndarray, text: str, marks: list[Mark]) -> np.ndarray:
+def _tile(pixels: np.ndarray, text: str, marks: list[Mark], points: list[Point]) -> np.ndarray:
     height, width = pixels.shape[:2]
     longer = max(height, width)
     # Small images grow by a whole factor, so that their pixels stay sharp and square.
@@ -173,6 +218,9 @@ def _tile(pixels: np.ndarray, text: str, marks: list[Mark]) -> np.ndarray:
     for mark, (left, top, right, bottom) in zip(marks, boxes, strict=True):
         cv2.rectangle(image, (left, top), (max(right - 1, left), max(bottom - 1, top)), mark.colour)
     _name_boxes(image, marks, boxes)
+    for x, y, colour in points:
+        if -1 <= x <= width and -1 <= y <= height:
+            cv2.circle(image, (int((x + 0.5) * scale), int((y + 0.5) * scale)), _POINT_RADIUS, colour, cv2.FILLED)
     caption = np.full((_CAPTION_HEIGHT, size[0], 3), _BACKGROUND, np.uint8)
     cv2.putText(caption, printable(text, 200), (1, 14), _FONT, _FONT_SCALE, (255,) * 3, 1, cv2.LINE_AA)
     return np.vstack([image, caption])

@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import cv2
@@ -158,3 +159,38 @@ def test_bad_input_is_refused_and_nothing_is_written(restrike, photos, flags, me
     outcome = restrike("preview", *flags)
     assert outcome.status == 2 and message in outcome.err
     assert np.array_equal(cv2.imread("photos/cat/1.png")[..., ::-1], photos) and not Path("preview.png").exists()
+
+
+@pytest.fixture
+def grey():
+    for folder in ("images", "masks"):
+        Path(folder).mkdir()
+    cv2.imwrite("images/1.png", np.full((160, 200), 100, np.uint8))
+    cv2.imwrite("masks/1.png", np.pad(np.full((40, 50), 7, np.uint8), ((0, 120), (0, 150))))
+    person = {"image_id": 1, "category_id": 1, "bbox": [5, 90, 9, 9], "keypoints": [20, 30, 2, 60, 30, 1, 90, 9, 0]}
+    document = {"images": [{"id": 1, "file_name": "1.png"}], "annotations": [person]}
+    document["categories"] = [{"id": 1, "keypoints": ["left_eye", "right_eye", "nose"]}]
+    Path("poses.json").write_text(json.dumps(document))
+
+
+@pytest.mark.parametrize("mapping", [{0: 0, 7: 1}, {"#000000": 0, "#070707": 1}])
+def test_a_semantic_mask_declared_in_yaml_is_drawn_where_it_moved(restrike, grey, mapping):
+    source = reader("segmentation", images="images", masks="masks")
+    config(source, op("DeclareMask", mapping=mapping), op("Decode"), op("RandomFlip", p=1), op("Pad", size=[170, 200]))
+    assert restrike("preview", "-c", "run.yaml").status == 0
+    assert np.array_equal((tile() != 100).any(axis=2), np.pad(np.ones((40, 50)), ((0, 120), (150, 0))))
+    assert (tile(170)[160:] == int(0.45 * 255)).all()
+
+
+def test_keypoints_are_drawn_in_the_colour_of_their_side(restrike, grey):
+    source = reader("coco", root="images", annotations="poses.json", keypoints=True)
+    config(source, op("Decode"), op("DeclareKeypoints", flip_pairs=[[0, 1]]), op("RandomFlip", p=1))
+    assert restrike("preview", "-c", "run.yaml").status == 0
+    assert tile()[[30, 30, 9], [139, 179, 109]].tolist() == [[0, 255, 0], [255, 0, 0], [100, 100, 100]]
+
+
+def test_a_folder_is_drawn_with_its_keypoints_or_mask_files(restrike, grey):
+    assert restrike("preview", "images", "--annotations", "poses.json", "--keypoints").status == 0
+    assert (tile(384, 384) == (0, 255, 0)).all(axis=2).sum() > 20
+    assert restrike("preview", "images", "--mask-folder", "masks").status == 0
+    assert (np.ptp(tile(384, 384), axis=2) > 0).sum() == pytest.approx(40 * 50 * 1.92**2, rel=0.03)
