@@ -47,6 +47,7 @@ plugins:
             show_root_full_path: false
             show_root_heading: true
             show_source: false
+            members_order: source
 
 nav:
   - Home: index.md
@@ -69,6 +70,8 @@ nav:
           - data.md
           - workers.md
           - images.md
+          - sampling.md
+          - tar.md
           - streams.md
       - Other libraries:
           - jax.md

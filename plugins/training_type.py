@@ -53,15 +53,19 @@ class TrainingTypePlugin(pl.strategies.Strategy):
     shards_parameters = False
 
     def on_reset_train_dataloader(self, dataloader: Any) -> Any:
+        """Return the loader to iterate in place of this training loader."""
         return self._reshape_loader(dataloader, "train")
 
     def on_reset_val_dataloader(self, dataloader: Any) -> Any:
+        """Return the loader to iterate in place of this validation loader."""
         return self._reshape_loader(dataloader, "val")
 
     def on_reset_test_dataloader(self, dataloader: Any) -> Any:
+        """Return the loader to iterate in place of this test loader."""
         return self._reshape_loader(dataloader, "test")
 
     def on_reset_predict_dataloader(self, dataloader: Any) -> Any:
+        """Return the loader to iterate in place of this prediction loader."""
         return self._reshape_loader(dataloader, "predict")
 
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:

@@ -375,3 +375,10 @@ def test_the_wandb_script_goes_on_in_its_run(run):
         wandb.finish()
     wandb.teardown()
     assert ids[0] == ids[1]
+
+
+@block("docs/workers.md", "worker_pids")
+def test_the_workers_give_the_batches_of_this_process(run):
+    names = run()
+    with names["noisy"].replace(num_workers=0).iterator("numpy") as here:
+        assert [batch["x"].tolist() for batch in names["batches"]] == [batch["x"].tolist() for batch in here]

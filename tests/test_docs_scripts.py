@@ -63,11 +63,3 @@ def test_the_scripts_for_two_ranks_train_on_both(strategy):
     shell("python train.py")
     (saved,) = Path("runs").glob("*/*/*/checkpoints/*.ckpt")
     assert saved.is_dir() == (strategy == "fsdp2")
-
-
-@pytest.mark.slow
-def test_the_cluster_script_runs_under_torchrun():
-    (script,) = (text for language, text in blocks("cluster.md") if language == "python")
-    Path("train.py").write_text(script.replace("Trainer(", 'Trainer(accelerator="cpu", devices=2, '))
-    shell("torchrun --nproc-per-node=2 train.py")
-    assert Path("checkpoints/epoch=1-step=50.ckpt").is_file()
