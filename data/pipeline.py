@@ -233,7 +233,7 @@ class PipelineIterator(AbstractContextManager["PipelineIterator"]):
         if "_feed" not in state:  # Pickled by 0.1, whose schedule had other fields.
             settings = (state[name] for name in ("pipeline", "output", "shard_id", "num_shards"))
             fresh = PipelineIterator(*settings, filler=state["filler"])
-            state = {**state, "_schedule": fresh.schedule, "_feed": None}
+            state = {**vars(fresh), **state, "_schedule": fresh.schedule}
         vars(self).update(state)
 
     def __deepcopy__(self, memo: dict[int, object]) -> "PipelineIterator":
