@@ -70,6 +70,7 @@ nav:
           - data.md
           - workers.md
           - images.md
+          - targets.md
           - sampling.md
           - tar.md
           - streams.md

@@ -46,7 +46,14 @@ class _Crop(GeometricOp):
 
 
 class CenterCrop(_Crop):
-    """Keeps the middle of `image`. `size` is (height, width), or the side of a square."""
+    """Keeps the middle of `image`.
+
+    >>> CenterCrop(2)({"image": np.zeros((4, 6), np.uint8)}, np.random.default_rng(0))["image"].shape
+    (2, 2)
+
+    Args:
+        size: (height, width), or the side of a square.
+    """
 
     def window(self, rows: int, columns: int, rng: np.random.Generator) -> tuple[int, int, int, int]:
         rows, columns = self._margins(rows, columns)
@@ -54,7 +61,14 @@ class CenterCrop(_Crop):
 
 
 class RandomCrop(_Crop):
-    """Keeps a window at a random place in `image`. `size` is (height, width), or the side of a square."""
+    """Keeps a window at a random place in `image`.
+
+    >>> RandomCrop(2)({"image": np.zeros((4, 6), np.uint8)}, np.random.default_rng(0))["image"].shape
+    (2, 2)
+
+    Args:
+        size: (height, width), or the side of a square.
+    """
 
     def window(self, rows: int, columns: int, rng: np.random.Generator) -> tuple[int, int, int, int]:
         rows, columns = self._margins(rows, columns)

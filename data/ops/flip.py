@@ -15,6 +15,10 @@ class RandomFlip(GeometricOp):
 
     >>> RandomFlip(1)({"image": np.uint8([[1, 2]])}, np.random.default_rng(0))["image"].tolist()
     [[2, 1]]
+
+    Args:
+        p: The probability of a flip.
+        vertical: Whether top and bottom are swapped, in place of left and right.
     """
 
     p: float = 0.5

@@ -170,3 +170,15 @@ def test_a_split_as_in_voc_is_chosen_by_a_list():
     write({"moved/c.tif": plain(3)})
     with pytest.raises(ValueError, match=r"c\.png, c\.tif have one name"):
         readers.segmentation("images", "moved", ["c"])
+
+
+def test_workers_give_the_same_masks_after_a_resume():
+    for number in range(6):
+        write({f"images/{number}.jpg": IMAGE, f"masks/{number}.png": encoded(CLASSES + number)})
+    reader = readers.segmentation("images", "masks", mapping={value: 9 - value for value in range(8)})
+    pipeline = Pipeline(reader, [ops.Decode(), ops.RandomResizedCrop(8), ops.RandomFlip()], batch_size=2, shuffle=True)
+    with pipeline.iterator("numpy") as here, pipeline.replace(num_workers=2).iterator("numpy") as there:
+        next(here)
+        there.load_state_dict(here.state_dict())
+        np.testing.assert_equal(list(there), list(here))
+        assert len(there.worker_pids) == 2
