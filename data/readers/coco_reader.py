@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, SupportsInt
+from typing import TYPE_CHECKING, Any, SupportsInt
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from restrike.data.boxes import BOX_FORMATS
 from restrike.data.deferred import UnreadFile
 from restrike.data.fingerprint import Fingerprint, listing_digest
 from restrike.data.readers.image_files import ImageFileReader, abbreviate, existing_folder, files_to_skip, to_nfc
-from restrike.data.saved_index import Arrays, unpack_json
+from restrike.data.saved_index import Arrays, pack_json, unpack_json
 from restrike.data.targets import SPECS, KeypointSpec
 from restrike.data.types import PathLike, Sample
 
@@ -116,6 +116,10 @@ class CocoReader(ImageFileReader):
         flip_pairs: The places of the points whose names differ only by left and right. None if the names do not tell.
     """
 
+    # Only a reader that was pickled by 0.1 has these.
+    _places: np.ndarray
+    _segmentations: "_Annotations | None"
+
     def __init__(
         self,
         root: Path,
@@ -186,6 +190,22 @@ class CocoReader(ImageFileReader):
                 f"max_boxes={max_boxes} is too few: {self.sample_name(int(counts[positions].argmax()))} has {most} "
                 f"objects. Pass max_boxes={most} or more."
             )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if hasattr(self, "_places"):  # Pickled by 0.1, as among a checkpoint's hyperparameters.
+            old = self._segmentations
+            self._annotations = _Annotations(
+                {
+                    "places": self._places,
+                    "annotation_ids": pack_json([]),
+                    "segmentation_starts": np.zeros(1, np.int64) if old is None else old._starts,
+                    "segmentations": np.frombuffer(b"" if old is None else old._text, np.uint8),
+                }
+            )
+            self._rows, self._has_masks = np.arange(len(self._labels), dtype=np.int32), old is not None
+            self._keypoints, self.keypoint_names, self.flip_pairs, self.skipped_annotations = None, [], None, {}
+            del self._places, self._segmentations
 
     def __len__(self) -> int:
         return len(self._paths)
@@ -289,7 +309,7 @@ class _Annotations:
 
     def ids(self, rows: list[int]) -> list[object]:
         ids = unpack_json(self._ids)
-        return [ids[place] for place in self.places[rows].tolist()]
+        return [ids[place] if ids else None for place in self.places[rows].tolist()]
 
     def segmentation(self, row: int) -> bytes:
         return bytes(self._text[self._starts[row] : self._starts[row + 1]])
@@ -315,6 +335,9 @@ class _Annotations:
             except ValueError as error:
                 faults[row] = f"has a faulty segmentation: {error}"
         return faults
+
+
+_Segmentations = _Annotations  # The name in a pickle of 0.1.
 
 
 def _with_id(annotation_id: object) -> str:

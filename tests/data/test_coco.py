@@ -2,6 +2,7 @@ import json
 import os
 import pickle
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -505,3 +506,10 @@ def test_memory_stays_flat_over_epochs(read):
     finally:
         tracemalloc.stop()
     assert held[-1] - held[19] < 30_000  # A sample kept from each of these epochs would be more.
+
+
+def test_a_reader_pickled_by_0_1_1_still_reads(read, root):
+    old, new = pickle.loads(Path(__file__).with_name("coco_reader_0.1.1.pickle").read_bytes()), read(masks=True)
+    old._root = root
+    assert old.fingerprint() == new.fingerprint()
+    np.testing.assert_equal(batches(old), batches(new))
