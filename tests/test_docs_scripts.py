@@ -1,5 +1,6 @@
 """Follows the tutorial, and the how-to pages that start several processes, as their reader would."""
 
+import logging
 import os
 import re
 import signal
@@ -10,7 +11,9 @@ from pathlib import Path
 
 import pytest
 
+from restrike.cli import main
 from restrike.plugins.fsdp.sharded import has_new_torch
+from support import sweeps
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the pages' commands are for Linux")
@@ -40,13 +43,32 @@ def killing(commands):
     return commands.replace("sleep 1\n", noted + "\n") + "wait $! || status=$?; [ $status = 137 ]"
 
 
-def test_the_tutorial_prints_what_it_shows():
-    said, shown = "", 0
+@pytest.fixture
+def in_this_process(capsys, caplog, monkeypatch):
+    """Runs one command of the tutorial, and spares it the import of torch."""
+    caplog.set_level(logging.INFO, logger="pytorch_lightning")
+
+    def run(command):
+        program, *arguments = command.split()
+        caplog.clear()
+        if program == "restrike":
+            assert main(arguments) == 0
+        else:
+            monkeypatch.setattr(sys, "argv", arguments)
+            exec(Path(arguments[0]).read_text().replace("time.sleep(0.05)", "pass"), {"__name__": "__main__"})
+        return "".join(capsys.readouterr()) + caplog.text
+
+    return run
+
+
+def test_the_tutorial_prints_what_it_shows(in_this_process):
+    """The run that is killed is always a real process. Under --all, every command goes through the shell."""
+    run, said, shown = shell if sweeps.exhaustive() else in_this_process, "", 0
     for language, text in blocks("tutorial.md"):
         if language == "python":
             Path("train.py").write_text(text)
         elif language == "sh":
-            said = shell(killing(text) if "kill -9" in text else text)
+            said = shell(killing(text)) if "kill -9" in text else run(text)
         elif language == "text":
             assert [line for line in text.splitlines() if line not in said] == [], said
             shown += 1

@@ -51,7 +51,8 @@ class Trainer(BaseTrainer):
         async_checkpoints: With True, a save during training copies the state, and a thread writes the file.
         preemption_timeout: Seconds after SIGTERM or SLURM's warning until a process that has not stopped is killed, or
             None. "auto" kills only one that makes no progress: for 90 seconds or more, or in a save for 10 minutes.
-        weights_only: For each `fit`, `validate`, `test` and `predict` that is not given its own.
+        weights_only: Only with False may loading a checkpoint run code from it. It applies to each `fit`, `validate`,
+            `test` and `predict` that is not given its own.
         **kwargs: Lightning's arguments. A training-type plugin may be given in `plugins=` as well as `strategy=`.
     """
 
@@ -93,6 +94,7 @@ class Trainer(BaseTrainer):
 
     @property
     def training_type_plugin(self) -> pl.strategies.Strategy:
+        """The plugin in use. It is the same object as `strategy`."""
         return self.strategy
 
     @property
@@ -124,6 +126,10 @@ class Trainer(BaseTrainer):
         """Train, as in Lightning. A `Pipeline` goes wherever a DataLoader does.
 
         Args:
+            model: The module to train.
+            train_dataloaders: A loader or a pipeline, or a list or dict of them. By default, the module's own.
+            val_dataloaders: The same for validation.
+            datamodule: A data module, in place of the two loaders.
             ckpt_path: A file, or "auto": this run's most advanced intact checkpoint, or a fresh start if it has none.
             weights_only: Only with False may loading the checkpoint run code from it.
         """
