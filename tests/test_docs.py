@@ -382,3 +382,10 @@ def test_the_workers_give_the_batches_of_this_process(run):
     names = run()
     with names["noisy"].replace(num_workers=0).iterator("numpy") as here:
         assert [batch["x"].tolist() for batch in names["batches"]] == [batch["x"].tolist() for batch in here]
+
+
+@block("docs/workers.md", "class Blur")
+def test_the_op_that_prefers_processes_loads(run):
+    blur = run()["Blur"]()
+    with Pipeline(readers.arrays(x=range(4)), [blur], batch_size=4).iterator("numpy") as iterator:
+        assert blur.prefers_processes and next(iterator)["x"].tolist() == [0, 1, 2, 3]
