@@ -54,6 +54,8 @@ class FileReader(ImageFileReader):
         skipped: The path of each image that `skip_broken` or `exclude` left out, with the reason.
     """
 
+    _files: list[tuple[str, int]]  # only in a reader that 0.1 pickled
+
     def __init__(
         self, root: PathLike, file_list: object = None, *, skip_broken: bool = False, exclude: Iterable[PathLike] = ()
     ) -> None:
