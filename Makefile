@@ -53,6 +53,7 @@ bench: $(VENV)/.dev $(VENV)-bench/.installed $(filter build/photos,$(PHOTOS))
 	$(BIN)/python benchmarks/rank_cost.py
 	$(BIN)/python benchmarks/jax_step.py
 	$(VENV)-bench/bin/python benchmarks/image_throughput.py "$(PHOTOS)"
+	$(VENV)-bench/bin/python benchmarks/transform_throughput.py "$(PHOTOS)"
 	$(VENV)-bench/bin/python benchmarks/tar_throughput.py "$(PHOTOS)"
 	$(BIN)/python benchmarks/tar_s3.py
 	$(BIN)/python benchmarks/dali_overhead.py "$(PHOTOS)"

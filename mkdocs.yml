@@ -73,6 +73,7 @@ nav:
           - targets.md
           - sampling.md
           - tar.md
+          - transforms.md
           - streams.md
       - Other libraries:
           - jax.md

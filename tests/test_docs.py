@@ -353,6 +353,19 @@ def test_links_and_named_scripts_resolve(page):
     assert [script for script in scripts if not (ROOT / script).is_file()] == []
 
 
+@block("docs/transforms.md", 'into="local"')
+def test_multi_crop_gives_views_of_two_sizes(run):
+    write_photos("photos", 4)
+    assert run()["batch"].keys() == {"image", "local", "label", "index"}
+
+
+@block("docs/transforms.md", "import albumentations")
+def test_a_librarys_transform_runs_between_built_in_ops(run):
+    pytest.importorskip("albumentations")
+    write_photos("photos", 4)
+    assert next(run()["train"].iterator())["image"].shape == (4, 3, 64, 64)
+
+
 @block("docs/architecture.md", "register_component")
 def test_the_component_of_the_architecture_page_is_saved(run):
     model, trainer = Recorder(), Trainer(max_epochs=1, logger=False, enable_progress_bar=False)

@@ -36,7 +36,7 @@ class Views:
 
     def __init__(
         self,
-        ops: Sequence[Op] | Sequence[Sequence[Op]],
+        ops: Sequence[Sequence[Op]] | Sequence[Op],
         count: int | None = None,
         *,
         field: str = "image",

@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 import torch
 
-from restrike.data import Pipeline, ops, readers
+from restrike.data import Pipeline, ops, readers, stack
 from support import sweeps
-from support.batches import by_index, global_states, scramble
+from support.batches import by_index, global_states
+from support.runs import Recorder, assert_resumes_from_everywhere, scramble
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (12, 6, 8, 3), np.uint8)
 SHARED = np.random.default_rng()
@@ -74,6 +75,17 @@ def test_the_training_loop_draws_what_it_would_without_the_pipeline(threads):
     with noisy(num_threads=threads).iterator() as batches:
         assert loop(batches) == loop(range(3))
     assert torch.get_num_threads() == before
+
+
+def test_training_with_dropout_resumes_exactly(tmp_path):
+    def mix(samples):
+        batch = stack(samples)
+        return {**batch, "x": batch["x"] * np.random.beta(1, 1)}
+
+    jitter = ops.Transform(lambda x: x + torch.randn(4).numpy(), field="x", takes="array")
+    reader = readers.arrays(x=PIXELS[:, 0, :4, 0].astype(np.float32) / 255, y=np.arange(12) % 2)
+    train = Pipeline(reader, [jitter], batch_size=4, shuffle=True, collate=mix)
+    assert_resumes_from_everywhere(partial(Recorder, lambda: train), tmp_path, max_epochs=2)
 
 
 def test_an_error_leaves_the_generators_as_they_were():

@@ -10,7 +10,8 @@ from torch.utils.data import default_collate
 from restrike.data import Pipeline, ops, readers, stack
 from restrike.data.images import decoding
 from support import sweeps
-from support.batches import by_index, global_states, scramble
+from support.batches import by_index, global_states, shapes_from_config
+from support.runs import scramble
 
 RNG = np.random.default_rng
 PIXELS = RNG(0).integers(0, 256, (10, 12, 12, 3), np.uint8)
@@ -170,3 +171,19 @@ def test_jax_peeks_and_spreads_a_collated_batch():
         peeked = batches.peek_async()
         assert peeked.done()  # Or the collate would seed the generators while the caller draws from them.
         assert peeked.result()["tokens"].tolist() == plain(pipeline)[0]["tokens"]
+
+
+@pytest.mark.filterwarnings("error:(?s).*Unable to serialize")
+@pytest.mark.parametrize("nested", [False, sweeps.slow(True)])
+def test_a_config_names_views_a_transform_and_a_collate(photos, tmp_path, nested):
+    def op(name, **arguments):
+        return {"class_path": f"restrike.data.ops.{name}", "init_args": arguments}
+
+    view = [op("RandomCrop", size=8), op("Transform", transform="numpy.fliplr")]
+    train = {
+        "reader": {"class_path": "restrike.data.readers.file", "init_args": {"root": str(photos)}},
+        "ops": [op("Decode"), op("Views", ops=[view, view] if nested else view)],
+        "collate": "restrike.data.stack",
+        "batch_size": 3,
+    }
+    assert shapes_from_config(train, tmp_path)["image"] == (3, 2, 8, 8, 3)

@@ -8,12 +8,14 @@ import cv2
 import numpy as np
 import pytest
 import torch
+import yaml
 from PIL import Image
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from restrike.data import Pipeline, ops, readers
 from restrike.data.errors import ResumeWarning
-from support.batches import by_index, global_states, scramble
+from support.batches import by_index, global_states, shapes_from_config
+from support.runs import scramble
 from support.tars import write_tar
 
 T = pytest.importorskip("torchvision.transforms")
@@ -298,3 +300,17 @@ def test_the_tar_classifier_resumes_exactly_with_or_without_workers(tmp_path):
     assert (unbroken[0], stopped[0], resumed[0]) == (12, 7, 6)
     assert not torch.equal(stopped[1]["network.0.weight"], unbroken[1]["network.0.weight"])
     torch.testing.assert_close(resumed[1], unbroken[1], rtol=0, atol=0)
+
+
+def test_the_config_in_the_manual_trains(tmp_path):
+    (tmp_path / "photos" / "a").mkdir(parents=True)
+    for number, pixels in enumerate(PIXELS):
+        Image.fromarray(pixels).save(tmp_path / "photos" / "a" / f"{number}.png")
+    manual = (Path(__file__).parents[2] / "docs" / "transforms.md").read_text(encoding="utf-8")
+    train = yaml.safe_load(manual.partition("```yaml")[2].partition("```")[0])
+    train["reader"] = {"class_path": "restrike.data.readers.file", "init_args": {"root": str(tmp_path / "photos")}}
+    assert shapes_from_config({**train, "batch_size": 6}, tmp_path) == {
+        "image": (6, 3, 20, 24),
+        "label": (6, 10),
+        "index": (6,),
+    }

@@ -1,10 +1,13 @@
 """Reads a pipeline into plain values, and looks at the global generators."""
 
-import os
+import json
 import random
 
 import numpy as np
 import torch
+
+from restrike import LightningModule
+from support.runs import BARE
 
 
 def by_index(pipeline, field, *, epochs=1, shards=1):
@@ -24,7 +27,30 @@ def global_states():
     return random.getstate(), numpy[1].tolist(), numpy[2:], torch.get_rng_state().tolist()
 
 
-def scramble():
-    """As in a new process."""
-    seed = int.from_bytes(os.urandom(4), "little")
-    random.seed(seed), np.random.seed(seed), torch.manual_seed(seed)
+class ShapeRecorder(LightningModule):
+    shapes = None
+
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(()))
+
+    def training_step(self, batch):
+        ShapeRecorder.shapes = {field: tuple(value.shape) for field, value in batch.items()}
+        return self.weight + 1
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+def shapes_from_config(train, folder):
+    """Those of the first batch under `restrike fit`, where `train` is the config of the pipeline."""
+    from restrike.cli import main
+
+    config = {
+        "model": {"class_path": f"{__name__}.ShapeRecorder"},
+        "data": {"class_path": "PipelineDataModule", "init_args": {"train": train}},
+        "trainer": {**BARE, "max_steps": 1, "default_root_dir": str(folder)},
+    }
+    (folder / "config.yaml").write_text(json.dumps(config))
+    assert main(["fit", "-c", str(folder / "config.yaml")]) == 0
+    return ShapeRecorder.shapes
