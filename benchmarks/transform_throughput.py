@@ -68,7 +68,7 @@ def main() -> None:
     )
     with pipeline.iterator() as iterator:
         ours, start = endless(iterator), time.perf_counter()
-        while not iterator.worker_pids and time.perf_counter() < start + 60:
+        while not iterator.worker_pids and time.perf_counter() < start + 120:
             next(ours)
         print(f"{len(iterator.worker_pids)} workers took over after {time.perf_counter() - start:.1f} s")
         rates = [[rate(batches, options.batches) for batches in (ours, theirs)] for _ in range(options.rounds)]

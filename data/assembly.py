@@ -2,14 +2,15 @@
 
 import math
 import threading
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from restrike.data.buffers import RowBlocks, aligned_empty
 from restrike.data.deferred import Deferred, Scaling
-from restrike.data.loading import Loader, Unfinished
+from restrike.data.loading import Loader
 from restrike.data.schedule import BatchRows
 from restrike.data.stacking import stacked
 from restrike.data.threads import in_loading_thread
@@ -17,6 +18,12 @@ from restrike.data.types import Batch, Sample
 
 # Images with up to this many values are scaled when the batch is whole, which takes fewer calls into NumPy.
 _MAX_SCALED_TOGETHER = 1 << 15
+
+
+class Unfinished(NamedTuple):
+    """A batch that a loading thread leaves to the consumer's, because `collate` may use the global generators."""
+
+    finish: Callable[[], Any]
 
 
 class BatchBuilder:
@@ -53,7 +60,8 @@ class BatchBuilder:
 
     def load_all(self) -> Any:
         """Loads every row in the calling thread, and finishes."""
-        self._loader.load_alone(self._load_rows)
+        for group in self.groups:
+            self.load(group)
         return self.finish()
 
     def finish(self) -> Any:
@@ -99,14 +107,6 @@ class BatchBuilder:
         written.write(slot)
         self._scalings[row] = scaling
         return slot
-
-    def _load_rows(self, loader: Loader) -> None:
-        self._loader, own = loader, self._loader
-        try:
-            for group in self.groups:
-                self.load(group)
-        finally:
-            self._loader = own
 
     def _stack(self) -> tuple[Batch, Scaling | None]:
         samples = [self._samples.pop(row) for row in range(self.num_rows)]

@@ -6,12 +6,13 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from restrike.data.assembly import BatchBuilder
+from restrike.data.assembly import Unfinished
 from restrike.data.loading import Loader
 from restrike.data.prefetch import Prefetcher
 from restrike.data.schedule import Position, Schedule
 from restrike.data.threads import default_workers, free_memory, share_of_memory
 from restrike.data.turns import Turns
+from restrike.data.unseeded import DrawWatch
 from restrike.data.workers import choice
 from restrike.data.workers.pool import CannotStartError, DeadWorkerError, WorkerPool
 from restrike.data.workers.process import Task
@@ -44,6 +45,7 @@ class Feed:
         self.stage, self._schedule, self._depth = stage, schedule, prefetch
         self._loader = make_loader(num_threads=num_threads, stage=stage, blocks=blocks)
         self._loader.warned = warned
+        self._watch = DrawWatch(self._loader)
         self._task = Task(make_loader, num_threads or 1, stage is not None, blocks)
         self._threads: Prefetcher | None = None
         self._pool: WorkerPool | None = None
@@ -100,10 +102,11 @@ class Feed:
 
     def _take_here(self, position: Position, cross_epochs: bool) -> Any:
         if self._loader.num_threads == 0:
-            return self._turns.run(BatchBuilder(self._loader, self._schedule.rows_at(position)).load_all)
+            return self._turns.run(self._watch.load_alone, self._schedule.rows_at(position))
         if self._threads is None:
             self._threads = Prefetcher(self._loader, self._schedule, self._depth, self._turns)
-        return self._loader.take_from(self._threads, position, cross_epochs=cross_epochs)
+        batch = self._watch.take_from(self._threads, self._schedule, position, cross_epochs=cross_epochs)
+        return batch.finish() if isinstance(batch, Unfinished) else batch
 
     def _serving_pool(self, position: Position, cross_epochs: bool) -> WorkerPool | None:
         last, self._last_taken = self._last_taken, position

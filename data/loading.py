@@ -1,27 +1,24 @@
 """Loads samples through a pipeline's reader and ops."""
 
-import contextlib
 import copy
-import time
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from restrike.data import checks, unseeded
+from restrike.data import checks
 from restrike.data.buffers import BufferPool, allocate_in_blocks
 from restrike.data.collation import Collator
 from restrike.data.deferred import BrokenImageError, Deferred, UnreadFile, can_defer, materialize
-from restrike.data.errors import ResumeWarning
 from restrike.data.generators import batch_generators
 from restrike.data.order import sample_generator
 from restrike.data.readers.array_reader import ArrayReader
 from restrike.data.readers.image_files import ImageFileReader
 from restrike.data.readers.weighted_reader import WeightedReader
-from restrike.data.schedule import BatchRows, Position, Schedule
-from restrike.data.seeding import holds_seeder, isolated, reading_seed
+from restrike.data.schedule import BatchRows, Schedule
+from restrike.data.seeding import holds_seeder, reading_seed
 from restrike.data.targets import HIDDEN_FIELDS, undeclared
 from restrike.data.threads import default_threads
 from restrike.data.types import Op, Reader, Sample
@@ -35,12 +32,6 @@ if TYPE_CHECKING:
 _SMALL_BATCH_BYTES = 1 << 20
 _MUTABLE = (np.ndarray, list, tuple, dict, set, bytearray)
 _UNDECODED = (UnreadFile, bytes, bytearray, memoryview, np.ndarray)
-
-
-class Unfinished(NamedTuple):
-    """A batch that a loading thread leaves to the consumer's, because `collate` may use the global generators."""
-
-    finish: Callable[[], Any]
 
 
 class Loader:
@@ -58,7 +49,6 @@ class Loader:
     ) -> None:
         if type(reader) is WeightedReader:  # It changes only the order, so its reader can be read in the quickest way.
             reader = reader.readers[0]
-        self._schedule = schedule
         self._reader, self._ops, self._seed = reader, ops, schedule.seed
         self._read = _read_function(reader, ops)
         self.stage = stage
@@ -79,40 +69,17 @@ class Loader:
         if self.uses_global_generators:
             num_threads = 0
         self.num_threads = self._default_threads(schedule) if num_threads is None else num_threads
-        steps = {step: code for step, code in [(None, reader), *enumerate(ops)] if unseeded.may_draw(code)}
-        self._watch = unseeded.DrawWatch(steps) if steps else None
 
-    def load_alone(self, load_rows: Callable[["Loader"], None]) -> None:
-        """Calls `load_rows` with a loader, in a thread beside which no other loads or trains."""
-        watch = self._watch
-        if watch is None:
-            # Saving the global generators once for all rows is quicker.
-            with isolated() if self.uses_global_generators else contextlib.nullcontext():
-                load_rows(self)
-        elif not watch.active:
-            load_rows(self)
-        else:
-            before, start = watch.stamp(), time.monotonic()
-            suspicious = watch.suspicious
-            load_rows(self._watched(watch) if suspicious else self)
-            if suspicious:
-                self._warn_of_draws(watch, time.monotonic() - start)
-            # A step that draws only now and then may take several batches to be caught at it.
-            watch.suspicious = bool(watch.moved_since(before)) or (suspicious and watch.has_moved)
-            watch.has_moved |= watch.suspicious
+    @property
+    def steps(self) -> dict[int | None, object]:
+        """The ops by their places, and the reader under None."""
+        return {None: self._reader, **dict(enumerate(self._ops))}
 
-    def take_from(self, threads: Any, position: Position, *, cross_epochs: bool) -> Any:
-        """The batch at `position`, from a `Prefetcher`."""
-        watch = self._watch if self._watch is not None and self._watch.active else None
-        before = {} if watch is None else watch.stamp()
-        batch = threads.take(position, cross_epochs=cross_epochs)
-        if watch is not None and watch.moved_since(before):
-            threads.wait_until_idle()
-            start = time.monotonic()
-            if not watch.others_draw(0):
-                watch.call_unseen(partial(self._load_again, watch, self._schedule.rows_at(position)))
-            self._warn_of_draws(watch, time.monotonic() - start)
-        return batch.finish() if isinstance(batch, Unfinished) else batch
+    def wrapped(self, wrap: Callable[[int | None, Callable[..., Any]], Callable[..., Any]]) -> "Loader":
+        """A copy that calls `wrap(step, function)`'s result in place of each step's function."""
+        other = copy.copy(self)
+        other._read, other._ops = wrap(None, self._read), [wrap(step, op) for step, op in enumerate(self._ops)]
+        return other
 
     def planned_generators(self, rows: BatchRows) -> list[np.random.Generator]:
         return [] if self.plan is None else batch_generators(self._seed, rows.epoch, rows.draws)
@@ -181,25 +148,6 @@ class Loader:
         finally:
             reading_seed.reset(token)
 
-    def _watched(self, watch: unseeded.DrawWatch) -> "Loader":
-        watched = copy.copy(self)
-        watched._read = watch.around(None, self._read)
-        watched._ops = [watch.around(step, op) for step, op in enumerate(self._ops)]
-        return watched
-
-    def _load_again(self, watch: unseeded.DrawWatch, rows: BatchRows) -> None:
-        """Loads rows of a batch that is not consumed yet, until a step is seen to draw."""
-        watched = self._watched(watch)
-        for index, draw in zip(rows.indices.tolist(), rows.draws.tolist(), strict=True):
-            with contextlib.suppress(Exception):  # The batch itself has loaded.
-                watched.apply_ops(watched.read_sample(rows.epoch, index, draw), rows.epoch, index, draw, Deferred.array)
-            if watch.found:
-                return
-
-    def _warn_of_draws(self, watch: unseeded.DrawWatch, seconds: float) -> None:
-        for step, generator in watch.conclude(seconds).items():
-            self.warn_once(unseeded.warning(self._name_step(step), step, generator), ResumeWarning)
-
     def _default_threads(self, schedule: Schedule) -> int:
         arrays = self.arrays
         if arrays is not None:
@@ -208,10 +156,10 @@ class Loader:
         return default_threads(schedule.num_shards)
 
     def _failure(self, op_position: int | None, index: int, error: Exception) -> RuntimeError:
-        step, sample = self._name_step(op_position), self.name_sample(index)
+        step, sample = self.name_step(op_position), self.name_sample(index)
         return RuntimeError(f"{step} failed on {sample}: {type(error).__name__}: {error}")
 
-    def _name_step(self, op_position: int | None) -> str:
+    def name_step(self, op_position: int | None) -> str:
         if op_position is None:
             return f"The reader ({type(self._reader).__name__})"
         op = self._ops[op_position]

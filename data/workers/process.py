@@ -20,6 +20,7 @@ from restrike.data.deferred import Scaling
 from restrike.data.loading import Loader
 from restrike.data.schedule import BatchRows
 from restrike.data.types import Batch
+from restrike.data.unseeded import DrawWatch
 from restrike.data.workers.channel import Channel
 from restrike.data.workers.memory import Lender
 from restrike.data.workers.recipe import unpack_recipe
@@ -95,7 +96,7 @@ def _builder(task: Task, allocate: Allocate) -> Callable[[BatchRows], object]:
     if (cv2 := sys.modules.get("cv2")) is not None:
         cv2.setNumThreads(0)
     if task.num_threads <= 1 or loader.uses_global_generators:
-        return lambda rows: BatchBuilder(loader, rows).load_all()
+        return DrawWatch(loader).load_alone
     threads = ThreadPoolExecutor(task.num_threads)
 
     def build(rows: BatchRows) -> object:
