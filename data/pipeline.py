@@ -106,6 +106,20 @@ class PipelineIterator(AbstractContextManager["PipelineIterator"]):
     the start of the next one when `next` raises `StopIteration` or a new `for` begins, so a loop that stops at
     `len()` is not followed by an empty one.
 
+    >>> from restrike.data import readers
+    >>> with Pipeline(readers.arrays(x=range(5)), batch_size=2).iterator(output="numpy") as iterator:
+    ...     iterator.seek(epoch=0, consumed=2)
+    ...     [batch["x"].tolist() for batch in iterator]
+    [[2, 3], [4]]
+
+    Args:
+        pipeline: The recipe.
+        output: The kind of array in a batch: "torch", "numpy" or "jax".
+        shard_id: Which slice of each global step this iterator yields.
+        num_shards: How many iterators share the data.
+        device: Where torch or JAX batches are put. A last `ops.Normalize` then runs on a torch device.
+        filler: If a short last step leaves this shard no rows, yield one row with `index == -1`, not nothing.
+
     Attributes:
         prefetch_next_epoch: Whether loading runs on past the end of an epoch. Turn it off if every pass starts
             with `seek(0)`.

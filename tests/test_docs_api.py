@@ -32,7 +32,6 @@ ROOT = Path(__file__).resolve().parents[1]
 ENTRIES = re.findall(r"(?m)^::: (\S+)", "".join(page.read_text() for page in ROOT.glob("docs/api/*.md")))
 # Their examples need a GPU or a script of the reader's, so they are only parsed.
 NOT_RUN = {"restrike.plugins.GPUPlugin", "restrike.testing.check_resume"}
-PENDING = ("restrike.data.ops.", "restrike.data.readers.", "restrike.data.Pipeline")
 
 
 def public_names():
@@ -79,9 +78,7 @@ def test_every_public_name_has_an_entry():
 
 
 def test_every_argument_is_described():
-    missing = {
-        name: undescribed_arguments(pkgutil.resolve_name(name)) for name in NAMES if not name.startswith(PENDING)
-    }
+    missing = {name: undescribed_arguments(pkgutil.resolve_name(name)) for name in NAMES}
     assert {name: arguments for name, arguments in missing.items() if arguments} == {}
 
 
@@ -136,7 +133,7 @@ def given(monkeypatch):
     return names | {"forecaster": Mock(), "table": None, "optax": pytest.importorskip("optax")}
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if not name.startswith(PENDING)])
+@pytest.mark.parametrize("name", NAMES)
 def test_the_example_runs(name, given):
     thing = pkgutil.resolve_name(name)
     code = example(thing)

@@ -20,6 +20,16 @@ class ColorJitter(DeferringOp):
 
     A number `x` draws a factor from `1 - x` to `1 + x`, or for `hue`, a turn of the colour wheel from `-x` to `x`,
     where 0.5 is half way round. A pair gives the lowest and the highest value itself.
+
+    >>> jitter = ColorJitter(brightness=(2, 2))
+    >>> jitter({"image": np.uint8([[[10, 20, 30]]])}, np.random.default_rng(0))["image"].tolist()
+    [[[20, 40, 60]]]
+
+    Args:
+        brightness: The factor on every pixel. A factor of 0 gives black.
+        contrast: The factor on each pixel's distance from the image's mean grey.
+        saturation: The factor on each pixel's distance from its own grey.
+        hue: The turn of the colour wheel, between -0.5 and 0.5.
     """
 
     brightness: float | tuple[float, float] = 0

@@ -20,6 +20,11 @@ class Decode(DeferringOp):
     The format is detected from the content. Grey, palette and CMYK images become RGB, alpha is dropped, and 16-bit
     values keep their high byte. Masks that are declared by now are decoded too.
 
+    >>> import cv2
+    >>> png = cv2.imencode(".png", np.zeros((2, 4), np.uint8))[1].tobytes()
+    >>> Decode()({"image": png}, np.random.default_rng(0))["image"].shape
+    (2, 4, 3)
+
     Args:
         cache_bytes: How much memory may hold decoded images for later epochs. It changes no result.
         max_pixels: An image with more pixels than this is refused before it is decoded.

@@ -19,11 +19,14 @@ _BYTE, _FLOAT = np.dtype(np.uint8), np.dtype(np.float32)
 class Normalize(DeferringOp):
     """Makes `image` float32 of shape [channels, height, width], holding `(pixel - mean) / std`.
 
-    `mean` and `std` are on the 0..1 scale: one number each, or one per channel. uint8 and uint16 pixels are brought
-    to that scale first, and floats are taken to be on it.
+    uint8 and uint16 pixels are first brought to a scale from 0 to 1, and floats are taken to be on it.
 
     >>> Normalize(0.5, 0.5)({"image": np.array([[0, 255]], np.uint8)}, np.random.default_rng(0))["image"].tolist()
     [[[-1.0, 1.0]]]
+
+    Args:
+        mean: What is subtracted, on the scale from 0 to 1: one number, or one per channel.
+        std: What the difference is divided by, given in the same way.
     """
 
     mean: float | Sequence[float]

@@ -17,6 +17,9 @@ def arrays(**fields: Any) -> "ArrayReader":
     >>> reader = arrays(x=np.zeros((5, 3)), y=np.arange(5))
     >>> len(reader), reader[4]["x"].shape
     (5, (3,))
+
+    Args:
+        **fields: An array, a CPU tensor or a list for each field, all of one length. The name `index` is taken.
     """
     return ArrayReader(fields)
 

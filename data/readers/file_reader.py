@@ -36,7 +36,11 @@ def file(
 
     Classes are numbered in the sorted order of their names.
 
+        reader = readers.file("photos")
+        chosen = readers.file("photos", [("0/0.jpg", "cat"), ("1/1.jpg", "dog")])
+
     Args:
+        root: The folder that holds a folder for each class, or that the listed paths start from.
         file_list: Reads these files instead, in this order. Either (path, label) pairs, whose labels are integers or
             class names, or a text file with a path and an integer on each line. Paths start from `root`.
         skip_broken: Decodes every image now, and leaves out those that are missing or broken.
