@@ -9,6 +9,7 @@ exclude_docs: |
   __pycache__/
 not_in_nav: /examples/*
 validation:
+  nav: {omitted_files: warn}
   links: {anchors: warn, absolute_links: warn, unrecognized_links: warn}
 
 theme:
