@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from restrike.data.lost_weights import warn_if_wrapped
 from restrike.data.types import Op, Sample
 from restrike.data.values import as_numpy
 
@@ -99,6 +100,7 @@ def reader(name: str, value: Any) -> None:
     random_access(name, value)
     if len(value) == 0:
         raise ValueError(f"{name}, a {type(value).__name__}, has no samples. A pipeline needs at least one.")
+    warn_if_wrapped(value)
 
 
 def weights(values: object, count: int, what: str) -> np.ndarray:

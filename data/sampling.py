@@ -63,6 +63,15 @@ class OrderedReader:
 
     order: Order
 
+    @property
+    def has_weights(self) -> bool:
+        """Whether it draws anything else than each sample once."""
+        return self.order.repeats
+
+
+def has_weights(reader: object) -> bool:
+    return isinstance(reader, OrderedReader) and reader.has_weights
+
 
 def order_of(reader: Reader) -> Order:
     return reader.order if isinstance(reader, OrderedReader) else EachOnce(len(reader))
@@ -153,6 +162,8 @@ class Balanced(_Drawn):
 
     def draw(self, numbers: np.ndarray, seed: int, epoch: int, shuffle: bool) -> np.ndarray:
         turns, classes = np.divmod(epoch * self.size + numbers, len(self._counts))
+        if shuffle:  # Or else an epoch that ends within a round would favour a run of neighbouring classes.
+            classes = shuffled(classes, len(self._counts), derived_seed(seed, "turns"), 0)
         counts = self._counts[classes]
         if shuffle:
             first = (hashed(classes, derived_seed(seed, "classes"), 0) >> np.uint64(2)).astype(np.int64)

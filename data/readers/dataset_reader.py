@@ -5,6 +5,8 @@ from typing import Any
 
 from restrike.data import checks
 from restrike.data.fingerprint import Fingerprint, fingerprint
+from restrike.data.lost_weights import warn_if_wrapped
+from restrike.data.sampling import Order, OrderedReader, has_weights, order_of
 from restrike.data.seeding import Seeder, reading_seed
 from restrike.data.types import Reader, Sample
 from restrike.data.values import as_numpy
@@ -33,7 +35,7 @@ def dataset(dataset: Any, fields: Sequence[str] | None = None, *, seeded: bool =
     return DatasetReader(dataset, fields, seeded=seeded)
 
 
-class DatasetReader:
+class DatasetReader(OrderedReader):
     seeder: Seeder | None = None
 
     def __init__(self, dataset: Reader, fields: Sequence[str] | None, *, seeded: bool = False) -> None:
@@ -44,10 +46,19 @@ class DatasetReader:
             raise ValueError(
                 f"fields={fields!r} cannot name a sample's items. Pass a list of different strings, such as ['x', 'y']."
             )
+        warn_if_wrapped(dataset)
         self._dataset = dataset
         self._fields = None if fields is None else tuple(fields)
         if seeded:
             self.seeder, self.prefers_processes = Seeder(dataset), True
+
+    @property
+    def order(self) -> Order:  # type: ignore[override]
+        return order_of(self._dataset)
+
+    @property
+    def has_weights(self) -> bool:
+        return has_weights(self._dataset)
 
     def __len__(self) -> int:
         return len(self._dataset)

@@ -10,7 +10,8 @@ import numpy as np
 
 from restrike.data import checks
 from restrike.data.fingerprint import INNER, Fingerprint, fingerprint
-from restrike.data.sampling import Mixed, OrderedReader, order_of
+from restrike.data.lost_weights import read_for_data_loader
+from restrike.data.sampling import Mixed, OrderedReader, has_weights, order_of
 from restrike.data.types import Reader, Sample
 from restrike.data.values import as_numpy
 
@@ -72,6 +73,13 @@ class MixReader(OrderedReader):
         if isinstance(sample, dict) and "index" in sample and np.array_equal(sample["index"], own):
             return {**sample, "index": index}
         return sample
+
+    def __getitems__(self, indices: list[int]) -> list[Sample]:
+        return read_for_data_loader(self, indices)
+
+    @property
+    def has_weights(self) -> bool:
+        return not self.only_joins or any(map(has_weights, self.readers))
 
     def source_of(self, index: Any) -> np.ndarray:
         """The number of the reader that each of a batch's `index` came from. Padding stays -1."""

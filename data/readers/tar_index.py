@@ -2,8 +2,12 @@
 
 import contextlib
 import io
+import itertools
+import os
+import posixpath
 import re
 import tarfile
+import warnings
 import zlib
 from collections.abc import Iterator
 from functools import partial
@@ -30,6 +34,7 @@ _COMPRESSED = {
     b"\x04\x22\x4d\x18": "lz4",
     b"PK\x03\x04": "zip",
 }
+_LARGE_RECORD = 1 << 20
 _KIND = "tar1"  # The number changes with what an index holds.
 _Member = tuple[int, int, int]
 
@@ -84,18 +89,27 @@ def _samples(shard: Shard, members: Iterator[tuple[str, _Member]]) -> list[tuple
     """Groups as webdataset does, by the name up to its first dot. A sample's parts need not be neighbours, though."""
     samples: list[tuple[str, dict[str, _Member]]] = []
     latest: dict[str, dict[str, _Member]] = {}
-    for name, member in members:
-        stem, _, ending = name.rpartition("/")[2].partition(".")
-        if not stem or not ending or _METADATA.match(name):  # No stem: a hidden file, such as macOS's `._cat.jpg`.
-            continue
-        key, ending = name[: -len(ending) - 1], ending.lower()
-        if key not in latest or ending in latest[key]:
-            if samples and samples[-1][0] == key:
-                raise ValueError(f"{shard.name} holds {name} twice. Write the shard again with one of them.")
-            latest[key] = {}
-            samples.append((key, latest[key]))
-        latest[key][ending] = member
+    named = ((*split, member) for name, member in members if (split := _key_and_ending(name)))
+    for key, neighbours in itertools.groupby(named, lambda each: each[0]):
+        parts: dict[str, _Member] = {}
+        for _, ending, member in neighbours:
+            if ending.lower() in parts:
+                raise ValueError(f"{shard.name} holds {key}.{ending} twice. Write the shard again with one of them.")
+            parts[ending.lower()] = member
+        # Neighbours stay together, so that a name which is used again lends no part to the earlier sample.
+        if key in latest and latest[key].keys().isdisjoint(parts):
+            latest[key].update(parts)
+        else:
+            latest[key] = parts
+            samples.append((key, parts))
     return samples
+
+
+def _key_and_ending(name: str) -> tuple[str, str] | None:
+    stem, _, ending = name.rpartition("/")[2].partition(".")
+    if not stem or not ending or _METADATA.match(name):  # No stem: a hidden file, such as macOS's `._cat.jpg`.
+        return None
+    return name[: -len(ending) - 1], ending
 
 
 def _members(shard: Shard, file: IO[bytes]) -> Iterator[tuple[str, _Member]]:
@@ -108,12 +122,23 @@ def _members(shard: Shard, file: IO[bytes]) -> Iterator[tuple[str, _Member]]:
     try:
         for info in archive:
             name = info.name
-            if info.islnk():  # GNU tar stores a file with several names once.
-                info = files.get(info.linkname, info)
+            if info.islnk():  # tar stores a file with several names once.
+                if (target := posixpath.normpath(info.linkname)) not in files:
+                    raise _damaged(shard, name, f"it is a hard link to {info.linkname}, which is not before it")
+                info = files[target]
+            files[posixpath.normpath(name)] = info
             if info.issparse():
-                raise ValueError(f"{name} in {shard.name} is a sparse file. Write the shard again without --sparse.")
+                raise ValueError(
+                    f"{name} in {shard.name} is a sparse file. Write the shard again without --sparse, or with "
+                    "bsdtar's --no-read-sparse."
+                )
+            if info.issym() and _key_and_ending(name):
+                warnings.warn(  # It names only the folder, so that it is not shown for each of many shards.
+                    f"Shards in {os.path.dirname(shard.name)} hold symbolic links, which have no data and are passed "
+                    "over. If they are samples, write the shards again with tar --dereference.",
+                    stacklevel=1,
+                )
             if info.isreg():
-                files[name] = info
                 yield name, _member(file, name, info)
     except tarfile.TarError as error:
         raise _damaged(shard, name, str(error)) from error
@@ -124,6 +149,9 @@ def _members(shard: Shard, file: IO[bytes]) -> Iterator[tuple[str, _Member]]:
     while rest := file.read(1 << 20):
         if rest.strip(b"\0"):
             raise _damaged(shard, name, f"byte {archive.offset} starts neither a header nor the final zeros")
+    # A download that reserves the file's size and then stops leaves zeros. tar itself only fills its last record.
+    if (zeros := shard.size - archive.offset) > _LARGE_RECORD + 2 * HEADER and shard.size % _LARGE_RECORD:
+        raise _damaged(shard, name, f"its last {zeros:,} bytes are zeros, as after an unfinished download")
 
 
 def _member(file: IO[bytes], name: str, info: tarfile.TarInfo) -> _Member:

@@ -15,7 +15,8 @@ KEY = "__key__"
 # Each field's name, and the endings that it may have, in order of preference.
 Fields = dict[str, tuple[str, ...]]
 
-_IMAGES = ("jpg", "jpeg", "jfif", "jpe", "webp", "png", "bmp", "tif", "tiff", "gif", "ppm", "pgm", "pbm", "pnm")
+_PHOTOS = ("jpg", "jpeg", "jfif", "jpe", "webp")
+_IMAGES = (*_PHOTOS, "png", "bmp", "tif", "tiff", "gif", "ppm", "pgm", "pbm", "pnm")
 _INTEGERS = ("cls", "cls2", "index", "inx", "id")
 
 
@@ -73,6 +74,15 @@ def default_fields(kinds: Mapping[tuple[str, ...], int]) -> Fields:
     fields: Fields = {}
     if images := _image_endings(kinds) or _only([end for end in usual if end.rpartition(".")[2] in _IMAGES]):
         fields["image"] = images
+        # A JPEG or WebP file is hardly a mask, but of a PNG and a TIFF file either may be.
+        if not set(images) & set(_PHOTOS) and (
+            others := [end for end in usual if end in _IMAGES and end not in images]
+        ):
+            warnings.warn(
+                f"The samples have both .{images[0]} and .{others[0]} parts, and .{images[0]} is taken as the image. "
+                f"Say which it is, as in fields={{'image': '{others[0]}', 'mask': '{images[0]}'}}.",
+                stacklevel=4,
+            )
     if labels := ("cls",) if "cls" in counts else _only([end for end in usual if end.endswith(".cls")]):
         fields["label"] = labels
     taken = {*images, *labels}

@@ -20,7 +20,7 @@ from restrike.data.fingerprint import Fingerprint, listing_digest
 from restrike.data.readers.image_files import abbreviate
 from restrike.data.readers.tar_blocks import BlockCache
 from restrike.data.readers.tar_index import HEADER, ShardIndex, ShardIndices
-from restrike.data.readers.tar_parts import KEY, checked_fields, decoder, default_fields
+from restrike.data.readers.tar_parts import KEY, checked_fields, decoder, default_fields, is_integer
 from restrike.data.readers.tar_shards import Shard, close_files, find_shards
 from restrike.data.sampling import EachOnce, OrderedReader, Shards
 from restrike.data.types import PathLike, Sample
@@ -171,16 +171,21 @@ class TarReader(OrderedReader):
         return dict(itertools.chain.from_iterable(map(self._incomplete_samples, self._incomplete)))
 
     def labels(self, field: str = "label") -> np.ndarray | None:
-        """Every sample's value of a field of integers, taken from the indices. For any other field, None."""
-        if field not in self._fields:
+        """Every sample's value of a field such as `.cls`, or None for any other. Only names are read from shards."""
+        if field not in self._fields or not all(map(is_integer, self._fields[field])):
             return None
-        column, labels = list(self._fields).index(field), np.empty(len(self), np.int64)
-        for number, (start, stop) in enumerate(itertools.pairwise(self._starts)):
+        column, labels = list(self._fields).index(field), []
+        for number, start in enumerate(self._starts[:-1]):
             members = self._table(number, with_keys=False).members[:, column]
-            if (members["offset"] >= 0).any():
-                return None
-            labels[start:stop] = members["size"]
-        return labels
+            if (members["offset"] < 0).all():
+                labels.append(members["size"].copy())
+                continue
+            parts = [
+                self._parts(self._shards[number], [each], row)[0] for row, each in enumerate(members.tolist(), start)
+            ]
+            labels.append(np.array([str(part) if type(part) is int else part.decode().strip() for part in parts]))
+        has_names = any(each.dtype.kind == "U" for each in labels)
+        return np.concatenate([each.astype(str) if has_names else each for each in labels])
 
     def sample_name(self, index: int) -> str:
         """The name that a sample's files share, and its shard."""

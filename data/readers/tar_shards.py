@@ -155,7 +155,10 @@ def _matches(name: str, options: Mapping[str, Any], stores: dict[int, Store]) ->
         file_system.invalidate_cache()  # An old listing would hide that a shard was rewritten.
     store = stores.setdefault(id(file_system), Store(file_system))
     if "?" in name and re.match("https?://", name):  # A query, as in a signed URL, is no glob and may be secret.
-        return [(name.partition("?")[0], path, store)]
+        name, _, query = name.partition("?")
+        if not name.lower().endswith(".tar"):  # Then the query may be what chooses the shard, as in `get?id=7`.
+            name += f"#{hashlib.sha256(query.encode()).hexdigest()[:12]}"
+        return [(name, path, store)]
     if not glob.has_magic(path):
         if name.partition("::")[0].lower().endswith(".tar") or not file_system.isdir(path):
             return [(name, path, store)]

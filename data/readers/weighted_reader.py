@@ -6,6 +6,7 @@ import numpy as np
 
 from restrike.data import checks
 from restrike.data.fingerprint import Fingerprint, array_digest, fingerprint
+from restrike.data.lost_weights import read_for_data_loader
 from restrike.data.readers.array_reader import ArrayReader
 from restrike.data.readers.file_reader import FileReader
 from restrike.data.readers.mix_reader import MixReader
@@ -66,6 +67,9 @@ class WeightedReader(OrderedReader):
 
     def __getitem__(self, index: int) -> Sample:
         return self.readers[0][index]
+
+    def __getitems__(self, indices: list[int]) -> list[Sample]:
+        return read_for_data_loader(self, indices)
 
     def sample_name(self, index: int) -> str:
         name = getattr(self.readers[0], "sample_name", None)

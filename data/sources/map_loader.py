@@ -6,6 +6,7 @@ from typing import Any
 
 from restrike.data.errors import ResumeError, warn_resume
 from restrike.data.fingerprint import fingerprint
+from restrike.data.lost_weights import warn_if_loaded
 from restrike.data.sources.attributes import Attributes
 from restrike.data.sources.distributed_order import DistributedOrder
 from restrike.data.sources.index_orders import IndexedOrder
@@ -28,6 +29,7 @@ class MapLoaderSource(IterableSource):
 
     def __init__(self, loader: TorchLoader, name: str, shard: Shard) -> None:
         super().__init__(loader, name, shard)
+        warn_if_loaded(loader.dataset)
         self._fingerprint = fingerprint(loader.dataset)
         self._attributes = Attributes(loader)
         self._order: IndexedOrder | SamplerOrder

@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 from restrike import Trainer
 from restrike.data import Pipeline, ops, readers
@@ -115,6 +116,40 @@ def test_balanced_classes_are_even_and_so_are_the_samples_of_each(counts, draws,
             assert spread(drawn, range(end - count, end)) <= 1
 
 
+def test_an_epoch_with_fewer_draws_than_classes_takes_them_from_all_over():
+    reader = readers.balanced(Numbers(1000), np.arange(1000), num_samples=200)
+    epochs = [order(reader, epoch) for epoch in range(5)]
+    assert all(np.bincount(epoch // 200, minlength=5).min() > 20 for epoch in epochs)
+    assert sorted(np.concatenate(epochs)) == list(range(1000))
+
+
+def test_shards_are_balanced_by_the_names_of_their_classes():
+    names = ["7", "7", "cat", "cat\n", "cat", "cat", "dog", "7", "cat"]
+    reader = readers.balanced(readers.tar(write_shards("s", [2, 0, 7], label=names.__getitem__)))
+    assert Counter(names[index].strip() for index in order(reader)) == {"7": 3, "cat": 3, "dog": 3}
+
+
+def test_readers_dataset_keeps_the_weights():
+    assert order(readers.dataset(readers.weighted(numbers(3), [0, 1, 0], num_samples=5))).tolist() == [1] * 5
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda reader: list(DataLoader(reader, batch_size=2)),
+        lambda reader: Pipeline(Subset(reader, [0, 1]), batch_size=2),
+        lambda reader: readers.dataset(Subset(readers.dataset(reader), [0, 1])),
+        lambda reader: readers.mix([ConcatDataset([numbers(1), Subset(reader, [0])])]),
+    ],
+)
+def test_what_ignores_the_weights_warns(use, recwarn):
+    use(mixed(None))
+    assert not recwarn
+    for reader in (mixed(), readers.balanced(labelled(3, 1)), readers.mix([mixed()])):
+        with pytest.warns(UserWarning, match="ignores its weights"):
+            use(reader)
+
+
 def test_labels_come_from_folders_shards_mixes_or_a_list(photos):
     for path in sorted(photos.glob("a/*"))[1:]:
         path.unlink()
@@ -143,7 +178,7 @@ def sampled_readers():
     [
         ("mix", [3, 26, 4, 10, 19, 1, 22, 20, 11, 16, 8, 21, 18, 17]),
         ("weighted", [2, 18, 5, 15, 13, 10, 19, 13, 16, 10, 11, 16, 17, 17]),
-        ("balanced", [7, 20, 20, 20, 17, 13, 20, 3, 20, 17, 18, 0, 19, 19]),
+        ("balanced", [20, 18, 17, 19, 10, 20, 17, 20, 18, 6, 16, 20, 13, 0]),
         ("shards", [16, 17, 14, 15, 3, 4, 1, 0, 2, 10, 21, 8, 20, 13]),
         ("balanced shards", [15, 16, 17, 15, 15, 1, 2, 0, 3, 0, 0, 11, 20, 10]),
         ("nested", [35, 65, 16, 17, 1, 0, 61, 60, 3, 0, 2, 68, 15, 15]),
@@ -160,7 +195,7 @@ def test_the_orders_of_large_data_never_change_and_do_not_depend_on_where_readin
     large = [readers.weighted(Numbers(20_000), weights), readers.balanced(Numbers(20_000), weights)]
     assert [order(reader, 2, seed=7, first=19_000, rows=3).tolist() for reader in large] == [
         [6551, 3039, 2931],
-        [12539, 10019, 14846],
+        [9615, 7095, 6723],
     ]
     nested = readers.mix([readers.mix(large, [1, 2]), Numbers(5)], [9, 1])
     assert order(pickle.loads(pickle.dumps(nested)), 1, first=16_001).tolist() == order(nested, 1)[16_001:].tolist()
@@ -267,6 +302,14 @@ def test_a_mix_of_folders_with_other_classes_warns(photos):
     (photos / "a").rename(photos / "z")
     with pytest.warns(UserWarning, match="one label may stand for two classes"):
         assert readers.mix([first, readers.file(photos)]).classes == []
+
+
+def test_the_trainer_warns_of_weights_deep_inside_a_data_loader():
+    rows = [{"x": loaders.X[index], "y": loaders.Y[index], "index": index} for index in range(4)]
+    weighted = readers.weighted(rows, [1, 2, 3, 4])
+    module = runs.Recorder(lambda: DataLoader(ConcatDataset([readers.dataset(weighted)]), batch_size=2))
+    with pytest.warns(UserWarning, match="inside a DataLoader, which ignores its weights"):
+        Trainer(max_steps=1, **runs.BARE).fit(module)
 
 
 def training_mix(batch_size=4, shuffle=True):

@@ -205,6 +205,50 @@ def test_a_sample_with_a_missing_part_is_named_or_left_out():
     assert [name.split()[0] for name in reader.skipped] == ["b", "README"]
 
 
+def test_a_name_that_is_used_again_lends_no_part_to_the_earlier_sample():
+    members = [("a.jpg", b"1"), ("b.cls", b"2"), ("b.jpg", b"2"), ("a.cls", b"3"), ("a.jpg", b"3")]
+    with pytest.warns(UserWarning, match="1 of 3 samples lack a part"):
+        reader = readers.tar(write_tar("a.tar", members), skip_incomplete=True)
+    assert samples(reader) == [{"image": b"2", "label": 2}, {"image": b"3", "label": 3}]
+
+
+def test_a_hard_link_is_followed_or_named():
+    def linked(target):
+        link = tarfile.TarInfo("b.jpg")
+        link.type, link.linkname = tarfile.LNKTYPE, target
+        with tarfile.open(write_tar("a.tar", {"./a.jpg": b"1"}), "a") as archive:
+            archive.addfile(link)
+        return readers.tar("a.tar")
+
+    assert samples(linked("a.jpg")) == [{"image": b"1"}] * 2
+    with pytest.raises(ValueError, match=r"b\.jpg: it is a hard link to gone\.jpg"):
+        linked("gone.jpg")
+
+
+def test_symbolic_links_are_warned_of():
+    link = tarfile.TarInfo("b.jpg")
+    link.type, link.linkname = tarfile.SYMTYPE, "../blobs/1"
+    with tarfile.open(write_tar("a.tar", {"a.jpg": b"1"}), "a") as archive:
+        archive.addfile(link)
+    with pytest.warns(UserWarning, match="symbolic links.*--dereference"):
+        assert len(readers.tar("a.tar")) == 1
+
+
+def test_an_unfinished_download_of_the_full_size_is_named_but_a_large_record_is_not():
+    path = Path(write_shards("s", [4], size=500_000)[0])
+    data = path.read_bytes()
+    path.write_bytes(data.ljust(4 << 20, b"\0"))  # as by `tar -b 8192`
+    assert len(readers.tar(path)) == 4
+    path.write_bytes(data[:400_000].ljust(len(data), b"\0"))
+    with pytest.raises(ValueError, match="zeros, as after an unfinished download"):
+        readers.tar(path)
+
+
+def test_a_guess_between_two_images_is_named():
+    with pytest.warns(UserWarning, match=r"both \.png and \.tif parts"):
+        readers.tar(write_tar("a.tar", {"a.tif": b"image", "a.png": b"mask"}))
+
+
 def test_rare_repeated_and_undecodable_parts_are_named():
     with pytest.warns(UserWarning, match="Only some samples .* txt"):
         readers.tar(write_tar("rare.tar", {"a.jpg": b"", "b.jpg": b"", "c.jpg": b"", "c.txt": b""}))

@@ -168,3 +168,29 @@ def test_workers_share_the_blocks_and_forked_processes_connect_afresh(bucket):
     assert bucket.cost() == (SHARDS, 1)
     loader = DataLoader(bucket.open(cache_bytes=0), 2, num_workers=1, multiprocessing_context="fork", timeout=60)
     assert next(iter(loader))["image"] == [content(0, SIZE), content(1, SIZE)]
+
+
+def test_shards_that_differ_only_in_their_query_are_told_apart():
+    shards = [Path(path).read_bytes() for path in write_shards("s", [1, 1])]
+
+    class ById(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_response(200)
+            self.send_header("Content-Length", str(len(shards[0])))
+            self.send_header("ETag", '"1"')  # It need be unique only among the versions of one URL.
+            self.end_headers()
+
+        def do_GET(self):
+            self.do_HEAD()
+            self.wfile.write(shards[int(self.path[-1])])
+
+        def log_message(self, *arguments):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), ById) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            reader = readers.tar(f"http://127.0.0.1:{server.server_port}/get?id={{0..1}}", cache_dir="blocks")
+            assert [reader[0], reader[1]] == [{"image": content(number), "label": number} for number in range(2)]
+        finally:
+            server.shutdown()
