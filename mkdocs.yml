@@ -69,12 +69,12 @@ nav:
           - ray.md
       - Data:
           - data.md
-          - workers.md
           - images.md
           - targets.md
+          - transforms.md
           - sampling.md
           - tar.md
-          - transforms.md
+          - workers.md
           - streams.md
       - Other libraries:
           - jax.md
@@ -89,6 +89,7 @@ nav:
           - reference/contract.md
           - reference/self-check.md
           - reference/check-resume.md
+          - reference/lightning.md
           - reference/libraries.md
       - Files and commands:
           - reference/checkpoints.md
@@ -102,6 +103,13 @@ nav:
           - reference/ipu.md
           - reference/ray.md
       - Data:
+          - reference/pipelines.md
+          - reference/images.md
+          - reference/targets.md
+          - reference/transforms.md
+          - reference/sampling.md
+          - reference/tar.md
+          - reference/workers.md
           - reference/jax.md
           - reference/dali.md
   - API:

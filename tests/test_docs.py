@@ -147,18 +147,30 @@ def test_an_iterator_goes_on_from_its_state(run):
     assert sorted(torch.cat([batch["x"] for batch in (names["first"], *names["rest"])]).tolist()) == list(range(10))
 
 
-@block("docs/images.md", "readers.coco(")
-def test_the_image_pipelines_give_their_shapes(run):
+@block("docs/images.md", "RandomResizedCrop(224)")
+def test_the_image_pipeline_gives_its_shape(run):
     write_photos("photos/train", 3)
+    assert run()["batch"]["image"].shape == (3, 3, 224, 224)
+
+
+@block("docs/targets.md", "readers.segmentation(")
+def test_the_masks_take_the_shape_of_their_images(run):
+    write_photos("images", 1)
+    Path("masks/0").mkdir(parents=True)
+    cv2.imwrite("masks/0/0.png", np.full((24, 32), 5, np.uint8))
+    mask = next(run()["train"].iterator())["mask"]
+    assert mask.shape == (1, 128, 128) and mask.unique().tolist() == [5]
+
+
+@block("docs/images.md", "readers.coco(")
+def test_the_boxes_move_with_the_image(run):
     write_photos("train2017", 1)
     document = {
         "images": [{"id": 7, "file_name": "0/0.jpg", "height": 24, "width": 32}],
         "annotations": [{"image_id": 7, "category_id": 3, "bbox": [8, 6, 16, 12]}],  # a flip leaves it in place
     }
     Path("instances_train2017.json").write_text(json.dumps(document))
-    names = run()
-    with names["train"].iterator() as photos, names["detection"].iterator() as objects:
-        assert next(photos)["image"].shape == (3, 3, 224, 224)
+    with run()["detection"].iterator() as objects:
         batch = next(objects)
     assert batch["image"].shape == (1, 3, 640, 640)
     assert batch["boxes"].tolist() == [[[160, 120, 480, 360]]] and batch["labels"].tolist() == [[3]]
@@ -172,7 +184,13 @@ def test_the_mix_keeps_its_shares(run):
     assert np.bincount(names["reader"].source_of(next(names["train"].iterator())["index"])).tolist() == [12, 4]
 
 
-@block("docs/tar.md", "readers.tar(")
+@block("docs/tar.md", "captioned")
+def test_the_chosen_parts_get_their_names(run):
+    write_tar("shards/0.tar", {"a.png": b"pixels", "a.txt": b"a cat", "a.cls": b"7"})
+    assert run()["captioned"][0] == {"image": b"pixels", "caption": "a cat", "key": "a"}
+
+
+@block("docs/tar.md", "{000..003}")
 def test_the_shards_give_images_and_labels(run):
     write_photos("photos", 1)
     for number in range(4):
