@@ -20,6 +20,8 @@ from restrike.data.readers.image_files import abbreviate, normalize_path
 _MAX_TABLE_ROWS = 1 << 23
 _NON_NUMBER = re.compile(rb"-Infinity|Infinity|NaN")
 _OUTSIDE = re.compile(r"/|[A-Za-z]:/|\.\.(/|$)")
+# Label Studio writes an image's place on its server, where it made the name unique, and exports it to images/.
+_UPLOADED = re.compile(r".*/upload/(?:\d+/)?([^/]+)")
 
 Id = int | str
 # Given as a number by COCO, and as a bool or null by some tools.
@@ -121,7 +123,11 @@ def image_paths(names: list[str], named_by_url: list[int], root: Path, source: P
         if flat and (len(folders) == 1 or len(set(flat.values())) == len(flat)):
             names = [flat.get(position, name) for position, name in enumerate(names)]
     paths = [normalize_path(root, name) for name in names]
-    if outside := [repr(name) for name, path in zip(names, paths, strict=True) if _OUTSIDE.match(path)]:
+    places = [place for place, path in enumerate(paths) if _OUTSIDE.match(path)]
+    for place in places:
+        if uploaded := _UPLOADED.fullmatch(paths[place]):
+            paths[place] = f"images/{uploaded[1]}" if (root / "images").is_dir() else uploaded[1]
+    if outside := [repr(names[place]) for place in places if _OUTSIDE.match(paths[place])]:
         raise ValueError(
             f"In {source}, a file_name leads outside the root {root}: {abbreviate(outside)}. "
             "Make each file_name relative to the root."

@@ -513,3 +513,12 @@ def test_a_reader_pickled_by_0_1_1_still_reads(read, root):
     old._root = root
     assert old.fingerprint() == new.fingerprint()
     np.testing.assert_equal(batches(old), batches(new))
+
+
+@pytest.mark.parametrize("server", ["/data/upload/1/", "../../label-studio/media/upload/12/", "C:\\media\\upload\\"])
+def test_label_studios_paths_on_its_server_lead_to_the_exported_images(read, document, root, server):
+    expected = column(read(), "image")
+    for image in document["images"]:
+        image["file_name"] = server + image["file_name"]
+    assert column(read(), "image") == expected
+    assert column(readers.coco(root.parent, root.parent / "instances.json"), "image") == expected
