@@ -13,6 +13,7 @@ from restrike.data.buffers import BufferPool, allocate_in_blocks
 from restrike.data.collation import Collator
 from restrike.data.deferred import BrokenImageError, Deferred, UnreadFile, can_defer, materialize
 from restrike.data.generators import batch_generators
+from restrike.data.held import comes_from
 from restrike.data.order import sample_generator
 from restrike.data.readers.array_reader import ArrayReader
 from restrike.data.readers.image_files import ImageFileReader
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 
 # Below this size, copying a batch costs less than waking a thread to do it.
 _SMALL_BATCH_BYTES = 1 << 20
+_TRANSFORM_LIBRARIES = ("torchvision", "albumentations", "kornia", "timm")
 _MUTABLE = (np.ndarray, list, tuple, dict, set, bytearray)
 _UNDECODED = (UnreadFile, bytes, bytearray, memoryview, np.ndarray)
 
@@ -157,7 +159,9 @@ class Loader:
 
     def _failure(self, op_position: int | None, index: int, error: Exception) -> RuntimeError:
         step, sample = self.name_step(op_position), self.name_sample(index)
-        return RuntimeError(f"{step} failed on {sample}: {type(error).__name__}: {error}")
+        is_bare = op_position is not None and comes_from(self._ops[op_position], *_TRANSFORM_LIBRARIES)
+        cure = ". Wrap it in ops.Transform(...)." if is_bare else ""
+        return RuntimeError(f"{step} failed on {sample}: {type(error).__name__}: {error}{cure}")
 
     def name_step(self, op_position: int | None) -> str:
         if op_position is None:

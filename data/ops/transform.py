@@ -92,6 +92,8 @@ class Transform(DeferringOp):
             ) from error
         if was_first and self._as_it_is:
             results = [one.transpose(1, 2, 0) if one.ndim == 3 else one for one in results]
+        elif self._as_it_is and self._channels_first:  # It may have put them first itself.
+            results = [one.transpose(1, 2, 0) if looks_channels_first(one.shape) else one for one in results]
         if targets is not None:
             if len(results) > 1:
                 raise ValueError("it gave several images for one set of targets. Use ops.Views.")

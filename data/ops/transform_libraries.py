@@ -117,7 +117,11 @@ class TorchvisionV2(Function):
             if not hasattr(tv_tensors, "KeyPoints"):
                 raise ValueError("this torchvision cannot move keypoints. Install 0.23 or later.")
             target["keypoints "] = tv_tensors.KeyPoints(targets.points, canvas_size=size)
-        given, target = self.transform(tv_tensors.Image(given) if is_tensor(given) else given, target)
+        given = tv_tensors.Image(given) if is_tensor(given) else given
+        for step in [self.transform] if targets.points is None else _composed_steps(self.transform):
+            given, target = step(given, target)
+            if hasattr(points := target.get("keypoints "), "canvas_size"):
+                targets.lose_outside(points, points.canvas_size)
         targets.masks = {field: target[field] for field in targets.masks}
         targets.instances, targets.points = target.get("masks"), target.get("keypoints ")
         if targets.corners is not None:
@@ -133,7 +137,8 @@ class TorchvisionV2(Function):
 
         if hasattr(boxes, "format"):
             return functional.convert_bounding_box_format(boxes, new_format="XYXY")
-        if any(type(step).__name__ == "ConvertBoundingBoxFormat" for step in _steps(self.transform)):
+        formats = [step.format for step in _steps(self.transform) if type(step).__name__ == "ConvertBoundingBoxFormat"]
+        if any(getattr(one, "name", one).upper() != "XYXY" for one in formats):
             raise ValueError("it hides its boxes' format. Leave out ToPureTensor or ConvertBoundingBoxFormat.")
         return boxes
 
@@ -161,17 +166,30 @@ class Albumentations(Function):
         if targets.corners is not None:
             data["bboxes"] = np.column_stack([targets.corners, targets.kept]).astype(np.float32)
         if targets.points is not None:
-            data["keypoints"] = targets.points
-        data = self._compose("bboxes" in data, "keypoints" in data, *keys.values())(**data)
+            data["keypoints"] = np.column_stack([targets.points, np.arange(len(targets.points), dtype=np.float32)])
+            data["mask ones"] = np.ones(data["image"].shape[:2], np.uint8)
+        other_masks = (key for key in data if key.startswith("mask "))
+        data = self._compose("bboxes" in data, "keypoints" in data, *other_masks)(**data)
         for field, key in keys.items():
             mask = as_numpy(data[key])
             is_last = mask.ndim == 3 and mask.shape[:2] == self._images(data)[0].shape[:2]
             targets.masks[field] = mask.transpose(2, 0, 1) if is_last else mask
-        targets.instances, targets.points = data.get("masks", targets.instances), data.get("keypoints")
+        targets.instances = data.get("masks", targets.instances)
+        if targets.points is not None:
+            self._take_points(np.asarray(data["keypoints"]).reshape(-1, 3), data["mask ones"], targets)
         if targets.corners is not None:
             boxes = np.asarray(data["bboxes"]).reshape(-1, 5) if len(data["bboxes"]) else np.empty((0, 5))
             targets.corners, targets.kept = boxes[:, :4], boxes[:, 4]
         return data
+
+    def _take_points(self, moved: np.ndarray, ones: object, targets: Targets) -> None:
+        """The last column is each point's place. Distortions drop points, and reflected padding repeats them."""
+        places = moved[:, 2].round().astype(np.int64)
+        if len(set(places.tolist())) < len(places):
+            raise ValueError("it repeated keypoints, whose places say which is which. So pad with a constant.")
+        targets.points = np.full_like(targets.points, np.nan)
+        targets.points[places] = moved[:, :2]
+        targets.lose_padded(ones)
 
     def _compose(self, boxes: bool, points: bool, *masks: str) -> Any:
         """The transform inside a `Compose` that knows these targets. It keeps the user's rules for dropping boxes."""
@@ -185,7 +203,7 @@ class Albumentations(Function):
                 [_with_own_composes(self.transform)],
                 rules if boxes else None,
                 albumentations.KeypointParams("xy", remove_invisible=False) if points else None,
-                {**getattr(self.transform, "additional_targets", {}), **dict.fromkeys(masks[1:], "mask")},
+                {**getattr(self.transform, "additional_targets", {}), **dict.fromkeys(masks, "mask")},
             )
         self._composed[key].set_random_state(self.transform.random_generator, self.transform.py_random)
         return self._composed[key]
@@ -223,6 +241,8 @@ class Kornia(Function):
         if targets.corners is not None:
             # As points, because kornia's boxes end at their last pixel, and ours after it.
             points.append(targets.corners[:, [0, 1, 2, 1, 2, 3, 0, 3]].reshape(-1, 2) - 0.5)
+        if sum(map(len, points)):
+            masks["mask ones"] = np.ones(size, np.uint8)  # It shows what a crop cut off, even after padding.
         given = [torch.from_numpy(mask.astype(np.float32)).reshape(1, -1, *size) for mask in masks.values()]
         keys = ["input", *["mask"] * len(given)]
         if sum(map(len, points)):
@@ -234,12 +254,15 @@ class Kornia(Function):
             masks[field] = mask.reshape(-1, *mask.shape[-2:])
         targets.instances, targets.masks = masks.pop("masks", targets.instances), masks
         if keys[-1] == "keypoints":
+            ones = as_numpy(masks.pop("mask ones"))[0]
             count = 0 if targets.points is None else len(targets.points)
             xy, corners = np.split(as_numpy(moved[-1]).reshape(-1, 2), [count])
-            targets.points = xy if count else None
+            if count:
+                targets.points = xy
+                targets.lose_padded(ones)
             if targets.corners is not None:
                 corners = corners.reshape(-1, 4, 2) + 0.5
-                targets.corners = np.hstack([corners.min(axis=1), corners.max(axis=1)])
+                targets.corners = _without_padding(np.hstack([corners.min(axis=1), corners.max(axis=1)]), ones == 1)
         return image
 
 
@@ -274,6 +297,29 @@ def _steps(transform: Any) -> Iterator[Any]:
         return
     for step in inner:  # type: ignore[union-attr]
         yield from _steps(step)
+
+
+def _without_padding(corners: np.ndarray, real: np.ndarray) -> np.ndarray:
+    """Clips each box, in place, to the `real` pixels in it. kornia does not clip between its steps."""
+    for box in corners:
+        left, top = np.floor(box[:2].clip(0)).astype(int)
+        right, bottom = np.ceil(box[2:].clip(0)).astype(int)
+        window = real[top:bottom, left:right]
+        if not window.any():
+            box[:] = 0
+            continue
+        columns, rows = left + np.flatnonzero(window.any(axis=0)), top + np.flatnonzero(window.any(axis=1))
+        box[:] = box.clip((columns[0], rows[0]) * 2, (columns[-1] + 1, rows[-1] + 1) * 2)
+    return corners
+
+
+def _composed_steps(transform: Any) -> list[Any]:
+    """The steps of a torchvision `Compose`, which does nothing but call them in turn."""
+    from torchvision.transforms.v2 import Compose
+
+    if type(transform) is not Compose:
+        return [transform]
+    return [inner for step in transform.transforms for inner in _composed_steps(step)]
 
 
 def _with_own_composes(transform: Any) -> Any:

@@ -1,5 +1,6 @@
 """A sample's boxes, masks and keypoints on their way through another library's transform."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,10 @@ from restrike.data.targets import keypoints_of, masks_of, target_fields
 from restrike.data.types import Sample
 from restrike.data.values import as_numpy
 
-# No library says whether it mirrored the image. So these triangles, given as parts of the image's width and height,
-# go along with the keypoints: a mirror changes the sign of their area.
-_TRIANGLES = np.array(
-    [[(x, y), (x + 0.1, y), (x, y + 0.1)] for x in (0.15, 0.45, 0.75) for y in (0.15, 0.45, 0.75)], np.float32
-).reshape(-1, 2)
+# No library says whether it mirrored the image. So this grid, given as parts of the image's width and height, goes
+# along with the keypoints: a mirror changes the sign of its cells' area.
+_SIDE = 10
+_GRID = (np.indices((_SIDE, _SIDE))[::-1].reshape(2, -1).T + 0.5) / _SIDE
 
 
 class Targets:
@@ -25,7 +25,8 @@ class Targets:
         kept: For each row of `corners`, its place among the sample's objects.
         instances: [objects, height, width], or None. A library may drop the same rows as from `corners`.
         masks: The semantic masks by field, each [..., height, width].
-        points: float32 [points, 2], or None.
+        points: float32 [points, 2], or None. A library may give NaN for one that it dropped.
+        lost: For each of `points`, whether the library cut it off, although it may lie inside the final image.
     """
 
     def __init__(self, sample: Sample, size: tuple[int, ...]) -> None:
@@ -44,13 +45,32 @@ class Targets:
             if self.instances is not None:
                 self.instances = self.instances[self.kept]
         self._given = self.kept
+        self._on_value = _on_value(self.instances)
+        if self._on_value is not None:
+            self.instances = (self.instances != 0).astype(np.uint8)
         self._masks = {spec.field: mask for spec, mask in masks_of(sample, size).items()}
         self.masks: dict[str, Any] = {field: mask.copy() for field, mask in self._masks.items()}
         self._keypoints = keypoints_of(sample)
         self.points: Any = None
         if self._keypoints:
             points = [one[..., :2].reshape(-1, 2) for one in self._keypoints.values()]
-            self.points = np.concatenate([*points, _TRIANGLES * np.array(size[::-1], np.float32)])
+            # The grid is first, since of two points on one pixel, albumentations may keep only the later.
+            self.points = np.concatenate([_GRID * size[::-1], *points], dtype=np.float32)
+            self.lost = np.zeros(len(self.points), bool)
+
+    def lose_outside(self, points: object, size: Sequence[int]) -> None:
+        """For the points after one step, since a later one may pad the image, or move them to its edge."""
+        if len(xy := np.asarray(as_numpy(points))) == len(self.lost):
+            self.lost |= ((xy < 0) | (xy >= tuple(size)[::-1])).any(axis=1)
+
+    def lose_padded(self, ones: object) -> None:
+        """For the final points. `ones` is a mask that was all 1, and was moved with the image."""
+        real = np.asarray(as_numpy(ones)) == 1
+        real = real.reshape(real.shape[-2:])
+        # Any pixel around it will do, since a mask's edge is rounded.
+        around = np.nan_to_num(self.points).round().astype(np.int64)[:, None] + np.indices((3, 3)).reshape(2, -1).T - 1
+        columns, rows = around.clip(0, np.subtract(real.shape[::-1], 1)).T
+        self.lost |= ~real[rows, columns].any(axis=0)
 
     def fields(self, size: tuple[int, ...]) -> Sample:
         """The sample's new targets, in its own formats, for an image of this (height, width)."""
@@ -59,7 +79,9 @@ class Targets:
             fields.update(self._placed_keypoints(size))
         if self.instances is not None:
             like = np.asarray(as_numpy(self._sample["masks"]))
-            instances = as_numpy(self.instances)
+            instances = np.asarray(as_numpy(self.instances))
+            if self._on_value is not None:  # The library pads these as it pads semantic masks, often with 255.
+                instances = (instances == 1) * self._on_value
             fields["masks"] = _mask("masks", instances if len(instances) else np.empty((0, *size)), like, size)
         if self.corners is None:
             return fields
@@ -79,18 +101,42 @@ class Targets:
     def _placed_keypoints(self, size: tuple[int, ...]) -> Sample:
         points = np.asarray(as_numpy(self.points))[:, :2]
         counts = [one[..., 0].size for one in self._keypoints.values()]
-        if len(points) != sum(counts) + len(_TRIANGLES):
+        if len(points) != len(self.lost):
             raise ValueError(
                 "it dropped or added keypoints, whose places say which is which. Leave SanitizeKeyPoints out, "
                 "and pad with a constant: points outside the image are hidden here."
             )
-        *moved, triangles = np.split(points, np.cumsum(counts))
-        across, down = triangles[1::3] - triangles[::3], triangles[2::3] - triangles[::3]
-        mirrored = bool((across[:, 0] * down[:, 1] - across[:, 1] * down[:, 0]).sum() < 0)
-        return {
-            spec.field: spec.placed(old, xy.reshape(old[..., :2].shape), mirrored=mirrored, within=size)
-            for (spec, old), xy in zip(self._keypoints.items(), moved, strict=True)
-        }
+        starts = np.cumsum([len(_GRID), *counts[:-1]])
+        (grid, *moved), (_, *lost) = np.split(points, starts), np.split(self.lost, starts)
+        mirrored, fields = _is_mirrored(grid.reshape(_SIDE, _SIDE, 2)), {}
+        for (spec, old), xy, gone in zip(self._keypoints.items(), moved, lost, strict=True):
+            dropped = np.isnan(xy).any(axis=1) & ~np.isnan(old[..., :2]).any(axis=-1).ravel()
+            if old.shape[-1] == 3:
+                xy = np.where((gone | dropped)[:, None], -1, xy)
+            elif dropped.any():
+                raise ValueError(
+                    f"it dropped some of {spec.field!r}. Add a column of visibility, so they can be hidden."
+                )
+            fields[spec.field] = spec.placed(old, xy.reshape(old[..., :2].shape), mirrored=mirrored, within=size)
+            if mirrored is None and spec.flip_pairs and fields[spec.field][..., -1].any():
+                raise ValueError("it kept too little of the image to tell whether it was mirrored. Crop after it.")
+        return fields
+
+
+def _is_mirrored(grid: np.ndarray) -> Any:
+    """By the vote of the cells, since a transform may tear some apart. None if it left none with an area."""
+    across, down = grid[:-1, 1:] - grid[:-1, :-1], grid[1:, :-1] - grid[:-1, :-1]
+    areas = across[..., 0] * down[..., 1] - across[..., 1] * down[..., 0]
+    turned, upright = int((areas < 0).sum()), int((areas > 0).sum())
+    return turned > upright if turned or upright else None
+
+
+def _on_value(masks: np.ndarray | None) -> Any:
+    """The one value other than 0 that the masks hold. None if there are several, or they are floats."""
+    if masks is None or masks.dtype.kind == "f":
+        return None
+    top = masks.max(initial=0)
+    return top if np.count_nonzero(masks) == (np.count_nonzero(masks == top) if top else 0) else None
 
 
 def _with_area(corners: np.ndarray, size: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:

@@ -196,6 +196,58 @@ def test_random_moves_keep_every_target_on_its_object(transform, seed):
             assert label == 1 or ax * by - ay * bx > 0
 
 
+@pytest.mark.parametrize(
+    "transform",
+    [
+        v2.Compose([v2.CenterCrop((40, 28)), v2.Pad([18, 4], fill={tv_tensors.Mask: 255, "others": 0})]),
+        v2.Compose(
+            [v2.CenterCrop((40, 28)), v2.ClampKeyPoints(), v2.Pad([18, 4], {tv_tensors.Mask: 255, "others": 0})]
+        ),
+        A.Compose([A.CenterCrop(40, 28), A.PadIfNeeded(48, 64, fill_mask=255)]),
+        K.AugmentationSequential(K.CenterCrop((40, 28)), K.RandomCrop((48, 64), padding=(18, 4))),
+    ],
+)
+@pytest.mark.parametrize("on", [True, np.uint8(1), np.uint8(255)])
+def test_padding_after_a_crop_holds_no_object_and_no_keypoint(transform, on):
+    sample = scene()
+    sample["masks"] = sample["masks"] * on
+    expected = ops.Pad((48, 64), centered=True)(ops.CenterCrop((40, 28))(sample, RNG(0)), RNG(0))
+    moved = apply(transform, sample)
+    assert expected["keypoints"][..., 2].tolist() == [[2, 0, 0], [2, 1, 0]]
+    np.testing.assert_array_equal(moved["masks"], expected["masks"], strict=True)
+    for field in ("boxes", "keypoints"):
+        np.testing.assert_allclose(moved[field], expected[field], atol=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore:Some keypoints are not in any tile")
+@pytest.mark.parametrize("flip", [0, 1])
+@pytest.mark.parametrize("step", [A.ElasticTransform(p=1), A.GridDistortion(3, 0.1, p=1), A.RandomGridShuffle(p=1)])
+def test_distortions_hide_the_keypoints_that_they_drop_and_are_no_mirror(step, flip):
+    for seed in range(4):
+        moved = apply(A.Compose([A.HorizontalFlip(p=flip), A.CenterCrop(42, 30), step]), scene(), seed)
+        points = moved["keypoints"][moved["labels"].tolist().index(3)]
+        assert points[:, 2].tolist() == ([1, 2, 0] if flip else [2, 1, 0])
+        assert all(moved["mask"][round(y), round(x)] == 3 for x, y, _ in points[:2])
+
+
+def test_the_end_of_torchvisions_detection_recipe_is_taken():
+    steps = [v2.ToImage(), v2.RandomHorizontalFlip(1), v2.ConvertBoundingBoxFormat("XYXY"), v2.SanitizeBoundingBoxes()]
+    moved = apply(v2.Compose([*steps, v2.ToPureTensor()]), scene())
+    np.testing.assert_allclose(moved["boxes"], ops.RandomFlip(1)(scene(), RNG(0))["boxes"])
+    with pytest.raises(ValueError, match="hides its boxes' format"):
+        apply(v2.Compose([v2.ConvertBoundingBoxFormat("CXCYWH"), v2.ToPureTensor()]), scene())
+
+
+def test_a_function_that_puts_the_channels_first_keeps_them_there():
+    moved = apply(in_function(A.pytorch.ToTensorV2()), {"image": PIXELS[0]}, channels_first=True)
+    np.testing.assert_array_equal(moved["image"], PIXELS[0].transpose(2, 0, 1))
+
+
+def test_one_that_is_listed_as_an_op_is_told_the_cure():
+    with pytest.raises(RuntimeError, match=r"Wrap it in ops\.Transform"):
+        next(Pipeline(readers.arrays(image=PIXELS), [v2.RandomCrop(8)], batch_size=2).iterator())
+
+
 def test_albumentations_keeps_its_rules_and_its_other_targets_and_stays_usable():
     rules = A.BboxParams("coco", label_fields=["classes"], min_area=150)
     transform = A.Compose([A.HorizontalFlip(p=1)], rules, additional_targets={"second": "image"})
