@@ -14,9 +14,10 @@ from restrike.data.threads import default_workers, free_memory, share_of_memory
 from restrike.data.turns import Turns
 from restrike.data.unseeded import DrawWatch
 from restrike.data.workers import choice
+from restrike.data.workers.changes import Changes, sending
 from restrike.data.workers.pool import CannotStartError, DeadWorkerError, WorkerPool
 from restrike.data.workers.process import Task
-from restrike.data.workers.recipe import PackedRecipe, state_digest
+from restrike.data.workers.recipe import PackedRecipe
 
 if TYPE_CHECKING:
     from restrike.data.device_stage import DeviceStage
@@ -25,7 +26,8 @@ if TYPE_CHECKING:
 class Feed:
     """All that runs between an iterator's first batch and its `close`.
 
-    By default it begins with threads, and moves to workers once loading has cost enough to pay for their start.
+    By default it begins with threads, and moves to workers once loading has cost enough to pay for their start, and
+    they have shown that they give the same batch.
     `parts` are the reader and the callables that `make_loader` holds.
     """
 
@@ -53,10 +55,12 @@ class Feed:
         self._process_id = os.getpid()
         parts = list(choice.parts_of(parts))
         self._users_parts = choice.users_parts(parts)
-        self._by_value, self._digest, self._last_taken = True, b"", Position(-1, 0)
+        self._changes, self._last_taken = Changes(self._users_parts), Position(-1, 0)
         self._turns = Turns(adaptive=num_threads is None and self._loader.num_threads > 1)
         self._batches = self._batch_bytes = 0
-        self._asked = num_workers is not None
+        self._first_seconds = 0.0
+        self._obstacle: str | None = None
+        self._asked = num_workers or 0
         self._num_workers, self._start_seconds = num_workers or 0, 0.0
         by_default = num_workers is None and num_threads is None and prefetch
         if by_default and (seconds := choice.seconds_before_workers(parts)) is not None:
@@ -73,20 +77,21 @@ class Feed:
 
     def take(self, position: Position, *, cross_epochs: bool) -> Any:
         """The batch at `position`, or with a device stage, what its `send` returned."""
-        if self._num_workers:
+        if self._num_workers and (self._asked or self._pool_serves):
             try:
-                if (pool := self._serving_pool(position, cross_epochs)) is not None:
-                    return pool.take(position, cross_epochs=cross_epochs)
+                return self._updated_pool(position).take(position, cross_epochs=cross_epochs)
             except Exception as error:
-                if self._asked or (isinstance(error, DeadWorkerError) and self._pool_serves):
+                if not isinstance(error, CannotStartError) and (self._asked or isinstance(error, DeadWorkerError)):
                     raise
-                # The error may be one that only a worker meets. If it is not, this process raises it too.
-                self._num_workers = 0
-                self._close_pool()
+                self._give_up_workers(error)  # Perhaps only a worker meets it. If not, this process raises it too.
         batch = self._take_here(position, cross_epochs)
         if self._num_workers:
-            self._batches += 1
-            self._batch_bytes = max(self._batch_bytes, choice.batch_bytes(batch))
+            try:
+                self._move_towards_workers(batch, position, cross_epochs)
+            except Exception as error:
+                self._give_up_workers(error)
+        if self._obstacle is not None:
+            self._warn_of_obstacle()
         return batch
 
     def keep_only_from(self, position: Position) -> None:
@@ -108,72 +113,100 @@ class Feed:
         batch = self._watch.take_from(self._threads, self._schedule, position, cross_epochs=cross_epochs)
         return batch.finish() if isinstance(batch, Unfinished) else batch
 
-    def _serving_pool(self, position: Position, cross_epochs: bool) -> WorkerPool | None:
+    def _updated_pool(self, position: Position) -> WorkerPool:
+        """This process would see what the script has changed in its reader and ops, so workers must too."""
         last, self._last_taken = self._last_taken, position
+        if self._pool is None:
+            return self._start_now()
         new_pass = position.epoch != last.epoch or position.consumed <= last.consumed
+        # The default must not let results depend on the moment at which the workers took over.
+        if self._changes.in_any_part() if new_pass else not self._asked and self._changes.in_small_parts():
+            self._pool.replace_recipe(self._packed())
+            self._pool.is_ready(wait=True)
+        return self._pool
+
+    def _start_now(self) -> WorkerPool:
         try:
-            if self._pool is None and (self._asked or self._workers_pay(position, cross_epochs)):
-                self._pool, new_pass = self._new_pool(), False
-            if self._pool is not None and not self._pool_serves and self._pool.is_ready(wait=self._asked):
-                self._close_threads()
-                self._pool_serves, new_pass = True, not self._asked
-            if self._pool is not None and self._pool_serves and new_pass:
-                self._pass_on_changes(self._pool)
-        except CannotStartError as error:
-            self._close_pool()
+            self._pool = self._new_pool()
+            self._pool_serves = self._pool.is_ready(wait=True)
+        except CannotStartError:
+            if not (self._changes.by_value and self._users_parts):
+                raise
             # A lock among a module's globals is no obstacle to an import. But that loses what the script has set in
             # the module, which the default must not risk.
-            if self._asked and self._by_value and self._users_parts:
-                self._by_value = False
-                return self._serving_pool(position, cross_epochs)
-            count, self._num_workers = self._num_workers, 0
-            if self._asked:
-                warnings.warn(
-                    f"This pipeline has num_workers={count} but loads in this process, because {error}. "
-                    "The batches are the same. Pass num_workers=0 if that is what you want.",
-                    stacklevel=5,
-                )
-        return self._pool if self._pool_serves else None
+            self._close_pool()
+            self._changes.by_value = False
+            return self._start_now()
+        return self._pool
 
-    def _pass_on_changes(self, pool: WorkerPool) -> None:
-        """Threads would see what the script has changed in its reader and ops, so workers must too."""
-        if self._users_parts and (digest := self._pickled(state_digest, self._users_parts)) != self._digest:
-            self._digest = digest
-            pool.replace_recipe(self._packed())
-            pool.is_ready(wait=True)
+    def _move_towards_workers(self, batch: Any, position: Position, cross_epochs: bool) -> None:
+        self._batches += 1
+        self._batch_bytes = max(self._batch_bytes, choice.batch_bytes(batch))
+        if self._pool is None:
+            if self._workers_pay(position, cross_epochs):
+                self._pool = self._new_pool()
+        elif self._pool.is_ready(wait=False):
+            self._close_threads()
+            pair = [batch, self._updated_pool(position).take(position, cross_epochs=cross_epochs)]
+            if not choice.same_values(*(pair if self.stage is None else map(self.stage.receive, pair))):
+                raise CannotStartError(
+                    "a worker gave another batch than this process did. Perhaps an op is not repeatable, or the "
+                    "script has changed a library that it uses"
+                )
+            self._pool_serves = True
 
     def _workers_pay(self, position: Position, cross_epochs: bool) -> bool:
         in_a_pass, left = self._schedule.batches_left(0), float(self._schedule.batches_left(position.consumed))
         if not cross_epochs and self._threads is not None and in_a_pass < 2 * self._num_workers:
             return False  # Threads share each batch, so they finish a pass of a few batches sooner.
+        spent = self._turns.cpu_seconds
+        if self._batches == 1:
+            self._first_seconds = spent  # It includes imports, and so says little of the other batches.
+        if self._threads is None and choice.workers_pay_early(
+            self._start_seconds, spent - self._first_seconds, self._batches - 1, left
+        ):
+            return True
         # A pass that is begun again without a `close`, as in a loop over epochs, is likely to be begun many times.
         if cross_epochs or self._batches > in_a_pass:
             left = math.inf
-        return choice.workers_pay(self._start_seconds, self._turns.cpu_seconds, self._batches, left)
+        return choice.workers_pay(self._start_seconds, spent, self._batches, left)
 
     def _new_pool(self) -> WorkerPool:
         if reason := choice.obstacle():
             raise CannotStartError(reason)
-        self._digest = self._pickled(state_digest, self._users_parts)
+        self._changes.in_any_part()
         recipe, count = self._packed(), self._num_workers
         if not self._asked:
             each = choice.worker_bytes(self._start_seconds, recipe.pickled_bytes, self._batch_bytes, self._depth)
             count = int(min(count, choice.MEMORY_SHARE * share_of_memory(self._schedule.num_shards) / each))
             if count < 2:
-                raise CannotStartError("there is too little memory")
+                raise CannotStartError("there is too little free memory for workers")
         pool = WorkerPool(recipe, count, self._schedule, self._depth, self.stage)
         pool.warned = self._loader.warned  # What the threads have warned of, the workers do not repeat.
         return pool
 
     def _packed(self) -> PackedRecipe:
         room = free_memory() if self._asked else choice.MEMORY_SHARE * share_of_memory(self._schedule.num_shards)
-        return self._pickled(PackedRecipe, self._task, most_bytes=room)
+        with sending():
+            return PackedRecipe(self._task, by_value=self._changes.by_value, most_bytes=room)
 
-    def _pickled(self, pickler: Callable[..., Any], recipe: object, **options: object) -> Any:
-        try:
-            return pickler(recipe, by_value=self._by_value, **options)
-        except Exception as error:
-            raise CannotStartError(f"its reader or ops cannot be sent ({type(error).__name__}: {error})") from error
+    def _give_up_workers(self, error: Exception) -> None:
+        self._close_pool()
+        self._num_workers = 0
+        if self._asked or self._users_parts:  # Built-in parts lose little in threads.
+            self._obstacle = str(error) if isinstance(error, CannotStartError) else f"a worker failed ({error})"
+
+    def _warn_of_obstacle(self) -> None:
+        obstacle, self._obstacle = self._obstacle, None
+        if self._asked:
+            wish, cure = f"has num_workers={self._asked}", "The batches are the same. Pass"
+        else:
+            wish, cure = "would be faster in workers", "Pass num_workers=N to insist on workers, or"
+        warnings.warn(
+            f"This pipeline {wish} but loads in this process, because {obstacle}. "
+            f"{cure} num_workers=0 if that is what you want.",
+            stacklevel=5,
+        )
 
     def _close_pool(self) -> None:
         pool, self._pool, self._pool_serves = self._pool, None, False

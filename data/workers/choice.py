@@ -1,18 +1,26 @@
 """Whether a recipe goes to worker processes when the user has not said."""
 
+import contextlib
+import hashlib
+import multiprocessing
 import os
 import sys
 from collections.abc import Iterable, Iterator
 
+import numpy as np
+
 from restrike.data.buffers import RowBlocks
 from restrike.data.readers.array_reader import ArrayReader
 from restrike.data.readers.dataset_reader import DatasetReader
+from restrike.data.values import as_numpy, is_tensor
 from restrike.data.workers.pool import WORKER_VARIABLE
 
 # Starting a worker takes about this much CPU time: with NumPy and OpenCV, and with a library such as torch as well.
 _START_SECONDS, _START_SECONDS_WITH_LIBRARIES = 0.5, 2.0
 # Workers are started for the rest of a pass only if that is this many times the work of starting one.
 _MIN_WORK_LEFT = 8
+# Where no threads can help, less is enough, and it is judged as soon as loading has been timed for this long.
+_MIN_WORK_LEFT_ALONE, _MIN_TIMED_SECONDS = 4, 0.1
 # The memory of a worker that holds no data yet, for each second of its start.
 _BYTES_PER_START_SECOND = 200 << 20
 # An unpickled list of small objects takes about this many times the bytes of its pickle.
@@ -41,7 +49,8 @@ def users_parts(parts: Iterable[object]) -> list[object]:
 def seconds_before_workers(parts: list[object]) -> float | None:
     """The CPU time that loading must have used before workers are worth starting. None if they never are."""
     preferences = [_preference(part) for part in parts]
-    if False in preferences:
+    # A daemon is a worker of a DataLoader or a pool, whose siblings use the other cores.
+    if False in preferences or multiprocessing.current_process().daemon:
         return None
     if True in preferences:
         return _START_SECONDS_WITH_LIBRARIES
@@ -55,17 +64,23 @@ def workers_pay(start_seconds: float, spent: float, batches: int, batches_left: 
     return spent >= start_seconds and spent * batches_left >= _MIN_WORK_LEFT * start_seconds * batches > 0
 
 
+def workers_pay_early(start_seconds: float, spent: float, batches: int, batches_left: float) -> bool:
+    """For a recipe that loads in the caller's thread, where each second without workers holds up the training."""
+    return spent >= _MIN_TIMED_SECONDS and spent * batches_left >= _MIN_WORK_LEFT_ALONE * start_seconds * batches
+
+
 def worker_bytes(start_seconds: float, pickled_bytes: int, batch: int, prefetch: int) -> float:
     """An estimate of one worker's memory. Beside those it loads ahead, it has a batch in use and one coming back."""
     return _BYTES_PER_START_SECOND * start_seconds + _UNPICKLED_SIZE * pickled_bytes + (prefetch + 2) * batch
 
 
 def batch_bytes(batch: object) -> int:
-    if isinstance(batch, dict | list | tuple):
-        return sum(map(batch_bytes, batch.values() if isinstance(batch, dict) else batch))
-    if isinstance(batch, RowBlocks):
-        return batch_bytes(batch.blocks)
-    return len(batch) if isinstance(batch, bytes) else getattr(batch, "nbytes", 0)
+    return sum(len(value) if isinstance(value, bytes) else getattr(value, "nbytes", 0) for value in _values(batch))
+
+
+def same_values(batch: object, other: object) -> bool:
+    """Whether the arrays, numbers and strings of two batches are equal bit for bit."""
+    return list(map(_bits, _values(batch))) == list(map(_bits, _values(other)))
 
 
 def obstacle() -> str | None:
@@ -77,6 +92,25 @@ def obstacle() -> str | None:
     if not sys.executable or getattr(sys, "frozen", False):
         return "this program has no Python interpreter to start"
     return None
+
+
+def _values(batch: object) -> Iterator[object]:
+    if isinstance(batch, RowBlocks):
+        yield from batch.blocks
+    elif isinstance(batch, dict | list | tuple):
+        for value in batch.values() if isinstance(batch, dict) else batch:
+            yield from _values(value)
+    else:
+        yield batch
+
+
+def _bits(value: object) -> object:
+    if is_tensor(value):
+        with contextlib.suppress(TypeError):  # NumPy lacks its type.
+            value = as_numpy(value.cpu())
+    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+        return value.shape, value.dtype, hashlib.sha256(value.tobytes()).digest()
+    return repr(value) if isinstance(value, str | bytes | int | float) else None
 
 
 def _preference(part: object) -> bool | None:

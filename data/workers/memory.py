@@ -23,8 +23,9 @@ from restrike.data.buffers import aligned_empty
 MIN_SHARED_BYTES = 1 << 16
 # A block is freed once this many of its worker's batches have not needed it.
 _MAX_IDLE_BATCHES = 8
-# Linux allows a process 65,530 mappings by default.
-_MAX_MAPPINGS = 16_384
+# Linux allows a process 65,530 mappings by default, and a block takes two.
+_MAX_BLOCKS = 16_384
+_MREMAP_TO_ADDRESS = 3  # MREMAP_MAYMOVE | MREMAP_FIXED
 
 
 @cache
@@ -33,6 +34,7 @@ def _libc() -> ctypes.CDLL:
     libc.mmap.restype = ctypes.c_ssize_t
     libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
     libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    libc.mremap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int, ctypes.c_void_p]
     return libc
 
 
@@ -57,11 +59,9 @@ class Block:
 
     def __init__(self, descriptor: int) -> None:
         self.size = size = os.fstat(descriptor).st_size
-        self.address = _libc().mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, descriptor, 0)
-        if self.address == -1:
-            raise OSError(ctypes.get_errno(), f"Cannot map {size:,} bytes: {os.strerror(ctypes.get_errno())}")
+        self.address, _ = self._map(descriptor, mmap.MAP_SHARED)
+        self._private: tuple[int, weakref.finalize] | None = self._map(descriptor, mmap.MAP_PRIVATE)
         self.__array_interface__ = {"version": 3, "shape": (size,), "typestr": "|u1", "data": (self.address, False)}
-        weakref.finalize(self, _libc().munmap, self.address, size).atexit = False
         self.alive.add(self)
 
     def lease(self, on_end: Callable[..., object], *args: object) -> np.ndarray:
@@ -69,6 +69,21 @@ class Block:
         memory = np.asarray(self)
         weakref.finalize(memory, on_end, *args).atexit = False
         return memory
+
+    def make_private(self) -> None:
+        """For a forked child, whose edits must not show in its parent's batches. Nothing is copied until it edits."""
+        if self._private is not None:
+            (address, unmap), self._private = self._private, None
+            unmap.detach()
+            _libc().mremap(address, self.size, self.size, _MREMAP_TO_ADDRESS, self.address)
+
+    def _map(self, descriptor: int, flags: int) -> tuple[int, weakref.finalize]:
+        address = _libc().mmap(None, self.size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)
+        if address == -1:
+            raise OSError(ctypes.get_errno(), f"Cannot map {self.size:,} bytes: {os.strerror(ctypes.get_errno())}")
+        unmap = weakref.finalize(self, _libc().munmap, address, self.size)
+        unmap.atexit = False
+        return address, unmap
 
 
 class Lender:
@@ -163,7 +178,7 @@ class Borrower:
 
     def borrow(self, number: int) -> np.ndarray:
         memory = self._blocks[number].lease(_end_loan, self._ended, number, len(self.forks))
-        if len(Block.alive) <= _MAX_MAPPINGS:
+        if len(Block.alive) <= _MAX_BLOCKS:
             return memory
         copy = aligned_empty(memory.shape, memory.dtype)
         copy[:] = memory
@@ -186,5 +201,10 @@ def _end_loan(ended: deque[tuple[int, bool]], number: int, forks: int) -> None:
     ended.append((number, forks == len(Borrower.forks)))  # A child that was forked meanwhile may still hold the batch.
 
 
+def _make_blocks_private() -> None:
+    for block in list(Block.alive):
+        block.make_private()
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=lambda: Borrower.forks.append(None))
+    os.register_at_fork(before=lambda: Borrower.forks.append(None), after_in_child=_make_blocks_private)

@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 import traceback
+from functools import lru_cache
 from types import FunctionType
 
 import cloudpickle
@@ -36,7 +37,7 @@ class ModulesByValue(contextlib.ExitStack):
             top = name.partition(".")[0]
             if module.__name__ != name or top == "restrike" or top in sys.stdlib_module_names:
                 return
-            if name not in self._running and _can_be_imported(top):
+            if name not in self._running and _can_be_imported(top, (os.getcwd(), *sys.path)):
                 file = getattr(module, "__file__", None) or ""
                 if not (self._users_too and file.endswith(".py") and _LIBRARY_FOLDERS.isdisjoint(file.split(os.sep))):
                     return
@@ -51,8 +52,9 @@ class ModulesByValue(contextlib.ExitStack):
             raise TypeError(f"{value.__qualname__} looks up globals by name")
 
 
-def _can_be_imported(name: str) -> bool:
-    """Not so for a file that was loaded by its path."""
+@lru_cache(maxsize=256)
+def _can_be_imported(name: str, folders: tuple[str, ...]) -> bool:
+    """Not so for a file that was loaded by its path. The answer holds while `folders` are the same."""
     specs = (finder.find_spec(name, None) for finder in sys.meta_path if hasattr(finder, "find_spec"))
     spec, file = next(filter(None, specs), None), getattr(sys.modules.get(name), "__file__", None)
     if spec is None:

@@ -29,7 +29,11 @@ if TYPE_CHECKING:
 WORKER_VARIABLE = "RESTRIKE_DATA_WORKER"
 # An endless wait would miss a Ctrl-C that lands on another thread, or a dead worker whose child holds its socket.
 _CHECK_SECONDS = 0.1
-_PROGRAM = "import sys; sys.path[:] = {path!a}; from restrike.data.workers.process import main; main(*{arguments})"
+# Garbage is not collected until the recipe has loaded, which shortens the imports.
+_PROGRAM = (
+    "import gc, sys; gc.disable(); sys.path[:] = {path!a}; "
+    "from restrike.data.workers.process import main; main(*{arguments})"
+)
 # What terminals and schedulers send to a whole job. The parent decides what follows.
 _JOB_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM")
@@ -126,7 +130,8 @@ class _Worker:
         self.reader = ReplyReader(self.channel, self.borrower)
         arguments = (os.getpid(), theirs.fileno(), signals)
         program = _PROGRAM.format(path=[str(entry) for entry in sys.path], arguments=arguments)
-        flags = ["-u", *["-O"] * sys.flags.optimize, *["-B"] * sys.dont_write_bytecode]
+        # As `multiprocessing` does. Flags such as -X utf8 change what an op reads.
+        flags = ["-u", *subprocess._args_from_interpreter_flags()]  # type: ignore[attr-defined]
         environment = {
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # An op that uses JAX must leave the GPU's memory to training.
             **os.environ,

@@ -19,6 +19,7 @@ from restrike.data.buffers import Allocate, allocate_in_blocks
 from restrike.data.deferred import Scaling
 from restrike.data.loading import Loader
 from restrike.data.schedule import BatchRows
+from restrike.data.seeding import isolated
 from restrike.data.types import Batch
 from restrike.data.unseeded import DrawWatch
 from restrike.data.workers.channel import Channel
@@ -69,6 +70,7 @@ def main(parent: int, end: int, signals: list[int]) -> None:
                     build, classes = loaded or (None, [])
                     writer = ReplyWriter(channel, lender, classes)
                     gc.collect()  # The last recipe's cache must not be closed while this one's is locked.
+                    gc.enable()
                     writer.send(None, error)
                 case "batch", rows, returns:
                     for number, reusable in returns:
@@ -95,6 +97,9 @@ def _builder(task: Task, allocate: Allocate) -> Callable[[BatchRows], object]:
     loader.allocate = allocate if task.blocks == 1 else partial(allocate_in_blocks, allocate, task.blocks)
     if (cv2 := sys.modules.get("cv2")) is not None:
         cv2.setNumThreads(0)
+    if loader.uses_global_generators:
+        with isolated():  # It imports torch, for which the first batch would otherwise wait.
+            pass
     if task.num_threads <= 1 or loader.uses_global_generators:
         return DrawWatch(loader).load_alone
     threads = ThreadPoolExecutor(task.num_threads)

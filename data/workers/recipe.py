@@ -83,17 +83,22 @@ def unpack_recipe(descriptors: list[int], offset: int) -> tuple[Any, list[type]]
     return recipe, classes
 
 
-def state_digest(recipe: object, *, by_value: bool) -> bytes:
-    """Changes when the recipe's state does, except for writes into an array of more than 16 MB."""
+def state_digest(recipe: object, *, by_value: bool) -> tuple[bytes, int]:
+    """A hash of the recipe's state, but for the contents of arrays of more than 16 MB, and the bytes that it covers."""
+    digest, sizes = hashlib.sha256(), []
+
+    def write(data: Any) -> None:
+        digest.update(data)
+        sizes.append(memoryview(data).nbytes)
 
     def reduce_array(array: np.ndarray) -> Any:
         large = array.nbytes > _MAX_DIGESTED_BYTES
-        return tuple, ((address_of(array) if large else hashlib.sha256(array.tobytes()).digest(), array.shape),)
+        write(b"" if large else array.tobytes())
+        return tuple, ((large and address_of(array), array.shape),)
 
-    digest = hashlib.sha256()
     with ModulesByValue(users_too=by_value) as modules:
-        _Pickler(types.SimpleNamespace(write=digest.update), modules, reduce_array, PixelCache.__reduce__).dump(recipe)
-    return digest.digest()
+        _Pickler(types.SimpleNamespace(write=write), modules, reduce_array, PixelCache.__reduce__).dump(recipe)
+    return digest.digest(), sum(sizes)
 
 
 def _settings() -> dict[str, dict[str, object]]:

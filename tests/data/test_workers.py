@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+import types
 import warnings
 from pathlib import Path
 
@@ -234,6 +235,31 @@ else:
     assert run(script) == ["[2, 4, 6]", "[0 1] [2, 4, 6]", "[0 1]"]
 
 
+def test_what_a_forked_child_edits_in_a_held_batch_stays_its_own():
+    script = """
+with numbers(lambda sample, rng: {"x": np.full(9000, sample["x"])}).iterator("numpy") as iterator:
+    held = [batch["x"] for batch in iterator]
+held[0] += 10
+if os.fork():
+    os.wait()
+else:
+    held[0] += 100
+    held[1] += 100
+print([int(x[1].mean()) for x in held])
+"""
+    assert run(script) == ["[111, 103, 5, 7]", "[11, 3, 5, 7]"]
+
+
+def test_workers_have_the_interpreters_flags():
+    script = """
+flags = lambda sample, rng: {"flags": np.array([sys.flags.utf8_mode, sys.flags.ignore_environment])}
+print(next(numbers(flags).iterator("numpy"))["flags"][0])
+"""
+    command = [sys.executable, "-E", "-X", "utf8", "-"]
+    done = subprocess.run(command, input=PRELUDE + script, capture_output=True, text=True, timeout=PATIENCE, check=True)
+    assert (done.stdout, done.stderr) == ("[1 1]\n", "")
+
+
 def test_workers_see_what_the_script_changes_in_its_ops_and_modules_between_passes():
     Path("my_ops.py").write_text(
         "import sys\nSCALE = 1\nclass Shift:\n    by = 0\n"
@@ -377,12 +403,70 @@ def test_by_default_an_op_may_ask_for_workers_and_threads_take_over_what_fails_t
     with numbers(op, num_workers=None).iterator("numpy") as iterator:
         wait_until(lambda: list(iterator) and iterator.worker_pids)
         op.strict = True
-        assert [batch["x"].tolist() for batch in iterator] == [[0, 1], [2, 3], [4, 5], [6, 7]]
+        with pytest.warns(UserWarning, match="loads in this process, because a worker failed.*only the parent"):
+            assert [batch["x"].tolist() for batch in iterator] == [[0, 1], [2, 3], [4, 5], [6, 7]]
         assert iterator.worker_pids == []
 
 
+def asking(function):
+    function.prefers_processes = True
+    return function
+
+
+@pytest.mark.usefixtures("costly_loading")
+@pytest.mark.parametrize("case", ["patched library", "open file"])
+def test_by_default_a_recipe_that_workers_cannot_repeat_stays_here_with_a_warning(monkeypatch, case):
+    opened = []
+
+    @asking
+    def op(sample, rng):
+        if case == "open file" and not opened:
+            opened.append(threading.Lock())
+        return {"x": np.cbrt(sample["x"])}
+
+    monkeypatch.setattr(np, "cbrt", np.negative)
+    negated = [{"x": -index, "index": index} for index in np.arange(8).reshape(2, 4)]
+    reason = {"patched library": "gave another batch", "open file": "cannot be sent"}[case]
+    with numbers(op, num_workers=None, batch_size=4).iterator("numpy") as iterator:
+        with pytest.warns(UserWarning, match=f"would be faster in workers.*{reason}") as warned:
+            wait_until(lambda: assert_same(list(iterator), negated) or len(warned))
+        assert_same(list(iterator), negated)
+        assert (len(warned), iterator.worker_pids) == (1, [])
+
+
+@pytest.mark.usefixtures("costly_loading")
+def test_by_default_a_change_within_an_epoch_shows_at_once_after_workers_took_over():
+    shift = [0]
+    op = asking(lambda sample, rng: {"x": sample["x"] + shift[0]})
+    with numbers(op, num_workers=None, size=100_000, batch_size=1).iterator("numpy") as iterator:
+
+        def shift_seen():
+            batch = next(iterator)
+            return int(batch["x"][0] - batch["index"][0])
+
+        wait_until(lambda: shift_seen() == 0 and iterator.worker_pids)
+        shift[0] = 1
+        assert {shift_seen() for _ in range(20)} == {1} and iterator.worker_pids
+        shift[0] = 2
+        assert shift_seen() == 2 and iterator.worker_pids
+        shift[0] = 3
+        with pytest.warns(UserWarning, match="change every few batches"):
+            assert shift_seen() == 3
+        assert iterator.worker_pids == []
+
+
+@pytest.mark.usefixtures("two_cores")
+@pytest.mark.parametrize(("size", "started"), [(1000, True), (20, False)])
+def test_by_default_a_long_epoch_with_a_transform_starts_workers_at_its_second_batch(monkeypatch, size, started):
+    clock, others = iter(np.arange(0, 9, 0.2)), set(threading.enumerate())
+    monkeypatch.setattr(time, "thread_time", lambda: next(clock))
+    with numbers(ops.Transform(lambda x: x, field="x"), num_workers=None, size=size).iterator("numpy") as iterator:
+        next(iterator), next(iterator)
+        assert ("restrike-workers" in [thread.name for thread in set(threading.enumerate()) - others]) == started
+
+
 @pytest.mark.parametrize(
-    "case", ["short", "own op", "own reader", "arrays", "num_threads", "none", "one core", "little memory"]
+    "case", ["short", "own op", "own reader", "arrays", "num_threads", "none", "one core", "little memory", "daemon"]
 )
 def test_by_default_these_start_no_process(photos, monkeypatch, request, case):
     request.getfixturevalue("two_cores" if case == "short" else "costly_loading")
@@ -396,6 +480,8 @@ def test_by_default_these_start_no_process(photos, monkeypatch, request, case):
     }
     if case == "little memory":
         monkeypatch.setattr("restrike.data.threads.free_memory", lambda: 500 << 20)
+    if case == "daemon":
+        monkeypatch.setattr("multiprocessing.current_process", lambda: types.SimpleNamespace(daemon=True))
     if case == "one core":
         monkeypatch.setattr("joblib.cpu_count", lambda: 1)
     with pipeline.replace(**changes.get(case, {})).iterator("numpy") as iterator:
