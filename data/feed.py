@@ -187,7 +187,7 @@ class Feed:
 
     def _packed(self) -> PackedRecipe:
         room = free_memory() if self._asked else choice.MEMORY_SHARE * share_of_memory(self._schedule.num_shards)
-        with sending():
+        with sending("reader or ops"):
             return PackedRecipe(self._task, by_value=self._changes.by_value, most_bytes=room)
 
     def _give_up_workers(self, error: Exception) -> None:
@@ -201,7 +201,7 @@ class Feed:
         if self._asked:
             wish, cure = f"has num_workers={self._asked}", "The batches are the same. Pass"
         else:
-            wish, cure = "would be faster in workers", "Pass num_workers=N to insist on workers, or"
+            wish, cure = "would be faster in workers", "Mend that, try num_workers=N, or pass"
         warnings.warn(
             f"This pipeline {wish} but loads in this process, because {obstacle}. "
             f"{cure} num_workers=0 if that is what you want.",

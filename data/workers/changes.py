@@ -39,14 +39,14 @@ class Changes:
     def _look(self, numbers: list[int]) -> bool:
         before = dict(self._digests)
         for number in numbers:
-            with sending():
+            with sending(type(self._parts[number]).__name__):
                 self._digests[number] = state_digest(self._parts[number], by_value=self.by_value)
         return self._digests != before
 
 
 @contextlib.contextmanager
-def sending() -> Iterator[None]:
+def sending(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise CannotStartError(f"its reader or ops cannot be sent ({type(error).__name__}: {error})") from error
+        raise CannotStartError(f"its {what} cannot be sent ({type(error).__name__}: {error})") from error
