@@ -181,6 +181,8 @@ class Feed:
             count = int(min(count, choice.MEMORY_SHARE * share_of_memory(self._schedule.num_shards) / each))
             if count < 2:
                 raise CannotStartError("there is too little free memory for workers")
+            if not choice.has_spare_descriptors(count):
+                raise CannotStartError("it is too near its limit of open files, which `ulimit -n` raises")
         pool = WorkerPool(recipe, count, self._schedule, self._depth, self.stage)
         pool.warned = self._loader.warned  # What the threads have warned of, the workers do not repeat.
         return pool

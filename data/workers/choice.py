@@ -25,6 +25,7 @@ _MIN_WORK_LEFT_ALONE, _MIN_TIMED_SECONDS = 4, 0.1
 _BYTES_PER_START_SECOND = 200 << 20
 # An unpickled list of small objects takes about this many times the bytes of its pickle.
 _UNPICKLED_SIZE = 4
+_SPARE_DESCRIPTORS = 32
 #: The part of the free memory that workers may take by default: once for their own needs, and once for shared arrays.
 MEMORY_SHARE = 0.25
 
@@ -72,6 +73,11 @@ def workers_pay_early(start_seconds: float, spent: float, batches: int, batches_
 def worker_bytes(start_seconds: float, pickled_bytes: int, batch: int, prefetch: int) -> float:
     """An estimate of one worker's memory. Beside those it loads ahead, it has a batch in use and one coming back."""
     return _BYTES_PER_START_SECOND * start_seconds + _UNPICKLED_SIZE * pickled_bytes + (prefetch + 2) * batch
+
+
+def has_spare_descriptors(workers: int) -> bool:
+    """Each worker takes one, and the script must not run out because of that."""
+    return len(os.listdir("/proc/self/fd")) + workers + _SPARE_DESCRIPTORS <= os.sysconf("SC_OPEN_MAX")
 
 
 def batch_bytes(batch: object) -> int:

@@ -466,7 +466,19 @@ def test_by_default_a_long_epoch_with_a_transform_starts_workers_at_its_second_b
 
 
 @pytest.mark.parametrize(
-    "case", ["short", "own op", "own reader", "arrays", "num_threads", "none", "one core", "little memory", "daemon"]
+    "case",
+    [
+        "short",
+        "own op",
+        "own reader",
+        "arrays",
+        "num_threads",
+        "none",
+        "one core",
+        "little memory",
+        "daemon",
+        "few files",
+    ],
 )
 def test_by_default_these_start_no_process(photos, monkeypatch, request, case):
     request.getfixturevalue("two_cores" if case == "short" else "costly_loading")
@@ -480,6 +492,11 @@ def test_by_default_these_start_no_process(photos, monkeypatch, request, case):
     }
     if case == "little memory":
         monkeypatch.setattr("restrike.data.threads.free_memory", lambda: 500 << 20)
+    if case == "few files":
+        resource = pytest.importorskip("resource")
+        limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+        request.addfinalizer(lambda: resource.setrlimit(resource.RLIMIT_NOFILE, limits))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + 20, limits[1]))
     if case == "daemon":
         monkeypatch.setattr("multiprocessing.current_process", lambda: types.SimpleNamespace(daemon=True))
     if case == "one core":
