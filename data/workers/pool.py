@@ -36,6 +36,7 @@ _PROGRAM = (
 )
 # What terminals and schedulers send to a whole job. The parent decides what follows.
 _JOB_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
+_FLAGS = {"optimize": "-O", "dont_write_bytecode": "-B", "ignore_environment": "-E", "no_user_site": "-s"}
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM")
 
 
@@ -130,8 +131,8 @@ class _Worker:
         self.reader = ReplyReader(self.channel, self.borrower)
         arguments = (os.getpid(), theirs.fileno(), signals)
         program = _PROGRAM.format(path=[str(entry) for entry in sys.path], arguments=arguments)
-        # As `multiprocessing` does. Flags such as -X utf8 change what an op reads.
-        flags = ["-u", *subprocess._args_from_interpreter_flags()]  # type: ignore[attr-defined]
+        flags = ["-u", "-X", f"utf8={sys.flags.utf8_mode}"]
+        flags += [flag for name, flag in _FLAGS.items() for _ in range(getattr(sys.flags, name))]
         environment = {
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # An op that uses JAX must leave the GPU's memory to training.
             **os.environ,
