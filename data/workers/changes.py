@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from restrike.data.workers.pool import CannotStartError
 from restrike.data.workers.recipe import state_digest
 
-# Pickling this much takes about a millisecond.
-_MAX_SMALL_BYTES = 1 << 15
+# It covers the usual transforms, and takes a millisecond or two to pickle.
+_MAX_SMALL_BYTES = 1 << 17
 # Passing on a change costs several batches, so workers gain nothing if changes come more often than this.
 _MIN_BATCHES_BETWEEN = 16
 
