@@ -207,6 +207,10 @@ class CocoReader(ImageFileReader):
             self._keypoints, self.keypoint_names, self.flip_pairs, self.skipped_annotations = None, [], None, {}
             del self._places, self._segmentations
 
+    @property
+    def box_format(self) -> str:
+        return self._box_format
+
     def __len__(self) -> int:
         return len(self._paths)
 

@@ -11,6 +11,7 @@ import numpy as np
 from restrike.data import checks
 from restrike.data.fingerprint import INNER, Fingerprint, fingerprint
 from restrike.data.lost_weights import read_for_data_loader
+from restrike.data.readers.coco_reader import CocoReader
 from restrike.data.sampling import Mixed, OrderedReader, has_weights, order_of
 from restrike.data.types import Reader, Sample
 from restrike.data.values import as_numpy
@@ -61,6 +62,12 @@ class MixReader(OrderedReader):
         self.order = Mixed(orders, self._starts, shares, size)
         self.only_joins = weights is None and num_samples is None
         self.classes = _common_classes(readers)
+        if len(formats := sorted(_box_formats(self))) > 1:
+            warnings.warn(
+                f"The readers of a mix give boxes as {' and '.join(formats)}, so a batch would hold both. Give them "
+                "the same box_format.",
+                stacklevel=3,
+            )
         limits = [getattr(reader, "max_boxes", None) for reader in readers]
         self.max_boxes = None if None in limits else max(limit or 0 for limit in limits)
 
@@ -107,6 +114,12 @@ class MixReader(OrderedReader):
         index = range(len(self))[index]
         number = bisect.bisect_right(self._starts, index) - 1
         return number, index - self._starts[number]
+
+
+def _box_formats(reader: object) -> set[str]:
+    if isinstance(reader, CocoReader):
+        return {reader.box_format}
+    return set().union(*map(_box_formats, getattr(reader, "readers", ()) if isinstance(reader, OrderedReader) else ()))
 
 
 def _common_classes(readers: Sequence[Reader]) -> Any:

@@ -304,6 +304,29 @@ def test_a_mix_of_folders_with_other_classes_warns(photos):
         assert readers.mix([first, readers.file(photos)]).classes == []
 
 
+def test_a_mix_of_box_formats_warns(photos, tmp_path):
+    image = {"id": 1, "file_name": str(min(photos.glob("a/*")).relative_to(photos)), "width": 8, "height": 8}
+    box = {"id": 1, "image_id": 1, "category_id": 1, "bbox": [1, 1, 2, 2]}
+    path = tmp_path / "boxes.json"
+    path.write_text(json.dumps({"images": [image], "annotations": [box], "categories": [{"id": 1, "name": "a"}]}))
+    sizes, corners = (readers.coco(photos, path, box_format=name) for name in ("xywh", "xyxy"))
+    with pytest.warns(UserWarning, match="boxes as xywh and xyxy"):
+        readers.mix([sizes, readers.weighted(corners, [1])])
+
+
+def test_a_seeded_data_set_treats_each_draw_of_a_sample_differently():
+    class Noisy(Numbers):
+        def __getitem__(self, index):
+            return {"x": torch.rand(())}
+
+    seeded = readers.dataset(Noisy(1), seeded=True)
+    outside = readers.dataset(readers.weighted(Noisy(1), [1], num_samples=6), seeded=True)
+    for reader in (readers.weighted(seeded, [1], num_samples=6), readers.mix([seeded], num_samples=6), outside):
+        pipeline = Pipeline(reader, batch_size=6, num_workers=0)
+        first, again = (next(pipeline.iterator("numpy"))["x"].tolist() for _ in range(2))
+        assert first == again and len(set(first)) == 6
+
+
 def test_the_trainer_warns_of_weights_deep_inside_a_data_loader():
     rows = [{"x": loaders.X[index], "y": loaders.Y[index], "index": index} for index in range(4)]
     weighted = readers.weighted(rows, [1, 2, 3, 4])
