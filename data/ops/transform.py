@@ -15,6 +15,7 @@ from restrike.data.types import Sample
 from restrike.data.values import as_numpy, is_numeric, looks_channels_first
 
 _FORMS = ("pil", "tensor", "array", "sample")
+_RGB = (np.dtype(np.uint8), (3,))
 
 
 class Transform(DeferringOp):
@@ -112,7 +113,12 @@ class Transform(DeferringOp):
             raise TypeError(f"{self._field!r} is still encoded. Put ops.Decode() before this op.")
         # Only `ops.Normalize` defers an image that is not a view.
         normalized = isinstance(image, Deferred) and not hasattr(image, "pixels")
-        image = image.array() if isinstance(image, Deferred) else np.array(image, order="C")
+        if not isinstance(image, Deferred):
+            image = np.array(image, order="C")
+        elif hasattr(image, "pixels") and self._library.takes == "pil" and (image.dtype, image.shape[2:]) == _RGB:
+            image = image.pixels()  # Pillow makes the copy.
+        else:
+            image = image.array()
         if not is_numeric(image):
             raise TypeError(f"{self._field!r} holds no numbers. Pass takes='sample', and return the sample.")
         if normalized or looks_channels_first(image.shape):

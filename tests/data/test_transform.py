@@ -191,6 +191,19 @@ def test_after_normalize_the_channels_stay_first(options):
     assert torch.equal(flipped, plain.flip(-1))
 
 
+def test_a_pil_transform_that_edits_in_place_leaves_the_cache_alone(photos):
+    def mark(image):
+        image.putpixel((0, 0), tuple(255 - value for value in image.getpixel((0, 0))))
+        return image
+
+    steps = [ops.Decode(cache_bytes=2**24), ops.CenterCrop(8), ops.RandomFlip(1)]
+    pipeline = Pipeline(readers.file(photos), steps, batch_size=12)
+    expected = next(pipeline.iterator("numpy"))["image"]
+    expected[:, 0, 0] = 255 - expected[:, 0, 0]
+    rows = by_index(pipeline.replace(ops=[*steps, ops.Transform(mark, takes="pil")]), "image", epochs=2)
+    assert list(rows.values()) == expected.tolist() * 2
+
+
 def test_several_images_become_views_by_size():
     result = apply(lambda image: [image, image[:2], image[::-1]], {"image": PIXELS[0]})
     assert (result["image"].shape, result["image_1"].shape) == ((2, 6, 8, 3), (1, 2, 8, 3))
