@@ -70,13 +70,15 @@ def main(arguments: list[str] | None = None) -> Classifier:
 
     seed_everything(0)
     model = Classifier(len(photos.classes))
-    Trainer(
+    trainer = Trainer(
         max_epochs=options.epochs,
         max_steps=options.max_steps,
         deterministic=True,
         default_root_dir=options.out,
         callbacks=[ModelCheckpoint(options.out / "checkpoints", every_n_train_steps=options.save_every)],
-    ).fit(model, datamodule=PipelineDataModule(train=train, val=val), ckpt_path="auto")
+    )
+    trainer.fit(model, datamodule=PipelineDataModule(train=train, val=val), ckpt_path="auto")
+    trainer.save_checkpoint(options.out / "checkpoints" / "final.ckpt")  # The last step may lie between two saves.
     return model
 
 

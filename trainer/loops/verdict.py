@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 import torch
+from tqdm import tqdm
 
 from restrike.checkpoints.step_notes import StepNote
 from restrike.compat.lightning import pl, rank_zero_info
@@ -99,7 +100,8 @@ class Verdict:
 
     def _say(self, finding: str) -> None:
         self.is_open = False
-        rank_zero_info(f"Self-check: {finding}")
+        with tqdm.external_write_mode(nolock=True):  # Otherwise the line would start at the end of the bar.
+            rank_zero_info(f"Self-check: {finding}")
 
 
 def _has_deterministic_kernels() -> bool:
