@@ -62,7 +62,7 @@ def test_an_example_resumes_exactly_in_the_middle_of_an_epoch(tmp_path, data, sc
         return len(steps), model.state_dict()
 
     unbroken, stopped, resumed = train("unbroken"), train("broken", "--max-steps=7"), train("broken")
-    # An epoch has four steps, and the last checkpoint was written after the sixth. The classifier also saves at its end.
+    # An epoch has four steps. The last save was after the sixth, or for the classifier, at the end.
     assert (unbroken[0], stopped[0], resumed[0]) == (12, 7, 5 if script == "image_classifier.py" else 6)
     assert not any(torch.equal(stopped[1][name], weights) for name, weights in unbroken[1].items() if "weight" in name)
     torch.testing.assert_close(resumed[1], unbroken[1], rtol=0, atol=0)
