@@ -148,9 +148,10 @@ def test_an_iterator_goes_on_from_its_state(run):
 
 
 @block("docs/images.md", "RandomResizedCrop(224)")
-def test_the_image_pipeline_gives_its_shape(run):
+def test_the_image_pipeline_gives_its_shape_and_trains(run):
     write_photos("photos/train", 3)
-    assert run()["batch"]["image"].shape == (3, 3, 224, 224)
+    names = run()
+    assert names["batch"]["image"].shape == (3, 3, 224, 224) and names["trainer"].global_step == 2
 
 
 @block("docs/targets.md", "readers.segmentation(")
@@ -178,8 +179,8 @@ def test_the_boxes_move_with_the_image(run):
 
 @block("docs/sampling.md", "readers.mix(")
 def test_the_mix_keeps_its_shares(run):
-    write_photos("photos", 7)
-    write_photos("drawings", 9)
+    write_photos("photos/train", 7)
+    write_photos("drawings/train", 9)
     names = run()
     assert np.bincount(names["reader"].source_of(next(names["train"].iterator())["index"])).tolist() == [12, 4]
 
@@ -201,8 +202,8 @@ def test_the_shards_give_images_and_labels(run):
 
 @block("docs/images.md", "skip_broken=True")
 def test_broken_files_are_listed_and_then_excluded(run):
-    write_photos("photos", 4)
-    Path("photos/1/3.jpg").write_bytes(b"no image")
+    write_photos("photos/train", 4)
+    Path("photos/train/1/3.jpg").write_bytes(b"no image")
     with pytest.warns(UserWarning, match="Skipping 1 of 4 images"):
         reader = run()["reader"]
     assert list(json.loads(Path("broken.json").read_text())) == ["1/3.jpg"]
@@ -373,14 +374,14 @@ def test_links_and_named_scripts_resolve(page):
 
 @block("docs/transforms.md", 'into="local"')
 def test_multi_crop_gives_views_of_two_sizes(run):
-    write_photos("photos", 4)
+    write_photos("photos/train", 4)
     assert run()["batch"].keys() == {"image", "local", "label", "index"}
 
 
 @block("docs/transforms.md", "import albumentations")
 def test_a_librarys_transform_runs_between_built_in_ops(run):
     pytest.importorskip("albumentations")
-    write_photos("photos", 4)
+    write_photos("photos/train", 4)
     assert next(run()["train"].iterator())["image"].shape == (4, 3, 64, 64)
 
 
