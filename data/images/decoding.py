@@ -108,7 +108,8 @@ class Jpeg:
                 cache = None
         height = header.height
         if rows is not None and cache is None and header.orientation == 1 and header.height_offset is not None:
-            height = min(height, max(rows + _CONTEXT_ROWS, _MIN_REDUCED_SIDE) * reduction)
+            rows += 0 if header.full_rows else _CONTEXT_ROWS
+            height = min(height, max(rows, _MIN_REDUCED_SIDE) * reduction)
         pixels = _upright(self._decode_stored(height, reduction), header.orientation)
         if cache is not None:
             cache.add(key, pixels, pixels.nbytes)

@@ -26,6 +26,8 @@ class JpegHeader(NamedTuple):
     height_offset: int | None
     # Where the pixels start, after any thumbnail.
     scan_offset: int
+    # Whether every component has every row, so that no row's colour is interpolated from its neighbours.
+    full_rows: bool
 
 
 def jpeg_header(jpeg: bytes, exif_rotation: bool) -> JpegHeader | None:
@@ -54,7 +56,8 @@ def jpeg_header(jpeg: bytes, exif_rotation: bool) -> JpegHeader | None:
             one_scan &= components == jpeg[body] and components in (1, 3)
             orientation = _tiff_tags(exif).get(_ORIENTATION_TAG, 1) if exif and exif_rotation else 1
             orientation = orientation if 1 <= orientation <= 8 else 1
-            return JpegHeader(height, width, orientation, frame + 1 if one_scan else None, position)
+            full_rows = jpeg[frame + 7 : frame + 6 + 3 * components : 3] == b"\x11" * components
+            return JpegHeader(height, width, orientation, frame + 1 if one_scan else None, position, full_rows)
     return None
 
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 from collections.abc import Iterable, Iterator
 from numbers import Integral
 from pathlib import Path
@@ -17,6 +18,7 @@ from restrike.data.types import PathLike, Sample
 
 _EXTENSIONS = (".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 _LAYOUT = "readers.file needs a folder per class, as in root/cat/1.jpg, or else a root and a file_list."
+_SPLITS = frozenset({"train", "training", "val", "valid", "validation", "test", "testing"})
 # Folders that archivers, file servers and operating systems leave behind. Some hold thumbnails with image extensions.
 _IGNORED_FOLDERS = frozenset(
     {"__macosx", "__pycache__", "@eadir", "#recycle", "$recycle.bin", "system volume information", "lost+found"}
@@ -67,6 +69,12 @@ class FileReader(ImageFileReader):
         if file_list is None:
             self._root = existing_folder(root, _LAYOUT)
             files, self.classes = _class_folders(self._root)
+            if len(self.classes) > 1 and _SPLITS.issuperset(name.lower() for name in self.classes):
+                warnings.warn(
+                    f"The classes under {self._root} are {self.classes}, which look like splits. "
+                    f"To read one split, pass {self._root / self.classes[0]} as root.",
+                    stacklevel=3,
+                )
         else:
             self._root = existing_folder(root, "Pass the folder that the listed paths start from, and then the list.")
             if isinstance(file_list, str | os.PathLike):

@@ -180,3 +180,10 @@ def test_a_moved_folder_resumes_and_a_changed_one_is_refused(tmp_path, names, me
         assert next(resumed)["image"] == [b"dog/3.jpg"]
     with pytest.raises(ValueError, match=message):
         iterator(write(tmp_path / "changed", *names)).load_state_dict(stopped.state_dict())
+
+
+def test_a_root_that_holds_splits_is_named(photos):
+    for name, split in zip("abc", ("train", "val", "test"), strict=True):
+        (photos / name).rename(photos / split)
+    with pytest.warns(UserWarning, match="look like splits"):
+        assert readers.file(photos).classes == ["test", "train", "val"]
