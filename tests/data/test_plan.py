@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 
 from restrike.data import Pipeline, ops, readers
 from restrike.data.generators import batch_generators
+from support import sweeps
 
-quick = settings(derandomize=True, deadline=None, max_examples=150, database=None)
+quick = settings(derandomize=True, deadline=None, max_examples=sweeps.examples(200), database=None)
 sides = st.integers(1, 14)
 sizes = st.tuples(sides, sides)
 moves = st.one_of(

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -19,12 +20,17 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
 
 
 def left_in_session(session):
-    """The names of the live processes."""
+    """The names of the live processes. One that has been sent SIGKILL takes a moment to go, and is left out."""
     for path in Path("/proc").glob("[0-9]*/stat"):
         with contextlib.suppress(OSError):
             name, _, rest = path.read_text().rpartition(")")
-            if rest.split()[0] not in "ZX" and int(rest.split()[3]) == session:
+            if rest.split()[0] not in "ZX" and int(rest.split()[3]) == session and not is_killed(path.parent):
                 yield name
+
+
+def is_killed(process):
+    pending = re.search(r"ShdPnd:\s*(\w+)", (process / "status").read_text())[1]
+    return int(pending, 16) >> (signal.SIGKILL - 1) & 1
 
 
 def forked(folder, environment=(), **settings):
