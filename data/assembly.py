@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from restrike.data.buffers import RowBlocks, aligned_empty
+from restrike.data.buffers import aligned_empty, blocks_of
 from restrike.data.deferred import Deferred, Scaling
 from restrike.data.loading import Loader
 from restrike.data.schedule import BatchRows
@@ -129,9 +129,12 @@ class BatchBuilder:
             out = self._loader.allocate(images.shape, images.dtype)
         else:
             out = self._loader.allocate((count, math.prod(channels), height, width), np.dtype(np.float32))
-        blocks = out.blocks if isinstance(out, RowBlocks) else [out]
+        blocks = blocks_of(out)
         for block, own in zip(blocks, images.reshape(len(blocks), -1, *images.shape[1:]), strict=True):
-            np.copyto(block, own) if scaling is None else scaling.write(own, block)
+            if scaling is None:
+                block[...] = own
+            else:
+                scaling.write(own, block)
         return out
 
     def _name_row(self, row: int) -> str:

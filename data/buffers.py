@@ -82,6 +82,11 @@ class RowBlocks:
         self.blocks[row // self._rows][(row % self._rows, *within)] = value
 
 
+def blocks_of(rows: np.ndarray | RowBlocks) -> list[np.ndarray]:
+    """The arrays to write to: equal blocks of rows, of which an ordinary array has one."""
+    return rows.blocks if isinstance(rows, RowBlocks) else [rows]
+
+
 def allocate_in_blocks(allocate: Allocate, count: int, shape: tuple[int, ...], dtype: np.dtype) -> Any:
     """One array, or `RowBlocks` if splitting it into `count` equal blocks of rows would leave some unaligned."""
     # Indices and counts are not written a row at a time. JAX narrows them to int32, which is a copy anyway.

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from restrike.data import checks
-from restrike.data.buffers import Allocate, RowBlocks
+from restrike.data.buffers import Allocate, blocks_of
 from restrike.data.held import comes_from
 from restrike.data.schedule import BatchRows
 from restrike.data.seeding import Seeder, seed_from
@@ -76,7 +76,7 @@ def _copied(value: object, allocate: Allocate) -> object:
     if value.ndim == 0 or not is_numeric(value):
         return value.tolist()
     out = allocate(value.shape, value.dtype.newbyteorder("="))
-    blocks = out.blocks if isinstance(out, RowBlocks) else [out]
+    blocks = blocks_of(out)
     for block, rows in zip(blocks, np.split(value, len(blocks)), strict=True):
         block[...] = rows
     return out
