@@ -15,9 +15,9 @@ from restrike.compat.plugins import DDPBase, comm_hook_states
 from restrike.compat.static_graph import restart_if_made_static
 from restrike.data.sources import random_state
 from restrike.plugins.comm_hooks import HookState, has_state
-from restrike.plugins.fsdp.tensors import of_rank_zero
 from restrike.plugins.gradient_sync import GradientSync, SyncState, with_flags
 from restrike.plugins.late_parameters import LateParameters
+from restrike.plugins.tensors import of_rank_zero
 from restrike.plugins.training_type import StateDict, TrainingTypePlugin
 
 _LOST_PEER = re.compile("Connection (closed|reset) by peer|Broken pipe|remote process exited", re.IGNORECASE)

@@ -11,7 +11,7 @@ from common import BARE
 from pytorch_lightning.callbacks import Checkpoint, LambdaCallback
 
 from restrike import ResumeWarning, Trainer, seed_everything
-from restrike.plugins.fsdp.tensors import whole
+from restrike.plugins.tensors import whole
 
 # Numbers of batches done. In epochs of 8 batches: half of an accumulation, an epoch's last batch, and the second epoch.
 SAVES = (3, 8, 11)

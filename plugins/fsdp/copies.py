@@ -8,7 +8,7 @@ from torch import nn
 from restrike.compat.fsdp import GatheredCopy, copy_all, gathered_copies, gradient_hooks, note_shards, replace_part
 from restrike.compat.lightning import rank_zero_warn
 from restrike.plugins.fsdp.replaced import take_whole_tensors
-from restrike.plugins.fsdp.tensors import local, same_layout
+from restrike.plugins.tensors import local, same_layout
 
 _MARK = "restrike_follows_shards"
 

@@ -11,7 +11,7 @@ from torch import nn
 
 from restrike.compat.fsdp import has_gradient_hook, unscale_with
 from restrike.compat.lightning import MisconfigurationException, pl
-from restrike.plugins.fsdp.tensors import is_sharded, local
+from restrike.plugins.tensors import is_sharded, local
 
 
 def average_over_ranks(parameter: nn.Parameter) -> None:

@@ -8,8 +8,8 @@ from torch import nn
 
 from restrike.compat.fsdp import convert_tensors, initializer_of, own_tensors
 from restrike.compat.lightning import MisconfigurationException, pl
-from restrike.plugins.fsdp.tensors import is_sharded, laid_out_as, of_rank_zero
 from restrike.plugins.fsdp.units import submodules
+from restrike.plugins.tensors import is_sharded, laid_out_as, of_rank_zero
 
 
 @torch.no_grad()

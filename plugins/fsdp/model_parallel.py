@@ -11,7 +11,7 @@ from restrike.compat.lightning import TrainerFn, pl, rank_zero_warn
 from restrike.data.sources import random_state
 from restrike.plugins.ddp import DDPPlugin
 from restrike.plugins.fsdp.sharded import ShardedPlugin, has_new_torch
-from restrike.plugins.fsdp.tensors import is_sharded, same_layout
+from restrike.plugins.tensors import is_sharded, same_layout
 from restrike.plugins.training_type import StateDict
 
 

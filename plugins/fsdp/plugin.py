@@ -16,8 +16,8 @@ from restrike.plugins.ddp import DDPPlugin
 from restrike.plugins.fsdp import gradients, initial_values, units
 from restrike.plugins.fsdp.root import Root, without_views
 from restrike.plugins.fsdp.sharded import OLDEST_TORCH, ShardedPlugin, has_new_torch
-from restrike.plugins.fsdp.tensors import gathered, is_sharded
 from restrike.plugins.fsdp.units import Policy
+from restrike.plugins.tensors import gathered, is_sharded
 
 _BEFORE_BACKWARD = ("on_before_zero_grad", "optimizer_zero_grad", "on_before_backward")
 

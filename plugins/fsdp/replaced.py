@@ -11,7 +11,7 @@ from torch import nn
 
 from restrike.compat.fsdp import gradient_hooks, own_tensors
 from restrike.compat.lightning import MisconfigurationException
-from restrike.plugins.fsdp.tensors import is_sharded, laid_out_as
+from restrike.plugins.tensors import is_sharded, laid_out_as
 
 _SUCCESSOR = "restrike_shard"
 

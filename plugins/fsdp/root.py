@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from restrike.compat.fsdp import is_fsdp_module, is_view, must_gather
-from restrike.plugins.fsdp.tensors import is_sharded
+from restrike.plugins.tensors import is_sharded
 
 _ATTRIBUTE = "restrike_fsdp_root"
 

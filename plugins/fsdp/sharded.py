@@ -15,8 +15,8 @@ from restrike.compat.host_groups import host_channel, host_group
 from restrike.compat.lightning import pl
 from restrike.plugins.fsdp import copies, gradients, replaced
 from restrike.plugins.fsdp.lockstep import Lockstep
-from restrike.plugins.fsdp.tensors import gathered, is_sharded, laid_out_as, of_rank_zero
 from restrike.plugins.fsdp.unused import checking_use
+from restrike.plugins.tensors import gathered, is_sharded, laid_out_as, of_rank_zero
 from restrike.plugins.training_type import StateDict, TrainingTypePlugin
 
 #: The first torch whose `fully_shard` can leave parameters out, and that divides a tensor without communication.

@@ -17,7 +17,7 @@ from restrike import ResumeWarning, Trainer, seed_everything
 from restrike.compat.signals import Preempted
 from restrike.plugins import FSDPPlugin
 from restrike.plugins.fsdp.sharded import has_new_torch
-from restrike.plugins.fsdp.tensors import whole
+from restrike.plugins.tensors import whole
 from support import sweeps
 from support.language_model import LanguageModel, texts, train_plainly, weights_of
 from support.ranks import on_ranks

@@ -7,7 +7,7 @@ import fsspec
 import pytest
 import torch
 
-from restrike.plugins.fsdp.tensors import is_sharded
+from restrike.plugins.tensors import is_sharded
 
 needs_fsdp2 = pytest.mark.skipif(torch.__version__ < "2.7", reason="FSDPPlugin needs torch 2.7")
 

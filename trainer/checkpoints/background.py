@@ -21,7 +21,7 @@ from restrike.compat.host_groups import host_group
 from restrike.compat.lightning import is_overridden, pl
 from restrike.compat.loggers import uploads_checkpoints
 from restrike.compat.ranks import of_all_ranks
-from restrike.plugins.fsdp.tensors import local
+from restrike.plugins.tensors import local
 
 
 class BackgroundCheckpointIO(pl.plugins.CheckpointIO):

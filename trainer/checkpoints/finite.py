@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 
 from restrike.checkpoints.store import StoredTensor
-from restrike.plugins.fsdp.tensors import local
+from restrike.plugins.tensors import local
 
 _RUNNING_STATISTICS = ("running_mean", "running_var")
 _CHECKED_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128)

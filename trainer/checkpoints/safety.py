@@ -11,7 +11,7 @@ from torch.serialization import MAP_LOCATION
 
 from restrike.checkpoints.configuration import HYPERPARAMETERS, load_with_configuration
 from restrike.checkpoints.store import Checkpoint
-from restrike.plugins.fsdp.tensors import is_sharded
+from restrike.plugins.tensors import is_sharded
 
 _ALWAYS_SAFE = (bool, int, float, str, type(None), torch.Tensor)
 

@@ -10,7 +10,7 @@ from restrike.data.errors import warn_resume
 from restrike.data.sources import methods
 from restrike.data.sources.devices import devices_of, on_devices
 from restrike.data.sources.kinds import SCALARS
-from restrike.plugins.fsdp.tensors import is_sharded
+from restrike.plugins.tensors import is_sharded
 from restrike.state.component import Component
 from restrike.state.fit_state import FitState
 

@@ -21,7 +21,7 @@ from restrike.data.sources import methods
 from restrike.data.sources.changes import checksum
 from restrike.data.sources.kinds import SCALARS, Kind, attributes_of, class_attributes, kind_of, members_of
 from restrike.data.sources.parts import has_state
-from restrike.plugins.fsdp.tensors import local
+from restrike.plugins.tensors import local
 from restrike.state import needed
 from restrike.state.component import Component
 from restrike.state.fit_state import FitState, Stage

@@ -5,7 +5,7 @@ import torch
 from restrike.compat.fit_loop import FitFacade
 from restrike.compat.lightning import is_overridden, pl, takes_dataloader_iter
 from restrike.data.errors import warn_resume
-from restrike.plugins.fsdp.tensors import laid_out_as
+from restrike.plugins.tensors import laid_out_as
 from restrike.state import spool
 from restrike.state.component import Component
 from restrike.state.fit_state import FitState

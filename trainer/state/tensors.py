@@ -7,7 +7,7 @@ from typing import TypeVar, cast
 import numpy as np
 import torch
 
-from restrike.plugins.fsdp.tensors import is_sharded, laid_out_as, local, same_layout
+from restrike.plugins.tensors import is_sharded, laid_out_as, local, same_layout
 
 T = TypeVar("T")
 

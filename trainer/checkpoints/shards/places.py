@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from restrike.plugins.fsdp.tensors import is_sharded
+from restrike.plugins.tensors import is_sharded
 
 Keys = tuple[str | int, ...]  # the way from the top to a member
 SHARDED = "restrike.sharded"  # the key of the dict that stands for a DTensor; its value is the name in `.metadata`

@@ -10,7 +10,7 @@ import torchmetrics
 from restrike.compat.callbacks import FINDERS, all_callbacks
 from restrike.compat.fsdp import class_before_sharding
 from restrike.compat.lightning import CheckpointDict, is_overridden, pl
-from restrike.plugins.fsdp.tensors import is_sharded
+from restrike.plugins.tensors import is_sharded
 from restrike.state.fit_state import FitState
 from restrike.state.setup.values import Texts, arguments_of, texts_of
 

@@ -22,7 +22,7 @@ from torch.utils.data import Dataset
 from restrike.compat.fsdp import class_before_sharding
 from restrike.compat.lightning import pl
 from restrike.data.fingerprint import listing_digest
-from restrike.plugins.fsdp.tensors import is_sharded
+from restrike.plugins.tensors import is_sharded
 
 Texts = dict[str, str]  # by dotted name
 
