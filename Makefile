@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PHOTOS ?= build/photos
 SOURCES := trainer plugins accelerators data
+BUILD_FILES := pyproject.toml setup.py $(wildcard data/images/*.c)
 # These libraries are in the dev extra.
 LIGHT_TESTS := $(foreach name,albumentations datasets schedulefree trackers webdataset,tests/ecosystem/test_$(name).py)
 HEAVY_TESTS := $(filter-out $(LIGHT_TESTS),$(wildcard tests/ecosystem/test_*.py))
@@ -67,29 +68,29 @@ gpu-check:
 	$(if $(filter file,$(origin PYTHON)),$(or $(wildcard $(BIN)/python),$(PYTHON)),$(PYTHON)) benchmarks/gpu_check $(ARGS)
 
 clean:
-	rm -rf $(VENV) $(VENV)-oldest $(VENV)-ecosystem $(VENV)-bench build dist *.egg-info
+	rm -rf $(VENV) $(VENV)-oldest $(VENV)-ecosystem $(VENV)-bench build dist *.egg-info data/images/*.so
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 # One stamp for each extra.
-$(VENV)/.%: pyproject.toml setup.py constraints.txt | $(BIN)/python
+$(VENV)/.%: $(BUILD_FILES) constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable ".[$*]"
 	touch $@
 
-$(VENV)-oldest/.installed: pyproject.toml setup.py requirements-oldest.txt
+$(VENV)-oldest/.installed: $(BUILD_FILES) requirements-oldest.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --requirement requirements-oldest.txt --editable .
 	touch $@
 
 # Mosaic and pytorch-tabular require old versions of the others, and Mosaic's cloud clients are not needed.
-$(VENV)-ecosystem/.installed: pyproject.toml setup.py requirements-ecosystem.txt
+$(VENV)-ecosystem/.installed: $(BUILD_FILES) requirements-ecosystem.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --no-compile --requirement requirements-ecosystem.txt --editable .
 	$(@D)/bin/python -m pip install --quiet --no-compile --no-deps mosaicml-streaming==0.13.0 pytorch-tabular==1.2.0
 	touch $@
 
-$(VENV)-bench/.installed: pyproject.toml setup.py
+$(VENV)-bench/.installed: $(BUILD_FILES)
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --editable ".[bench]"
 	touch $@

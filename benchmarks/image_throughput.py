@@ -24,7 +24,7 @@ import image_loaders as loaders
 import numpy as np
 from common import report, report_rounds
 
-from restrike.data import Pipeline, ops, readers
+from restrike.data import Pipeline, extensions_in_use, ops, readers
 
 # More than any contender loads ahead, so that none is credited with work done during another's turn.
 UNTIMED_BATCHES = 10
@@ -32,6 +32,7 @@ UNTIMED_BATCHES = 10
 WARM_UP_SECONDS = 5
 PHOTO_BATCH, SMALL_BATCH, SMALL_SIDE, SMALL_FILES = 50, 128, 64, 6400
 LEAST_MAIN_RATE = 30_000
+NO_EXTENSIONS = "Restrike, no C extensions"
 
 Batches = Callable[[], Iterator[Any]]
 # A contender's name and its number of cores.
@@ -84,10 +85,17 @@ def restrike(folder: str, batch_size: int, **settings: int) -> Iterator[Any]:
     return loaders.restrike_batches(loaders.training_pipeline(folder, batch_size, None, **settings))
 
 
+def without_extensions(make: Batches) -> Iterator[Any]:
+    os.environ["RESTRIKE_NO_EXTENSIONS"] = "1"
+    return make()
+
+
 def file_contenders(folder: str, batch_size: int, side: int, others: bool) -> dict[Key, Batches]:
     peers = {"torchvision": loaders.torchvision_batches, "Grain": loaders.grain_batches, "SPDL": loaders.spdl_batches}
+    ours = partial(restrike, folder, batch_size, side=side)
     return {
-        **{("Restrike", cores): partial(restrike, folder, batch_size, side=side) for cores in (1, 2)},
+        **{("Restrike", cores): ours for cores in (1, 2)},
+        (NO_EXTENSIONS, 2): partial(without_extensions, ours),
         **{("DALI", cores): partial(loaders.dali_batches, folder, batch_size, cores, side=side) for cores in (1, 2)},
         **{(name, 2): partial(make, folder, batch_size, 2, side=side) for name, make in peers.items() if others},
     }
@@ -104,7 +112,7 @@ def write_small_jpegs(photos: str, folder: Path) -> None:
                 written += 1
 
 
-def print_results(title: str, turns: dict[Key, list[Turn]], targets: dict[tuple[str, str], float]) -> None:
+def print_results(title: str, turns: dict[Key, list[Turn]], targets: dict[tuple[str, str], float | None]) -> None:
     rates = {key: np.array([turn.rate for turn in own]) for key, own in turns.items()}
     gains = {name: rates[name, 2] / rates[name, 1] for name, cores in rates if cores == 1}
     print(f"\n{title}")
@@ -132,19 +140,20 @@ def main() -> None:
     parser.add_argument("--only-dali", action="store_true", help="leave out the other peers for files")
     options = parser.parse_args()
 
+    print("C extensions in use:", extensions_in_use())
     if "photos" in options.recipes:
         contenders = file_contenders(options.folder, PHOTO_BATCH, loaders.SIDE, not options.only_dali)
         for cores in (1, 2):
             contenders["Restrike, warm cache", cores] = partial(
                 restrike, options.folder, PHOTO_BATCH, cache_bytes=2**32
             )
-        targets = {("Restrike", "DALI"): 1.7, ("Restrike, warm cache", "DALI"): 5.0}
+        targets = {("Restrike", "DALI"): 1.7, ("Restrike, warm cache", "DALI"): 5.0, (NO_EXTENSIONS, "DALI"): None}
         print_results("Photos", race(contenders, PHOTO_BATCH, options), targets)
     if "small" in options.recipes:
         with tempfile.TemporaryDirectory() as folder:
             write_small_jpegs(options.folder, Path(folder))
             turns = race(file_contenders(folder, SMALL_BATCH, SMALL_SIDE, not options.only_dali), SMALL_BATCH, options)
-        print_results(f"{SMALL_SIDE}-pixel JPEGs", turns, {("Restrike", "DALI"): 1})
+        print_results(f"{SMALL_SIDE}-pixel JPEGs", turns, {("Restrike", "DALI"): 1, (NO_EXTENSIONS, "DALI"): None})
     if "arrays" in options.recipes:
         contenders = {("Restrike", cores): partial(loaders.restrike_array_batches, SMALL_BATCH) for cores in (1, 2)}
         contenders["torchvision", 2] = partial(loaders.torchvision_array_batches, SMALL_BATCH, 2)

@@ -3,13 +3,14 @@
 from typing import TYPE_CHECKING
 
 from restrike.data import ops, readers
+from restrike.data.images.extensions import extensions_in_use
 from restrike.data.pipeline import Pipeline, PipelineIterator
 from restrike.data.stacking import stack
 
 if TYPE_CHECKING:
     from restrike.data.datamodule import PipelineDataModule
 
-__all__ = ["Pipeline", "PipelineDataModule", "PipelineIterator", "ops", "readers", "stack"]
+__all__ = ["Pipeline", "PipelineDataModule", "PipelineIterator", "extensions_in_use", "ops", "readers", "stack"]
 
 
 def __getattr__(name: str) -> object:

@@ -5,10 +5,12 @@ Only the built-in ops ever see such a description. Any other op, and whoever cal
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import cached_property
 from typing import ClassVar, TypeGuard
 
 import numpy as np
 
+from restrike.data.images.extensions import write_planes
 from restrike.data.types import Sample
 
 # This many floats stay in a core's cache from one pass over them to the next.
@@ -47,13 +49,21 @@ class Scaling:
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
         return (np.atleast_3d(pixels).transpose(2, 0, 1).astype(np.float32) - self.offset) / self.divisor
 
+    @cached_property
+    def _table(self) -> np.ndarray:
+        """The result for each of three channels and each byte."""
+        return np.ascontiguousarray(self(np.arange(256, dtype=np.uint8).repeat(3).reshape(1, 256, 3)))
+
     def write(self, images: np.ndarray, out: np.ndarray) -> None:
         """Scales a stack of images into `out`."""
         count, channels, height, width = out.shape
+        is_rgb = images.dtype == np.uint8 and channels == 3
+        if is_rgb and write_planes(images, self._table, out):
+            return
         step = max(1, _CACHED_VALUES // out[0].size)
         for start in range(0, count, step):
             pixels, scaled = images[start : start + step], out[start : start + step]
-            if pixels.dtype == np.uint8 and channels == 3:
+            if is_rgb:
                 import cv2  # The op that made this scaling has imported it.
 
                 # Several times quicker than NumPy's strided copy.

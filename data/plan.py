@@ -19,12 +19,12 @@ from restrike.data.ops.image_field import view_of
 from restrike.data.ops.normalize import Normalize
 from restrike.data.ops.pad import Pad
 from restrike.data.ops.resize import Resize
-from restrike.data.targets import SPECS, undeclared
+from restrike.data.targets import HIDDEN_FIELDS, undeclared
 from restrike.data.types import Op, Sample
 
 Generator = np.random.Generator
 
-_TARGETS = frozenset({"boxes", "box_format", "masks", "index", SPECS})
+_TARGETS = frozenset({"boxes", "masks", "index", *HIDDEN_FIELDS})
 # A stack is copied once for each op. For larger images that costs more than the Python that it saves.
 _MAX_STACKED_BYTES = 1 << 15
 _MAX_GROUP, _MAX_OPENED_PIXELS = 16, 1 << 20

@@ -9,6 +9,7 @@ import simplejpeg
 
 from restrike.data.deferred import BrokenImageError, UnreadFile
 from restrike.data.images.cache import PixelCache
+from restrike.data.images.extensions import Window, decode_window
 from restrike.data.images.headers import JpegHeader, jpeg_header, stored_size
 
 MAX_PIXELS = 2**27
@@ -98,26 +99,33 @@ class Jpeg:
             -self.shape[1] % reduction if orientation in _COLUMNS_REVERSED else 0,
         )
 
-    def decode(self, reduction: int = 1, rows: int | None = None) -> np.ndarray:
-        """The upright image with each side divided by `reduction`. Only its first `rows` rows may be relied on."""
+    def decode(self, reduction: int = 1, window: Window | None = None) -> np.ndarray:
+        """The upright image with each side divided by `reduction`, or the `window` of that."""
         header, cache, key = self._header, self._cache, (self._key, reduction)
         if cache is not None:
             if isinstance(cached := cache.get(key), np.ndarray):
-                return cached
+                return cropped(cached, window)
             if not cache.has_room(_ceil_div(header.height, reduction) * _ceil_div(header.width, reduction) * 3):
                 cache = None
-        height = header.height
-        if rows is not None and cache is None and header.orientation == 1 and header.height_offset is not None:
-            rows += 0 if header.full_rows else _CONTEXT_ROWS
-            height = min(height, max(rows, _MIN_REDUCED_SIDE) * reduction)
-        pixels = _upright(self._decode_stored(height, reduction), header.orientation)
+        if window is not None and cache is None and header.orientation == 1 and header.height_offset is not None:
+            return self._decode_window(window, reduction)
+        pixels = _upright(self._decode_stored(_read(self._file), header.height, reduction), header.orientation)
         if cache is not None:
             cache.add(key, pixels, pixels.nbytes)
-        return pixels
+        return cropped(pixels, window)
 
-    def _decode_stored(self, height: int, reduction: int) -> np.ndarray:
-        encoded = whole = _read(self._file)
-        offset = self._header.height_offset
+    def _decode_window(self, window: Window, reduction: int) -> np.ndarray:
+        top, left, rows, columns = window
+        bottom = top + rows + (0 if self._header.full_rows else _CONTEXT_ROWS)
+        height = min(self._header.height, max(bottom, _MIN_REDUCED_SIDE) * reduction)
+        encoded = _read(self._file)
+        # Both ways read down to `height`, so that they notice the same damage.
+        if reduction == 1 and (pixels := decode_window(encoded, (top, left, height - top, columns))) is not None:
+            return pixels[:rows]
+        return cropped(self._decode_stored(encoded, height, reduction), window)
+
+    def _decode_stored(self, whole: bytes, height: int, reduction: int) -> np.ndarray:
+        encoded, offset = whole, self._header.height_offset
         if offset is not None and height < self._header.height:
             # libjpeg stops where the header says that the image ends, which simplejpeg has no other way to ask for.
             encoded = b"".join((encoded[:offset], height.to_bytes(2, "big"), memoryview(encoded)[offset + 2 :]))
@@ -134,6 +142,13 @@ class Jpeg:
             if offset is None or _DATA_LEFT_OVER not in str(error) or last_pixel == _UNWRITTEN:
                 return _retry_with_opencv(whole, self._header, reduction, error)
         return pixels
+
+
+def cropped(pixels: np.ndarray, window: Window | None) -> np.ndarray:
+    if window is None:
+        return pixels
+    top, left, rows, columns = window
+    return pixels[top : top + rows, left : left + columns]
 
 
 def _retry_with_opencv(encoded: bytes, header: JpegHeader, reduction: int, error: ValueError) -> np.ndarray:

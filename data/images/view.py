@@ -6,11 +6,9 @@ import cv2
 import numpy as np
 
 from restrike.data.deferred import Deferred
-from restrike.data.images.decoding import Jpeg
+from restrike.data.images.decoding import Jpeg, cropped
+from restrike.data.images.extensions import Window
 from restrike.data.images.resampling import DTYPES, resize, resize_window
-
-# (top, left, height, width)
-Window = tuple[int, int, int, int]
 
 _OPENCV_FLIPS = {(True, False): 0, (False, True): 1, (True, True): -1}
 # OpenCV's warp has 16-bit coordinates.
@@ -82,19 +80,20 @@ class ImageView(Deferred):
         return ImageView(pixels, (0, 0, *self._size), self._size, self._reversed_axes)
 
     def _unflipped(self, out: np.ndarray | None) -> np.ndarray:
-        source, (top, left, height, width) = self._source, self._window
+        source, (_, _, height, width) = self._source, self._window
         if isinstance(source, Jpeg):
             reduction = source.max_reduction(min(height / self.height, width / self.width))
             if reduction > 1 and max(source.shape) < _MAX_WARPED_SIDE * reduction:
                 return self._from_reduced(source, reduction, out)
-            source = source.decode(rows=top + height)
-        pixels = source[top : top + height, left : left + width]
+            pixels = source.decode(window=self._window)
+        else:
+            pixels = cropped(source, self._window)
         return resize(pixels, self.height, self.width, out) if self._resizes else pixels
 
     def _from_reduced(self, source: Jpeg, reduction: int, out: np.ndarray | None) -> np.ndarray:
         top, left, height, width = (length / reduction for length in self._window)
         above, before = source.margins(reduction)
         top, left = top + above / reduction, left + before / reduction
-        rows, columns = slice(int(top), math.ceil(top + height)), slice(int(left), math.ceil(left + width))
-        pixels = source.decode(reduction, rows.stop)[rows, columns]
+        rows, columns = math.ceil(top + height) - int(top), math.ceil(left + width) - int(left)
+        pixels = source.decode(reduction, (int(top), int(left), rows, columns))
         return resize_window(pixels, (top % 1, left % 1, height, width), self.height, self.width, out)

@@ -1,8 +1,11 @@
+import contextlib
 from pathlib import Path
 
 import cv2
 import numpy as np
 import pytest
+
+from restrike.data.images import extensions
 
 SHARED_DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
 
@@ -24,6 +27,20 @@ def texture():
         return cv2.resize(coarse, (width, height), interpolation=cv2.INTER_CUBIC)
 
     return make
+
+
+@pytest.fixture(scope="session")
+def without_extensions():
+    """A context in which this process runs as if the C extensions were not built."""
+
+    @contextlib.contextmanager
+    def context():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(extensions, "_load", lambda name: None)
+            patch.setattr(extensions, "_window_decoder", lambda: None)
+            yield
+
+    return context
 
 
 @pytest.fixture

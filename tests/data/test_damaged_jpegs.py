@@ -9,6 +9,7 @@ import simplejpeg
 from PIL import Image
 
 from restrike.data import Pipeline, ops
+from support import sweeps
 
 HEIGHT, WIDTH, SIDE = 96, 24, 16
 TOP, LEFT = (HEIGHT - SIDE) // 2, (WIDTH - SIDE) // 2
@@ -51,12 +52,17 @@ def fill_new_arrays(monkeypatch):
 
 @pytest.mark.parametrize("damage", DAMAGES)
 @pytest.mark.parametrize("options", [{"subsampling": 0}, {"subsampling": 2}, {"mode": "L"}], ids=str)
-def test_damage_at_any_byte_gives_an_error_or_the_pixels_that_opencv_decodes(texture, fill_new_arrays, options, damage):
+def test_damage_at_any_byte_gives_an_error_or_the_pixels_that_opencv_decodes(
+    texture, fill_new_arrays, without_extensions, options, damage
+):
     whole, accepted = jpeg(texture(HEIGHT, WIDTH), **options), 0
     for place in range(2, len(whole)):
         damaged = DAMAGES[damage](whole, place)
         fill_new_arrays(place % 256)
-        if (crop := loaded(damaged, ops.CenterCrop(SIDE))) is None:
+        with without_extensions():
+            crop = loaded(damaged, ops.CenterCrop(SIDE))
+        assert np.array_equal(loaded(damaged, ops.CenterCrop(SIDE)), crop), place
+        if crop is None:
             continue
         accepted += 1
         expected = cv2.imdecode(np.frombuffer(damaged, np.uint8), cv2.IMREAD_COLOR)
@@ -64,6 +70,19 @@ def test_damage_at_any_byte_gives_an_error_or_the_pixels_that_opencv_decodes(tex
             expected = cv2.imdecode(np.frombuffer(whole, np.uint8), cv2.IMREAD_COLOR)
         assert np.array_equal(crop, ops.CenterCrop(SIDE)({"image": expected[..., ::-1]}, None)["image"]), place
     assert accepted == 0 if damage == "cut" else accepted > 0
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+@pytest.mark.parametrize("subsampling", [0, 2])
+def test_a_long_file_has_the_same_outcome_with_and_without_extensions(texture, without_extensions, subsampling, damage):
+    """libjpeg has other, less strict code for the part of a file that is over 3 KB from its end."""
+    whole = jpeg(texture(300, 200, grain=2), subsampling=subsampling)
+    assert len(whole) > 12_000
+    for place in sweeps.sample(range(2, len(whole), 13), 40):
+        damaged = DAMAGES[damage](whole, place)
+        with without_extensions():
+            expected = loaded(damaged, ops.CenterCrop(100))
+        assert np.array_equal(loaded(damaged, ops.CenterCrop(100)), expected), place
 
 
 @pytest.mark.parametrize("damage", DAMAGES)
@@ -77,7 +96,9 @@ def test_at_a_reduced_scale_the_result_does_not_depend_on_old_memory(texture, fi
         assert np.array_equal(*results), place
 
 
-def test_the_expected_message_is_not_trusted_if_the_last_row_was_not_written(texture, fill_new_arrays, monkeypatch):
+def test_the_expected_message_is_not_trusted_if_the_last_row_was_not_written(
+    texture, fill_new_arrays, without_extensions, monkeypatch
+):
     def stops_early(encoded, colorspace, buffer, **options):
         buffer[:2] = 0
         raise ValueError("Corrupt JPEG data: 5 extraneous bytes before marker 0xd9")
@@ -86,10 +107,12 @@ def test_the_expected_message_is_not_trusted_if_the_last_row_was_not_written(tex
     fill_new_arrays(77)
     monkeypatch.setattr(simplejpeg, "decode_jpeg", stops_early)
     expected = np.array(Image.open(io.BytesIO(whole)))[TOP : TOP + SIDE, LEFT : LEFT + SIDE]
-    assert np.array_equal(loaded(whole, ops.CenterCrop(SIDE)), expected)
+    with without_extensions():
+        assert np.array_equal(loaded(whole, ops.CenterCrop(SIDE)), expected)
 
 
-def test_libjpeg_still_words_its_message_as_expected(texture, monkeypatch):
+def test_libjpeg_still_words_its_message_as_expected(texture, without_extensions, monkeypatch):
     """Otherwise every partly decoded image would be decoded again by OpenCV: correctly, and at half the speed."""
     monkeypatch.delattr(cv2, "imdecode")
-    assert loaded(jpeg(texture(HEIGHT, WIDTH)), ops.CenterCrop(SIDE)).shape == (SIDE, SIDE, 3)
+    with without_extensions():
+        assert loaded(jpeg(texture(HEIGHT, WIDTH)), ops.CenterCrop(SIDE)).shape == (SIDE, SIDE, 3)
