@@ -58,7 +58,7 @@ class Replay:
         return self
 
     def __next__(self) -> object:
-        if self.awaits_rerun:
+        if self._iterator is None:
             self.rerun()
         item = self._ahead.popleft() if self._ahead else self._draw()
         self.position += 1

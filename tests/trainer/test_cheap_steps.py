@@ -1,5 +1,7 @@
 """A step waits for no device, and may be compiled."""
 
+import sys
+
 import pytest
 import pytorch_lightning as pl
 import torch
@@ -64,6 +66,29 @@ def test_validation_reads_no_value_that_nobody_shows():
     with reads:
         Trainer(callbacks=[note], **BARE).validate(Model(), data(), verbose=False)
     assert counts == [counts[0]] * 6 and reads.count > counts[0]
+
+
+def calls_between_steps(kind):
+    """Of Python functions outside torch, from the end of one `training_step` to the start of the next."""
+    calls = []
+
+    def note(frame, event, _):
+        calls.extend([frame.f_code.co_name] * (event == "call" and "/torch/" not in frame.f_code.co_filename))
+
+    class Counted(Model):
+        def training_step(self, batch, batch_idx):
+            sys.setprofile(None)
+            loss = self.net(batch["x"]).sum()
+            sys.setprofile(note if batch_idx == 2 else None)
+            return loss
+
+    kind(max_epochs=1, limit_val_batches=0, **BARE).fit(Counted(), DataLoader(list(data()), batch_size=None))
+    return len(calls)
+
+
+def test_a_step_makes_far_fewer_calls_than_lightnings():
+    ours, stock = calls_between_steps(Trainer), calls_between_steps(pl.Trainer)
+    assert 0 < ours < 0.15 * stock
 
 
 @pytest.mark.parametrize("source", ["sequential", "stateful stream"])

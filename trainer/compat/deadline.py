@@ -79,12 +79,13 @@ class Deadline:
         self._tell(cause=cause)
 
     def progress(self, *, is_stopping: bool) -> None:
-        now, before = time.monotonic(), self._seconds
-        if self._is_auto:
-            self._seconds = max(before, AUTO_MARGIN * (now - self._progressed))
-        self._progressed = now
-        if is_stopping or self._seconds != before:
-            self._tell(restart=self._is_auto)
+        now = time.monotonic()
+        needed, self._progressed = AUTO_MARGIN * (now - self._progressed), now
+        if needed > self._seconds and self._is_auto:
+            self._seconds = needed
+        elif not is_stopping:
+            return
+        self._tell(restart=self._is_auto)
 
     @contextlib.contextmanager
     def saving(self) -> Iterator[None]:

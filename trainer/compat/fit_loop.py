@@ -18,6 +18,7 @@ class FitCounters(TypedDict):
 
 
 class _EpochFacade(lightning.StockEpochLoop):
+    batch_progress: lightning.BatchProgress
     plugin_updates: int | None = None  # for the latest batch, if a plugin does the optimization
 
     def _should_accumulate(self) -> bool:
@@ -26,9 +27,14 @@ class _EpochFacade(lightning.StockEpochLoop):
         return self.trainer.accumulate_grad_batches != 1 and super()._should_accumulate()
 
 
+def first_optimizer(strategy: pl.strategies.Strategy) -> pl.core.optimizer.LightningOptimizer:
+    return strategy._lightning_optimizers[0]
+
+
 class FitFacade(LoopFacade, lightning.StockFitLoop):
     stage, trainer_fn = RunningStage.TRAINING, TrainerFn.FITTING
     epoch_loop: _EpochFacade
+    epoch_progress: lightning.Progress
     keeps_gradients = False  # restored ones, which the next batch must add to whatever its number
 
     def __init__(self, stock: lightning.StockFitLoop) -> None:
@@ -89,7 +95,7 @@ class FitFacade(LoopFacade, lightning.StockFitLoop):
 
     @property
     def epochs_processed(self) -> int:
-        return self.epoch_progress.current.processed  # type: ignore[attr-defined]
+        return self.epoch_progress.current.processed
 
     @property
     def can_stop_early(self) -> bool:
@@ -99,17 +105,43 @@ class FitFacade(LoopFacade, lightning.StockFitLoop):
     def validates_this_epoch(self) -> bool:
         return self.epoch_loop._should_check_val_epoch()
 
-    # Batches.
+    # Batches. These run in every step, so they go to the counters without Lightning's chains of properties.
 
     @property
-    def batch_progress(self) -> Any:
+    def batch_progress(self) -> lightning.BatchProgress:
         return self.epoch_loop.batch_progress
+
+    @property
+    def batch_idx(self) -> int:
+        return self.epoch_loop.batch_progress.current.ready - 1
+
+    def open_batch(self, *, is_last: bool) -> int:
+        """Returns the index of the batch that has just been fetched."""
+        batches = self.epoch_loop.batch_progress
+        batches.is_last_batch = is_last
+        return batches.current.ready
 
     def batch_ready(self) -> None:
         steps = self.epoch_loop
         if steps.plugin_updates is not None and not getattr(self.trainer.strategy, "takes_over_optimization", False):
             steps.plugin_updates = None  # restored from a run whose plugin took over optimization
-        steps.batch_progress.increment_ready()
+        steps.batch_progress.total.ready += 1
+        steps.batch_progress.current.ready += 1
+
+    def batch_started(self) -> None:
+        batches = self.epoch_loop.batch_progress
+        batches.total.started += 1
+        batches.current.started += 1
+
+    def batch_processed(self) -> None:
+        batches, self.keeps_gradients = self.epoch_loop.batch_progress, False
+        batches.total.processed += 1
+        batches.current.processed += 1
+
+    def batch_completed(self) -> None:
+        batches = self.epoch_loop.batch_progress
+        batches.total.completed += 1
+        batches.current.completed += 1
 
     @property
     def is_exhausted(self) -> bool:
@@ -117,16 +149,28 @@ class FitFacade(LoopFacade, lightning.StockFitLoop):
         return batches.is_last_batch or batches.current.ready == self.max_batches
 
     @property
+    def is_out_of_steps(self) -> bool:
+        return -1 < self.epoch_loop.max_steps <= self.trainer.global_step
+
+    def is_at_limit(self) -> bool:
+        """`is_exhausted or is_out_of_steps`, in one call."""
+        steps, batches = self.epoch_loop, self.epoch_loop.batch_progress
+        if batches.is_last_batch or batches.current.ready == self.max_batches:
+            return True
+        return steps.max_steps != -1 and self.is_out_of_steps
+
+    def updates(self) -> int:
+        """Automatic and manual ones together, of which `global_step` is one or the other."""
+        steps = self.epoch_loop
+        automatic = steps.automatic_optimization.optim_progress.optimizer.step
+        return automatic.total.completed + steps.manual_optimization.optim_step_progress.total.completed
+
+    @property
     def accumulating(self) -> bool:
         return self.epoch_loop._should_accumulate()
 
-    @property
-    def optimizer(self) -> pl.core.optimizer.LightningOptimizer:
-        return self.trainer.strategy._lightning_optimizers[0]
-
-    @property
     def skips_backward(self) -> bool:
-        return self._skip_backward
+        return self.epoch_loop.automatic_optimization._skip_backward
 
     @property
     def steps_in_batch(self) -> int:
@@ -135,25 +179,25 @@ class FitFacade(LoopFacade, lightning.StockFitLoop):
         return int(not self.accumulating) if updates is None else updates
 
     def batch_closed(self) -> None:
-        self.epoch_loop._batches_that_stepped += not self.accumulating
+        self.epoch_loop._batches_that_stepped += not self.epoch_loop._should_accumulate()
 
-    def count_updates(self, updates: int) -> None:
-        automatic = self.trainer.lightning_module.automatic_optimization
+    def count_updates(self, updates: int, *, automatic: bool = True) -> None:
         steps = self.epoch_loop.automatic_optimization.optim_progress.optimizer.step
         progress = steps if automatic else self.epoch_loop.manual_optimization.optim_step_progress
-        for counter in (progress.total, progress.current):
-            counter.ready += updates
-            counter.completed += updates
+        total, current = progress.total, progress.current
+        total.ready = total.completed = total.completed + updates
+        current.ready = current.completed = current.completed + updates
 
     def count_plugin_updates(self, updates: int) -> None:
-        self.count_updates(updates)
+        self.count_updates(updates, automatic=self.trainer.lightning_module.automatic_optimization)
         self.epoch_loop.plugin_updates = updates
         self.epoch_loop._batches_that_stepped += max(updates - 1, 0)  # `batch_closed` adds the last
 
     def count_zero_grad(self) -> None:
         progress: Any = self.epoch_loop.automatic_optimization.optim_progress.optimizer.zero_grad
-        for counter in (progress.total, progress.current):
-            counter.ready = counter.started = counter.completed = counter.completed + 1
+        total, current = progress.total, progress.current
+        total.ready = total.started = total.completed = total.completed + 1
+        current.ready = current.started = current.completed = current.completed + 1
 
     def count_scheduler_step(self) -> None:
         self.epoch_loop.scheduler_progress.increment_ready()
@@ -212,7 +256,7 @@ class FitFacade(LoopFacade, lightning.StockFitLoop):
 
     def infer_stage(self) -> Literal["batch end", "batch", "between epochs"]:
         """Where a stock checkpoint was saved, by its counters. Those of work that was unfinished are set back."""
-        epochs: Any = self.epoch_progress.current
+        epochs = self.epoch_progress.current
         batches = self.batch_progress.current
         # After its last batch Lightning goes on with the next epoch, since the file has none of this one's metrics.
         in_epoch = epochs.started > epochs.processed and not self.is_exhausted
@@ -223,7 +267,7 @@ class FitFacade(LoopFacade, lightning.StockFitLoop):
             self._catch_up_logger_step()
             return "batch"
         for counter in (epochs, self.epoch_progress.total):
-            counter.completed = max(counter.started, counter.processed, counter.completed)  # type: ignore[union-attr]
+            counter.completed = max(counter.started, counter.processed, counter.completed)
         self.restart_epoch()
         return "between epochs"
 

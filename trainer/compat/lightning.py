@@ -56,6 +56,18 @@ no_grad_context = _loops.utilities._no_grad_context
 without_gradient_sync = _loops.utilities._block_parallel_sync_behavior
 verify_dataloader_idx = _loops.utilities._verify_dataloader_idx_requirement
 
+
+class Progress(pl.loops.progress._Progress):
+    """For annotations: the kind of counters that epochs and batches have."""
+
+    total: pl.loops.progress._ProcessedTracker
+    current: pl.loops.progress._ProcessedTracker
+
+
+class BatchProgress(Progress, pl.loops.progress._BatchProgress):
+    """For annotations too."""
+
+
 # Setting up loaders.
 DataSource = pl.trainer.connectors.data_connector._DataLoaderSource
 request_loaders = _data._request_dataloader

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, Protocol, TypedDict
 
 import torch
@@ -173,7 +174,7 @@ class LoggerConnector(lightning.StockLoggerConnector):
         self._logged_metrics.update(views["log"])
         self._progress_bar_metrics.update(views["pbar"])  # type: ignore[arg-type]  # see `_as_numbers`
 
-    @property
+    @cached_property
     def _training_results(self) -> Results:
         return self.trainer.fit_loop.epoch_loop._results  # type: ignore[return-value]
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, Protocol
 
 from restrike.compat import lightning
@@ -56,11 +57,11 @@ class LoopFacade:
     def loaders(self, loaders: CombinedLoader) -> None:
         self._combined_loader = loaders
 
-    @property
+    @cached_property
     def logs(self) -> LoggerConnector:
         return self.trainer._logger_connector  # type: ignore[return-value]
 
-    @property
+    @cached_property
     def signals(self) -> SignalConnector:
         return self.trainer._signal_connector  # type: ignore[return-value]
 

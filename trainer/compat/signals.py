@@ -34,7 +34,7 @@ class SignalConnector(lightning.StockSignalConnector):
         self.must_wait: Callable[[], bool] = bool  # whether a stop would now lose work; the same on all ranks
         self._received: set[int] = set()
         self._agreement = Agreement(trainer)
-        self._stop_is_known = False
+        self._stop_is_known = self._is_only_rank = False
         self._until_end: contextlib.ExitStack | None = None
 
     def __getstate__(self) -> dict[str, object]:
@@ -57,6 +57,7 @@ class SignalConnector(lightning.StockSignalConnector):
         self.received_sigterm, self.agreed, self._received = False, None, set()
         self._original_handlers, self._agreement = {}, Agreement(self.trainer)
         self.stop_is_held, self._stop_is_known, self.saves = False, False, True
+        self._is_only_rank = self.trainer.world_size == 1
         for number in self.handled:
             present = signal.getsignal(number)
             if isinstance(present, _Relay):  # inherited by a forked rank
@@ -77,10 +78,10 @@ class SignalConnector(lightning.StockSignalConnector):
 
     def after_batch(self, *, is_training: bool) -> None:
         """Every rank must call this. What only some ranks know takes effect at the next call, so that none waits."""
+        if self._is_only_rank and not (self._received or self.received_sigterm):
+            return self.deadline.progress(is_stopping=False)
         trainer = self.trainer
         self.note_progress()
-        if trainer.world_size == 1 and not (self._received or self.received_sigterm):
-            return
         # Once known, a stop that `min_epochs` puts off need not make each step wait.
         asks = is_training and trainer.should_stop and (not self._stop_is_known or trainer.fit_loop._can_stop_early)
         received = self._received | ({signal.SIGTERM} if self.received_sigterm else set())

@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 import torch
 
-from restrike.compat.lightning import pl
-from restrike.loops.hooks import Event, Listener, is_profiled
+from restrike.compat.lightning import HOOK_NAME_ATTRIBUTE, pl
+from restrike.loops.hooks import Event, is_profiled, with_epoch
 
 _LAYERS: dict[type, tuple[str, ...]] = {
     pl.LightningModule: ("optimizer_step", "backward", "configure_gradient_clipping", "clip_gradients"),
@@ -24,6 +24,7 @@ _LAYERS: dict[type, tuple[str, ...]] = {
 }
 # Taken now, so that a method patched onto a base class later counts as an override.
 _STOCK = {base: {name: getattr(base, name) for name in names} for base, names in _LAYERS.items()}
+_STOCK_ZERO_GRAD = pl.LightningModule.optimizer_zero_grad
 
 
 def can_go_direct(trainer: pl.Trainer) -> bool:
@@ -41,33 +42,48 @@ def can_go_direct(trainer: pl.Trainer) -> bool:
     )
 
 
+def zero_grad_of(trainer: pl.Trainer) -> Callable[[int, torch.optim.Optimizer], object]:
+    """A function of `(batch_idx, optimizer)` that does what the module's `optimizer_zero_grad` does."""
+    hook = trainer.lightning_module.optimizer_zero_grad
+    if getattr(hook, "__func__", None) is _STOCK_ZERO_GRAD and not is_profiled(trainer):
+        return lambda batch_idx, optimizer: optimizer.zero_grad()
+    return with_epoch(trainer, "optimizer_zero_grad")
+
+
 class DirectStep:
-    """Each method takes the arguments of the hook that it stands in for."""
+    """Each method takes the arguments of the hook that it stands in for, but for the epoch."""
 
     def __init__(self, trainer: pl.Trainer) -> None:
-        self._trainer = trainer
-        module = trainer.lightning_module
-        self.training_step = Event(trainer, "training_step", "module")
-        # Looked up for each batch, since a hook of that very batch may swap it.
-        self.training_step.listeners = [Listener(module, lambda *arguments: module.training_step(*arguments))]
+        self._trainer, self._module = trainer, trainer.lightning_module
+        self._module_attributes = vars(self._module)  # as in `Event`
         self._before_backward = Event(trainer, "on_before_backward")
         self._after_backward = Event(trainer, "on_after_backward")
         self._before_optimizer_step = Event(trainer, "on_before_optimizer_step")
         self._clip = Event(trainer, "configure_gradient_clipping", "module")
 
+    def training_step(self, *arguments: object) -> object:
+        attributes = self._module_attributes
+        outer_hook, attributes[HOOK_NAME_ATTRIBUTE] = attributes[HOOK_NAME_ATTRIBUTE], "training_step"
+        output = self._module.training_step(*arguments)  # looked up now, since a hook of this very batch may swap it
+        attributes[HOOK_NAME_ATTRIBUTE] = outer_hook
+        return output
+
     def backward(self, loss: torch.Tensor, optimizer: torch.optim.Optimizer) -> None:
-        self._before_backward(loss)
+        if self._before_backward.listeners:
+            self._before_backward(loss)
         loss.backward()
-        self._after_backward()
+        if self._after_backward.listeners:
+            self._after_backward()
 
     def optimizer_step(
-        self, epoch: int, batch_idx: int, wrapped: pl.core.optimizer.LightningOptimizer, closure: Callable[[], object]
+        self, batch_idx: int, wrapped: pl.core.optimizer.LightningOptimizer, closure: Callable[[], object]
     ) -> None:
         trainer, optimizer = self._trainer, wrapped.optimizer
 
         def closure_and_clipping() -> object:
             loss = closure()
-            self._before_optimizer_step(optimizer)
+            if self._before_optimizer_step.listeners:
+                self._before_optimizer_step(optimizer)
             if trainer.gradient_clip_val:
                 self._clip(optimizer, trainer.gradient_clip_val, trainer.gradient_clip_algorithm)
             return loss

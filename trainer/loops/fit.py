@@ -34,6 +34,9 @@ from restrike.state.randomness import StartHookRNG
 from restrike.state.setup import Setup
 from restrike.state.sharded_gradients import has_unsaved_gradients
 
+# Read several times a step, and an Enum's members are slow to look up.
+_BATCH, _BATCH_END, _VALIDATION, _EPOCH_END = Stage.BATCH, Stage.BATCH_END, Stage.VALIDATION, Stage.EPOCH_END
+
 
 class FitLoop:
     def __init__(self, facade: FitFacade, *, saves_in_background: bool) -> None:
@@ -175,26 +178,26 @@ class FitLoop:
             self.facade.signals.agree()
             self.facade.epoch_started()
             self.fetcher.start(self.trainer.current_epoch)
-            state.stage = Stage.BATCH
+            state.stage = _BATCH
         hooks, watcher = TrainingHooks(self.facade, self._warnings), HookWatcher(self.trainer)
         hooks.signature.warn_if_experimental()
         self.fetcher.looks_ahead = not hooks.signature.takes_iterator
         wait = DataWait(self.fetcher)
         self.facade.logs.data_wait = wait.fraction
         with profile(self.trainer, "run_training_epoch"):
-            while state.stage is not Stage.EPOCH_END:
+            while state.stage is not _EPOCH_END:
                 if watcher.changed():
                     hooks.bar.catch_up()
                     hooks = TrainingHooks(self.facade, self._warnings)
                 try:
-                    if state.stage is Stage.BATCH:
+                    if state.stage is _BATCH:
                         self._train_batch(hooks)
-                    if state.stage is Stage.BATCH_END:
+                    if state.stage is _BATCH_END:
                         self._end_batch(hooks)
                 except StopIteration:  # from `next(dataloader_iter)`, or a step's or a hook's way to end the epoch
                     state.event, self._batch_end_arguments = None, (None, None, 0)
                     self._end_batches(hooks)
-                if state.stage is Stage.VALIDATION:
+                if state.stage is _VALIDATION:
                     wait.pause()
                     self._validate(hooks)
                     wait.resume()
@@ -207,10 +210,9 @@ class FitLoop:
     def _train_batch(self, hooks: TrainingHooks) -> None:
         trainer, facade, fetcher = self.trainer, self.facade, self.fetcher
         takes_iterator = hooks.signature.takes_iterator
-        if facade.is_exhausted or fetcher.done:
-            return self._end_batches(hooks)
-        if self._out_of_steps() or self._should_stop():
-            self.components.snapshot_truncation()
+        if fetcher.done or facade.is_at_limit() or (trainer.should_stop and self._may_stop()):
+            if not (fetcher.done or facade.is_exhausted):
+                self.components.snapshot_truncation()
             return self._end_batches(hooks)
         item = fetcher.latest if takes_iterator else next(fetcher, None)
         if item is None:
@@ -220,12 +222,12 @@ class FitLoop:
                 )
                 trainer.should_stop = True
             return self._end_batches(hooks)
-        self.state.step_before_batch, self.components.truncation = trainer.global_step, None
-        facade.mark_last_batch(fetcher.done)
+        self.state.step_before_batch, self.components.truncation = facade.updates(), None
+        batch_idx = facade.open_batch(is_last=fetcher.done)
         check = self._check if self._check.is_due else None
         if check and not takes_iterator:
             check.see(item[0])
-        batch, batch_idx = item[:2] if takes_iterator else (hooks.transfer(item[0], 0), facade.batch_idx + 1)
+        batch, batch_idx = item[:2] if takes_iterator else (hooks.transfer(item[0], 0), batch_idx)
         facade.batch_ready()
         facade.logs.start_training_batch(batch)
         if hooks.has_other_ranks:
@@ -234,17 +236,15 @@ class FitLoop:
         if batch is None and not takes_iterator:
             self._warnings.warn("train_dataloader yielded None. If this was on purpose, ignore this warning...")
             hooks.skip(batch_idx)
-        elif skip_rest_of_epoch := hooks.batch_start(batch, batch_idx) == -1:
+        elif hooks.batch_start.listeners and hooks.batch_start(batch, batch_idx) == -1:
+            skip_rest_of_epoch = True
             facade.mark_last_batch(True)
         else:
             facade.batch_started()
             optimize = partial(check.with_backward_losses, hooks.optimize) if check else hooks.optimize
             outputs = optimize(hooks.signature.arguments(fetcher, (batch, batch_idx)), batch_idx)
-        facade.keeps_gradients = False
         facade.batch_processed()
         hooks.schedulers.after_batch(plateau=False)
-        if facade.is_exhausted:
-            hooks.schedulers.after_epoch(plateau=False)
         if check:
             if takes_iterator:
                 check.see(None if fetcher.latest is item else fetcher.latest[0])  # the step may have taken none
@@ -255,31 +255,31 @@ class FitLoop:
             batch, batch_idx, _ = fetcher.latest
             facade.mark_last_batch(fetcher.done)
         self._batch_end_arguments = (outputs, batch, batch_idx)
-        self.state.stage, self.state.step_before_batch = Stage.BATCH_END, None
+        self.state.stage, self.state.step_before_batch = _BATCH_END, None
 
     def _end_batch(self, hooks: TrainingHooks) -> None:
         trainer, facade = self.trainer, self.facade
-        if self.state.pending_hooks is None:
-            self._dispatch(hooks.batch_end, *self._batch_end_arguments)
-        else:
+        if self.state.pending_hooks is not None:
             # The batch and its outputs are gone, so only listeners that do not look at them can still be called.
             event = TrainingHooks(facade, self._warnings).batch_end.where(_ignores_the_batch)
             self._dispatch(event, None, None, facade.batch_idx)
+        elif hooks.batch_end.listeners:
+            self._dispatch(hooks.batch_end, *self._batch_end_arguments)
         self._batch_end_arguments = (None, None, 0)
         if hooks.has_other_ranks:
             self._set_loss_weight(1.0)
-        if facade.is_exhausted or self._out_of_steps():
+        if facade.is_at_limit():
             facade.signals.agree()
         else:
             facade.signals.after_batch(is_training=True)
         facade.batch_completed()
         facade.logs.end_training_batch()
         if validation_is_due(facade, hooks.signature.takes_iterator):
-            self.state.stage = Stage.VALIDATION
+            self.state.stage = _VALIDATION
         elif trainer.should_stop and facade.can_stop_early and facade.validates_this_epoch:
             if not facade.is_exhausted:
                 self.components.snapshot_truncation()  # a run that goes on would not have had this validation
-            self.state.stage = Stage.VALIDATION
+            self.state.stage = _VALIDATION
         else:
             self._close_batch(hooks)
 
@@ -309,7 +309,7 @@ class FitLoop:
         trainer, facade = self.trainer, self.facade
         hooks.schedulers.after_batch(plateau=True)
         facade.batch_closed()
-        self.state.stage = Stage.BATCH
+        self.state.stage = _BATCH
         if trainer.should_stop:
             for logger in trainer.loggers:
                 logger.save()
@@ -333,7 +333,7 @@ class FitLoop:
         self._set_loss_weight(1.0)
         self.facade.logs.epoch_end_reached()
         self.facade.epoch_processed()
-        self.state.stage, self.state.step_before_batch = Stage.EPOCH_END, None
+        self.state.stage, self.state.step_before_batch = _EPOCH_END, None
 
     def _end_epoch(self, hooks: TrainingHooks) -> None:
         self._dispatch(Event(self.trainer, "on_train_epoch_end", "non-monitors", "module", "monitors"))
@@ -354,25 +354,22 @@ class FitLoop:
     def _must_finish_update(self) -> bool:
         return self._is_running and (has_unsaved_gradients(self.facade) or has_too_many_gradients(self.facade))
 
-    def _out_of_steps(self) -> bool:
-        return -1 < self.facade.max_steps <= self.trainer.global_step
-
-    def _should_stop(self) -> bool:
-        if self.trainer.should_stop and not self.facade.can_stop_early:
+    def _may_stop(self) -> bool:
+        if not self.facade.can_stop_early:
             self.components[StopReasons].was_deferred = True
             self._warnings.info(
                 f"Trainer was signaled to stop but the required `min_epochs={self.facade.min_epochs!r}` or "
                 f"`min_steps={self.facade.min_steps!r}` has not been met. Training will continue..."
             )
             return False
-        return self.trainer.should_stop
+        return True
 
     def _is_done(self) -> bool:
         trainer, facade = self.trainer, self.facade
         assert facade.max_epochs is not None
         if facade.max_batches == 0:
             reason = "No training batches."
-        elif self._out_of_steps():
+        elif facade.is_out_of_steps:
             reason = f"`max_steps={facade.max_steps!r}` reached."
         elif -1 < facade.max_epochs <= facade.epochs_processed:
             reason = f"`max_epochs={facade.max_epochs!r}` reached."

@@ -141,6 +141,12 @@ class Event:
         return f"{owner.state_key}#{same_key.index(owner) if owner in same_key else 0}"
 
 
+def with_epoch(trainer: pl.Trainer, name: str) -> Callable[..., object]:
+    """Calls a hook of the module whose first argument is the epoch."""
+    event = Event(trainer, name, "module")
+    return lambda *arguments: event(trainer.current_epoch, *arguments)
+
+
 class HookWatcher:
     """Notices that resolved hooks are out of date: the callbacks changed, or a hook was assigned to the module."""
 

@@ -1,17 +1,16 @@
 """The three ways to train on one batch: automatic, manual, and by the plugin."""
 
 from collections.abc import Mapping
-from contextlib import nullcontext
 
 import torch
+from torch import Tensor
 
-from restrike.compat.fit_loop import FitFacade
+from restrike.compat.fit_loop import FitFacade, first_optimizer
 from restrike.compat.lightning import MisconfigurationException, WarningCache, pl, without_gradient_sync
-from restrike.loops.direct import DirectStep, can_go_direct
-from restrike.loops.hooks import Event, Listener
+from restrike.loops.direct import DirectStep, can_go_direct, zero_grad_of
+from restrike.loops.hooks import Event, Listener, with_epoch
 from restrike.plugins import StepResult, TrainingTypePlugin
 
-_UNCHANGED = nullcontext()
 StepOutputs = dict[str, object]  # what the `on_train_batch_end` hooks get
 
 
@@ -23,30 +22,33 @@ def taken_over_by(trainer: pl.Trainer) -> TrainingTypePlugin | None:
 class AutomaticOptimization:
     def __init__(self, facade: FitFacade, warnings: WarningCache) -> None:
         trainer = self._trainer = facade.trainer
-        self._facade = facade
+        self._facade, self._strategy = facade, trainer.strategy
         self._warnings = warnings
         direct = DirectStep(trainer) if can_go_direct(trainer) else None
         self._training_step = direct.training_step if direct else Event(trainer, "training_step", "strategy")
         self._backward = direct.backward if direct else Event(trainer, "backward", "strategy")
-        self._optimizer_step = direct.optimizer_step if direct else Event(trainer, "optimizer_step", "module")
+        self._optimizer_step = direct.optimizer_step if direct else with_epoch(trainer, "optimizer_step")
         self._before_zero_grad = Event(trainer, "on_before_zero_grad")
-        self._zero_grad = Event(trainer, "optimizer_zero_grad", "module")
+        self._zero_grad = zero_grad_of(trainer)
 
-    def __call__(self, arguments: tuple[object, ...], batch_idx: int) -> object:
-        trainer, facade = self._trainer, self._facade
+    def run(self, arguments: tuple[object, ...], batch_idx: int) -> object:
+        facade, strategy = self._facade, self._strategy
         outputs: list[StepOutputs] = []
 
         def closure(*_: object, **__: object) -> object:
-            with _UNCHANGED if torch.is_grad_enabled() else torch.enable_grad():
+            if torch.is_grad_enabled():
                 outputs.append(self._forward_and_backward(arguments, batch_idx))
+            else:
+                with torch.enable_grad():
+                    outputs.append(self._forward_and_backward(arguments, batch_idx))
             return outputs[-1].get("loss")
 
         accumulating = facade.accumulating
-        if accumulating and not trainer.strategy.handles_gradient_accumulation:
-            with without_gradient_sync(trainer.strategy):
+        if accumulating and not strategy.handles_gradient_accumulation:
+            with without_gradient_sync(strategy):
                 closure()
         else:
-            self._optimizer_step(trainer.current_epoch, batch_idx, facade.optimizer, closure)
+            self._optimizer_step(batch_idx, first_optimizer(strategy), closure)
             facade.count_updates(0 if accumulating else 1)
         if not outputs:
             raise MisconfigurationException(
@@ -64,19 +66,20 @@ class AutomaticOptimization:
 
     def _clear_gradients(self, optimizer: torch.optim.Optimizer, batch_idx: int) -> None:
         if not self._facade.keeps_gradients:
-            self._before_zero_grad(optimizer)
-            self._zero_grad(self._trainer.current_epoch, batch_idx, optimizer)
+            if self._before_zero_grad.listeners:
+                self._before_zero_grad(optimizer)
+            self._zero_grad(batch_idx, optimizer)
             self._facade.count_zero_grad()
 
     def _forward_and_backward(self, arguments: tuple[object, ...], batch_idx: int) -> StepOutputs:
-        trainer, facade = self._trainer, self._facade
-        optimizer, accumulation = trainer.optimizers[0], trainer.accumulate_grad_batches
-        loss, extra = self._loss_and_extra(self._training_step(*arguments))
-        trainer.strategy.post_training_step()
+        optimizer, accumulation = self._strategy.optimizers[0], self._trainer.accumulate_grad_batches
+        output = self._training_step(*arguments)
+        loss, extra = (output, {}) if isinstance(output, Tensor) else self._loss_and_extra(output)
+        self._strategy.post_training_step()
         if loss is not None and accumulation != 1:
             loss = loss / accumulation
         outputs: StepOutputs = {} if loss is None else {"loss": loss.detach().clone(), **extra}
-        if facade.skips_backward:
+        if self._facade.skips_backward():
             return outputs
         if batch_idx % accumulation == 0:
             self._clear_gradients(optimizer, batch_idx)
@@ -84,9 +87,7 @@ class AutomaticOptimization:
             self._backward(loss, optimizer)
         return outputs
 
-    def _loss_and_extra(self, output: object) -> tuple[torch.Tensor | None, StepOutputs]:
-        if isinstance(output, torch.Tensor):
-            return output, {}
+    def _loss_and_extra(self, output: object) -> tuple[Tensor | None, StepOutputs]:
         if isinstance(output, Mapping):
             if output.get("loss") is None:
                 raise MisconfigurationException(
@@ -113,7 +114,7 @@ def optimize_manually(facade: FitFacade, training_step: Event, arguments: tuple[
         facade.trainer.strategy.post_training_step()
     if output is None:
         return {}
-    if isinstance(output, torch.Tensor):
+    if isinstance(output, Tensor):
         return {"loss": output.detach()}
     if not isinstance(output, Mapping):
         raise MisconfigurationException(
@@ -129,7 +130,7 @@ class PluginOptimization:
         self._optimize = Event(facade.trainer, "training_step", "strategy")
         self._optimize.listeners = [Listener(plugin, plugin.optimize)]
 
-    def __call__(self, arguments: tuple[object, ...], batch_idx: int) -> object:
+    def run(self, arguments: tuple[object, ...], batch_idx: int) -> object:
         result = self._optimize(arguments[0], batch_idx)
         if not isinstance(result, StepResult) or result.updates < 0:
             raise TypeError(

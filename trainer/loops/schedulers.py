@@ -12,14 +12,17 @@ from restrike.loops.hooks import Event
 class Schedulers:
     def __init__(self, facade: FitFacade) -> None:
         self._facade = facade
-        self._trainer = facade.trainer
+        self._trainer, self._strategy = facade.trainer, facade.trainer.strategy
         self._step = Event(facade.trainer, "lr_scheduler_step", "module")
 
     def after_batch(self, *, plateau: bool) -> None:
-        if self._trainer.lr_scheduler_configs:
+        """Those that need no metric take their epoch's step here too, after its last batch."""
+        if self._strategy.lr_scheduler_configs:
             updates = self._facade.steps_in_batch
             for update in range(updates):
                 self._advance("step", self._facade.batch_idx * updates + update + 1, plateau)
+            if not plateau and self._facade.is_exhausted:
+                self.after_epoch(plateau=False)
 
     def after_epoch(self, *, plateau: bool) -> None:
         self._advance("epoch", self._trainer.current_epoch + 1, plateau)

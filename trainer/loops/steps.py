@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from restrike.compat import cuda, lightning
 from restrike.compat.lightning import is_param_in_hook_signature, move_data_to_device, pl, rank_zero_warn
@@ -72,13 +73,11 @@ def has_transfer_hooks(trainer: pl.Trainer) -> bool:
 
 def _to_host(batch: object, dataloader_idx: int) -> object:
     """As `move_data_to_device`, which is several times slower on the usual containers."""
-    if type(batch) is torch.Tensor:
-        return batch.cpu()
-    if type(batch) is np.ndarray:
-        return batch
     # New containers, as in Lightning: a step that edits its batch must not edit the loader's.
     if type(batch) is list or type(batch) is tuple:
-        return type(batch)([_to_host(member, dataloader_idx) for member in batch])
+        return type(batch)([one if type(one) is Tensor and one.is_cpu else _to_host(one, 0) for one in batch])
     if type(batch) is dict:
         return {key: _to_host(member, dataloader_idx) for key, member in batch.items()}
+    if type(batch) is np.ndarray or (type(batch) is Tensor and batch.is_cpu):
+        return batch
     return move_data_to_device(batch, torch.device("cpu"))

@@ -36,13 +36,13 @@ class TrainingHooks:
         self._module = trainer.lightning_module
         self._by_plugin = None
         if plugin := taken_over_by(trainer):
-            self._by_plugin = PluginOptimization(facade, plugin)
+            self._by_plugin = PluginOptimization(facade, plugin).run
             self.batch_end.listeners = [
                 _with_multiple_updates(facade, listener) for listener in self.batch_end.listeners
             ]
 
     def optimize(self, arguments: tuple[object, ...], batch_idx: int) -> object:
-        optimization = self._by_plugin or (self._automatic if self._module.automatic_optimization else self._manual)
+        optimization = self._by_plugin or (self._automatic.run if self._module.automatic_optimization else self._manual)
         if self._profiled is None:
             return optimization(arguments, batch_idx)
         with self._profiled():

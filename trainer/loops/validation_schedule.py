@@ -34,7 +34,7 @@ def set_validation_interval(facade: FitFacade) -> None:
 def validation_is_due(facade: FitFacade, step_takes_iterator: bool) -> bool:
     trainer = facade.trainer
     every = trainer.val_check_batch
-    if trainer.is_last_batch and (step_takes_iterator or every == math.inf):
+    if (step_takes_iterator or every == math.inf) and trainer.is_last_batch:
         due = True
     elif every is None:
         assert facade.seconds_between_validations is not None

@@ -93,7 +93,7 @@ class FitState:
     event: RunningEvent | None = None  # the stage's own event, while it is dispatched
     pending_hooks: list[str] | None = None  # after a resume: the listeners that this stage's event has not reached
     validation_end: ValidationEnd | None = None  # after a resume from the last hooks of a validation
-    step_before_batch: int | None = None  # `global_step`, while a batch is fetched but not yet trained on
+    step_before_batch: int | None = None  # `facade.updates()`, while a batch is fetched but not yet trained on
     checkpoint: LoadedCheckpoint | None = None  # from its loading until training goes on
     is_auto: bool = False  # whether `fit` was given ckpt_path="auto"
     has_saved_gradients: bool = False  # whether that checkpoint holds any
@@ -106,7 +106,7 @@ class FitState:
     @property
     def repeats_batch(self) -> bool:
         """Whether a resume from here trains on the fetched batch again, since it has not yet changed the weights."""
-        return self.step_before_batch == self.facade.trainer.global_step
+        return self.step_before_batch == self.facade.updates()
 
     def enter(self, stage: Stage, pending_hooks: list[str] | None = None) -> None:
         has_event = stage in (Stage.EPOCH_START, Stage.BATCH_END, Stage.EPOCH_END)
