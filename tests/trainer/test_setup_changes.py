@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
-from pytorch_lightning.callbacks import EarlyStopping, LearningRateFinder, ModelCheckpoint
+from pytorch_lightning.callbacks import EarlyStopping, LearningRateFinder, ModelCheckpoint, OnExceptionCheckpoint
 from pytorch_lightning.loggers import CSVLogger
 from pytorch_lightning.tuner import Tuner
 from torch.optim import SGD, Adam, AdamW
@@ -185,6 +185,91 @@ def test_however_the_run_has_ended_a_change_is_refused(limit):
     fit(epochs=9, **limit)
     with pytest.raises(ResumeError, match=r"(?s)train nothing.*hparams\.lr"):
         fit(Model(0.01), epochs=9, **limit)
+
+
+class Crashing(Model):
+    """`fails_in` is an attribute, and `more` are hyperparameters."""
+
+    def __init__(self, fails_in="", **more):
+        super().__init__(**more)
+        self.fails_in, self.scores = fails_in, []
+
+    def reach(self, hook):
+        if hook == self.fails_in and self.global_step == 4:
+            raise MemoryError
+
+    def validation_step(self, batch):
+        self.reach("step")
+        self.scores.append(self.net(batch).sum().item())
+        self.log("flat", 1.0)
+
+    def on_validation_epoch_end(self):
+        self.reach("end")
+
+    def val_dataloader(self):
+        return DataLoader(Rows(ROWS), 6)
+
+
+class CrashingAtEpochEnd(Model):
+    def __init__(self, fails_in=""):
+        super().__init__()
+        self.fails_in, self.scores = fails_in, []
+
+    def on_train_epoch_end(self):
+        Crashing.reach(self, "end")
+        self.scores += self.net(ROWS).sum(0).tolist()
+
+
+def fit_with(saver, model, ckpt_path="auto", *, patience=9, **flags):
+    callbacks = [saver("checkpoints"), *[EarlyStopping("flat", patience=patience)] * isinstance(model, Crashing)]
+    trainer = Trainer(**{**QUIET, "logger": False, "max_epochs": 2, **flags}, callbacks=callbacks)
+    trainer.fit(model, DataLoader(Rows(ROWS), 6), ckpt_path=ckpt_path)
+    return model
+
+
+EACH_STEP = partial(ModelCheckpoint, every_n_train_steps=1)
+
+
+@pytest.mark.filterwarnings("ignore:This fit trained nothing", "ignore:.*ckpt_path=")
+@pytest.mark.parametrize(
+    ("kind", "hook", "saver", "limits"),
+    [
+        (Crashing, "step", EACH_STEP, {}),
+        (Crashing, "step", OnExceptionCheckpoint, {"max_epochs": 9, "max_steps": 4}),
+        (Crashing, "end", EACH_STEP, {"max_epochs": 9, "patience": 1}),
+        (CrashingAtEpochEnd, "end", EACH_STEP, {}),
+    ],
+)
+def test_a_crash_after_the_last_batch_may_be_cured_by_another_attribute(kind, hook, saver, limits):
+    unbroken = fit_with(lambda _: saver("unbroken"), kind(), None, default_root_dir="unbroken", **limits)
+    with pytest.raises(MemoryError):
+        fit_with(saver, kind(hook), **limits)
+    with pytest.warns(ResumeWarning, match=f"(?s)from step 4 .*set-up has changed.*module.fails_in was '{hook}'"):
+        resumed = fit_with(saver, kind(), **limits)
+    assert resumed.rates == [] and resumed.scores[-2:] == unbroken.scores[-2:]
+
+
+@pytest.mark.filterwarnings("ignore:This fit trained nothing")
+def test_a_last_validation_that_may_have_run_does_not_admit_the_next_trial():
+    fit_with(EACH_STEP, Crashing(beams=8))
+    (last,) = Path("checkpoints").glob("*.ckpt")
+    with pytest.raises(ResumeError, match=r"(?s)train nothing.*hparams\.beams.*pass this file as `ckpt_path`"):
+        fit_with(EACH_STEP, Crashing(beams=1))
+    with pytest.raises(ResumeError, match=r"(?s)train nothing.*optimizer0\.lr"):
+        fit_with(EACH_STEP, Crashing(lr=0.01, beams=8), last)
+    with pytest.warns(ResumeWarning, match=r"(?s)hparams\.beams was 8.*no batch left"):
+        assert len(fit_with(EACH_STEP, Crashing(beams=1), last).scores) == 2
+
+
+@pytest.mark.parametrize(
+    ("saver", "flags"),
+    [(partial(ModelCheckpoint, save_on_train_epoch_end=False), {}), (EACH_STEP, {"max_steps": 3})],
+    ids=["validated", "not due"],
+)
+def test_with_no_validation_to_come_another_attribute_is_refused(saver, flags):
+    fit_with(saver, Crashing(), **flags)
+    with pytest.raises(ResumeError, match=r"(?s)train nothing.*module\.fails_in"):
+        fit_with(saver, Crashing("never"), **flags)
 
 
 def test_a_refused_trial_leaves_the_logs_of_the_first():

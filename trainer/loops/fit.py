@@ -21,6 +21,7 @@ from restrike.loops.loaders import set_up_loaders
 from restrike.loops.optimization import taken_over_by
 from restrike.loops.resume import Resume, saved_loaders
 from restrike.loops.self_check import SelfCheck
+from restrike.loops.steps import StepSignature
 from restrike.loops.training_hooks import TrainingHooks, epoch_start, train_start
 from restrike.loops.validation_schedule import set_validation_interval, validation_is_due
 from restrike.state.data import TrainData
@@ -119,7 +120,7 @@ class FitLoop:
         if resume:
             resume.restore_progress()
         self.set_up_data()
-        self.components[Setup].before_training()
+        self.components[Setup].before_training(self._validation_follows)
         if trainer.limit_train_batches == 0 or (not (resume and resume.has_work()) and self._is_done()):
             if resume:
                 resume.restore_without_training()
@@ -350,6 +351,12 @@ class FitLoop:
         self.state.event = event
         event(*args)
         self.state.event = None
+
+    def _validation_follows(self) -> bool:
+        """For a resume from the end of a batch."""
+        trainer, facade = self.trainer, self.facade
+        takes_iterator = StepSignature(trainer.lightning_module, "training_step").takes_iterator
+        return validation_is_due(facade, takes_iterator) or (trainer.should_stop and facade.validates_this_epoch)
 
     def _must_finish_update(self) -> bool:
         return self._is_running and (has_unsaved_gradients(self.facade) or has_too_many_gradients(self.facade))

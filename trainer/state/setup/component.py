@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -34,6 +34,7 @@ _OWN_FOLDER = (
 )
 _OPTIMIZATION = ("optimizer", "scheduler")  # how the names of their settings begin
 _TUNED = re.compile(r"optimizer\d+\.|scheduler\d+\.|.*\.(?:lr|learning_rate)$")
+_MAY_SERVE_EVALUATION = re.compile(r"module\.(?!frozen_parameters$)|datamodule\.|hparams\.|callbacks\.")
 _ZERO = 1e-12  # a schedule that ends at zero may miss it by a rounding error
 
 
@@ -55,6 +56,7 @@ class Setup(Component[SetupState]):
         self._saved = state_of({})
         self._is_described = False  # else `_saved` is the little that Lightning's own keys tell
         self._is_accepted = self._is_at_batch_end = self._was_tuned = self._goes_on = False
+        self._will_evaluate = False  # whether a validation or the module's epoch end comes before any further batch
         self._found: list[Difference] = []
         self._schedule_in_file: Texts = {}
         self._numbers: Texts = {}  # the module's, before loading
@@ -116,8 +118,13 @@ class Setup(Component[SetupState]):
         self._patience = PatienceChanges(trainer, [one.name for one in self._found])
         self._numbers = description.single_numbers(trainer.lightning_module) if self.differences else {}
         if checkpoint.components:
-            stage, step = Stage(checkpoint.components["progress"]["stage"]), loaded["global_step"]
+            progress = checkpoint.components["progress"]
+            stage, step, end = Stage(progress["stage"]), loaded["global_step"], progress["validation_end"]
             self._is_at_batch_end = stage is Stage.BATCH_END
+            if self._is_at_batch_end:
+                self._will_evaluate = self._evaluates(trainer.enable_validation)
+            elif stage is Stage.VALIDATION:
+                self._will_evaluate = end is None or end["hook"] != "on_validation_end"
             # If the file's counters settle it, refuse before a logger writes these hyperparameters over the old ones.
             owners = [trainer.lightning_module, *all_callbacks(trainer)]
             may_be_edited = any(is_overridden("on_load_checkpoint", one) for one in owners)
@@ -148,13 +155,15 @@ class Setup(Component[SetupState]):
             self._optimizers = OptimizerChanges(self.trainer, changed)
             self._optimizers.drop_foreign_states(loaded)
 
-    def before_training(self) -> None:
+    def before_training(self, validation_is_due: Callable[[], bool]) -> None:
         """Call it once the loop's position is restored and the training loaders are set up."""
         fit, trainer = self.fit, self.trainer
         self._given |= description.describe_data(fit) if trainer.is_global_zero else {}
         if fit.checkpoint is None or self._is_accepted:
             return
         self._compare()
+        if self.differences and self._is_at_batch_end:
+            self._will_evaluate = self._evaluates(bool(trainer.num_training_batches) and validation_is_due())
         stops = trainer.should_stop and fit.facade.can_stop_early
         self._goes_on = not (stops or self._has_ended(fit.stage, trainer.current_epoch, trainer.global_step))
         if self.differences and not trainer.strategy.broadcast(self._goes_on):
@@ -167,14 +176,16 @@ class Setup(Component[SetupState]):
         """Gives the one warning."""
         trainer, self._batches_before = self.trainer, self._batches_trained()
         self._patience.apply()
-        if not (trainer.is_global_zero and self._goes_on):
+        if not (trainer.is_global_zero and (self._goes_on or (self._will_evaluate and self.differences))):
             return
         is_changed = any(one.weight in (Weight.SETTING, Weight.LABEL) for one in self._found)
         is_extended = any(one.name in ("trainer.max_epochs", "trainer.max_steps") for one in self._found)
         groups = [group for one in trainer.optimizers for group in one.param_groups]
         rates = [float(group["lr"]) for group in groups if group.get("lr") is not None]
         notes = list(self._optimizers.notes) if self._optimizers else []
-        if rates and max(rates) < _ZERO and (is_changed or is_extended):
+        if not self._goes_on:
+            notes = ["It has no batch left, so the weights stay those that the earlier set-up trained."]
+        elif rates and max(rates) < _ZERO and (is_changed or is_extended):
             notes.append("The learning rate is 0 at this step. If its schedule has ended, lengthen or replace that.")
         elif rates and is_changed:
             notes.append(f"The learning rate is {', '.join(dict.fromkeys(f'{one:g}' for one in rates))} at this step.")
@@ -249,13 +260,23 @@ class Setup(Component[SetupState]):
             epoch += not has_data_left(stage, checkpoint.components["train_data"])
         return -1 < trainer.max_epochs <= epoch or -1 < trainer.max_steps <= step
 
+    def _evaluates(self, validates: bool) -> bool:
+        return validates or is_overridden("on_train_epoch_end", self.trainer.lightning_module)
+
     def _refuse_if_changed(self, step: int) -> None:
         # From a batch's end, another batch size is a way to go on, also if that batch was the last.
-        if any(not (self._is_at_batch_end and one.name.endswith("batch_size")) for one in self.differences):
+        names = [one.name for one in self.differences]
+        names = [name for name in names if not (self._is_at_batch_end and name.endswith("batch_size"))]
+        # The change may be the cure for a crash after the last batch.
+        may_be_cure = self._will_evaluate and all(map(_MAY_SERVE_EVALUATION.match, names))
+        # A run that did finish may also have saved nothing after that batch, and "auto" finds it for the next trial.
+        may_be_trial = self._is_at_batch_end and self.fit.is_auto and any(map(HYPERPARAMETER.match, names))
+        if names and (may_be_trial or not may_be_cure):
+            crashed = " To finish a run that crashed after its last batch, pass this file as `ckpt_path`."
             raise ResumeError(
                 f"This fit would train nothing: the run in {self._path} has ended, at step {step}. That run had "
                 f"another set-up, so its result is not this one's:{listed(self.differences)}\n{_OWN_FOLDER} "
-                "To train on from it with the new set-up, raise `max_epochs` or `max_steps`."
+                f"To train on from it with the new set-up, raise `max_epochs` or `max_steps`.{crashed * may_be_cure}"
             )
 
     def _say_that_nothing_was_trained(self) -> None:
