@@ -17,13 +17,14 @@ from restrike.data.sources import random_state
 from restrike.plugins.comm_hooks import HookState, has_state
 from restrike.plugins.gradient_sync import GradientSync, SyncState, with_flags
 from restrike.plugins.late_parameters import LateParameters
+from restrike.plugins.stock import InPlaceOfStock
 from restrike.plugins.tensors import of_rank_zero
-from restrike.plugins.training_type import StateDict, TrainingTypePlugin
+from restrike.plugins.training_type import StateDict
 
 _LOST_PEER = re.compile("Connection (closed|reset) by peer|Broken pipe|remote process exited", re.IGNORECASE)
 
 
-class DDPPlugin(TrainingTypePlugin, DDPBase):
+class DDPPlugin(InPlaceOfStock, DDPBase):
     """Data parallelism on torch.distributed, with one process for each device.
 
     For example:
@@ -46,8 +47,7 @@ class DDPPlugin(TrainingTypePlugin, DDPBase):
     #: Saves `ddp_comm_state`. None if there is none, or if it cannot be restored.
     hook_state: HookState | None = None
 
-    #: True in a run that a stock `DDPStrategy` began in an earlier version. It keeps Lightning's samplers and means.
-    continues_stock_run = False
+    stock_kinds = ("DDPStrategy", "RayDDPStrategy")
 
     _sync: GradientSync | None = None
     _late: LateParameters | None = None
@@ -65,8 +65,7 @@ class DDPPlugin(TrainingTypePlugin, DDPBase):
         host_group(self)  # connects, while all ranks are sure to be here
 
     def before_resume(self, state: StateDict, *, continues_stock_run: bool) -> None:
-        """Called with what `state_dict` gave, before the model is wrapped and the loaders are set up."""
-        self.continues_stock_run = continues_stock_run
+        super().before_resume(state, continues_stock_run=continues_stock_run)
         if state.get("ranks") == self.world_size and "sync" in state:
             self._flags_for_wrapping = state["sync"]["flags_when_wrapped"]
 
@@ -91,8 +90,8 @@ class DDPPlugin(TrainingTypePlugin, DDPBase):
 
     def backward(self, closure_loss: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         assert self.model is not None
-        share = 1.0 if self.continues_stock_run else self.share
-        if not share and any(isinstance(layer, nn.SyncBatchNorm) for layer in self.model.modules()):
+        has_no_rows = not (self.share or self.continues_stock_run)
+        if has_no_rows and any(isinstance(layer, nn.SyncBatchNorm) for layer in self.model.modules()):
             warnings.warn(
                 f"The epoch's short last step has no rows for rank {self.global_rank}, which repeats earlier ones "
                 "without gradient. They count in the statistics of SyncBatchNorm. To avoid that, pass drop_last=True "
@@ -105,8 +104,7 @@ class DDPPlugin(TrainingTypePlugin, DDPBase):
             if self._late is not None and self.world_size > 1:
                 self._late.warn(self.model, self.optimizers)
         with syncing:
-            # DDP takes the plain mean over ranks; in a short step they hold different numbers of rows.
-            return super().backward(closure_loss if share == 1 else closure_loss * share, *args, **kwargs)
+            return super().backward(closure_loss, *args, **kwargs)
 
     def all_gather(self, tensor: torch.Tensor, group: Any = None, sync_grads: bool = False) -> torch.Tensor:
         """Also works when ranks hold different numbers of rows, on which torch's gather would abort."""
@@ -156,7 +154,7 @@ class DDPPlugin(TrainingTypePlugin, DDPBase):
             "broadcast_is_due": getattr(self.model, "require_forward_param_sync", True),
             **({} if self.hook_state is None else {"comm_state": self.hook_state.state_dict()}),
             **({} if self._sync is None else {"sync": self._sync.state_dict()}),
-            **({"continues_stock_run": True} if self.continues_stock_run else {}),
+            **super().state_dict(),
         }
 
     def load_state_dict(self, state: StateDict) -> None:

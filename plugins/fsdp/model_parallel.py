@@ -11,15 +11,14 @@ from restrike.compat.lightning import TrainerFn, pl, rank_zero_warn
 from restrike.data.sources import random_state
 from restrike.plugins.ddp import DDPPlugin
 from restrike.plugins.fsdp.sharded import ShardedPlugin, has_new_torch
+from restrike.plugins.stock import combined
 from restrike.plugins.tensors import is_sharded, same_layout
-from restrike.plugins.training_type import StateDict
 
 
 class ModelParallelPlugin(ShardedPlugin, ModelParallelBase):
     """What the Trainer turns a `ModelParallelStrategy` into. The user's `configure_model` does all the sharding."""
 
-    #: True in a run that an earlier version began. It keeps Lightning's samplers and means.
-    continues_stock_run = False
+    stock_kinds = ("ModelParallelStrategy",)
 
     # Nothing is padded, so ranks may hold different numbers of rows.
     steps_alone, all_gather = False, DDPPlugin.all_gather
@@ -49,16 +48,12 @@ class ModelParallelPlugin(ShardedPlugin, ModelParallelBase):
             )
 
     def backward(self, closure_loss: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        share = 1.0 if self.continues_stock_run else self.share
-        loss = super().backward(closure_loss if share == 1 else closure_loss * share, *args, **kwargs)
+        loss = super().backward(closure_loss, *args, **kwargs)
         # Sequence parallelism leaves each rank a term of a sum, which can be neither clipped nor saved as it is.
         for parameter in self._shards.values():
             if parameter.grad is not None and not same_layout(parameter.grad, parameter):
                 parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
         return loss
-
-    def state_dict(self) -> StateDict:
-        return {**super().state_dict(), **({"continues_stock_run": True} if self.continues_stock_run else {})}
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         assert self.lightning_module is not None
@@ -82,4 +77,4 @@ def adopt(strategy: pl.strategies.Strategy) -> None:
         return
     if has_new_torch():
         is_stock = kind is pl.strategies.ModelParallelStrategy
-        strategy.__class__ = ModelParallelPlugin if is_stock else type(kind.__name__, (kind, ModelParallelPlugin), {})
+        strategy.__class__ = ModelParallelPlugin if is_stock else combined(kind, ModelParallelPlugin)

@@ -16,8 +16,9 @@ from restrike.compat.lightning import pl
 from restrike.plugins.fsdp import copies, gradients, replaced
 from restrike.plugins.fsdp.lockstep import Lockstep
 from restrike.plugins.fsdp.unused import checking_use
+from restrike.plugins.stock import STOCK_RUN, InPlaceOfStock
 from restrike.plugins.tensors import gathered, is_sharded, laid_out_as, of_rank_zero
-from restrike.plugins.training_type import StateDict, TrainingTypePlugin
+from restrike.plugins.training_type import StateDict
 
 #: The first torch whose `fully_shard` can leave parameters out, and that divides a tensor without communication.
 OLDEST_TORCH = "2.7"
@@ -27,7 +28,7 @@ def has_new_torch() -> bool:
     return bool(torch.__version__ >= OLDEST_TORCH)  # torch's own class of string, which compares as a version
 
 
-class ShardedPlugin(TrainingTypePlugin):
+class ShardedPlugin(InPlaceOfStock):
     world_size: int
     shards_parameters = True
     #: Whether the Trainer gives it a store of folders. Otherwise rank 0 gathers each checkpoint and writes one file.
@@ -120,7 +121,13 @@ class ShardedPlugin(TrainingTypePlugin):
 
     def state_dict(self) -> StateDict:
         """The buffers that have drifted from rank 0's. The checkpoint has only rank 0's."""
-        return {"ranks": self.world_size, "buffers": {name: own for name, own, _ in self.drifted_buffers()}}
+        buffers = {name: own for name, own, _ in self.drifted_buffers()}
+        return {"ranks": self.world_size, "buffers": buffers, **InPlaceOfStock.state_dict(self)}
+
+    @classmethod
+    def has_saved(cls, kind: str, state: StateDict) -> bool:
+        """Only its subclasses are used, so `kind` may be any name."""
+        return state.keys() - {STOCK_RUN} == {"ranks", "buffers"}
 
     def load_state_dict(self, state: StateDict) -> None:
         assert self.lightning_module is not None

@@ -1,6 +1,7 @@
 """Resuming a sharded model: under FSDPPlugin, under ModelParallelStrategy, and across plugins and numbers of ranks."""
 
 import os
+import pickle
 import signal
 import warnings
 from functools import partial
@@ -247,6 +248,17 @@ def test_a_folder_that_the_stock_strategy_wrote_goes_on_in_lightnings_order(tmp_
         assert_equal(weights, weights_of(unbroken))
 
     on_ranks(2, work)
+
+
+class OwnParallel(pl.strategies.ModelParallelStrategy):
+    pass
+
+
+@needs_fsdp
+def test_a_subclass_of_the_stock_strategy_can_be_pickled():
+    strategy = Trainer(strategy=OwnParallel(), devices=2, **BARE).strategy
+    copy = pickle.loads(pickle.dumps(strategy))
+    assert isinstance(copy, OwnParallel) and type(copy) is type(strategy) and copy.shards_parameters
 
 
 class TensorParallel(LanguageModel):

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 
 from restrike import ResumeWarning, Trainer
 from restrike.data import Pipeline, readers
+from restrike.plugins.fsdp.sharded import has_new_torch
 from support.ranks import on_ranks
 from support.runs import BARE
 
@@ -93,6 +94,18 @@ def test_a_file_from_when_it_was_left_stock_goes_on_in_the_order_of_lightning(tm
         assert (resumed[2], again[2]) == (stock[2][3:], stock[2][6:])
         torch.testing.assert_close(resumed[0], stock[0])
         torch.testing.assert_close(again[:2], resumed[:2], rtol=0, atol=0)
+
+    on_ranks(2, work)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not has_new_torch(), reason="needs torch 2.7")
+def test_such_a_run_keeps_that_order_through_a_checkpoint_of_fsdp(tmp_path):
+    def work():
+        stock = fit(DDPStrategy(), 2, trainer=pl.Trainer)[2]
+        assert fit("fsdp2", 2, resume=OLD_FILE, save=tmp_path / "later.ckpt")[2] == stock[3:]
+        for strategy in ("fsdp2", DDPStrategy()):
+            assert fit(strategy, 2, resume=tmp_path / "later.ckpt")[2] == stock[6:]
 
     on_ranks(2, work)
 

@@ -59,13 +59,14 @@ class ShardedStore(FileStore):
     ) -> Checkpoint:
         if self.mesh is None:
             return super().load_checkpoint(path, map_location, weights_only)
-        with together(self.group), self._folder(str(path)) as folder:
-            if folder is None:
-                checkpoint = super().load_checkpoint(path, map_location, weights_only)
+        trusted, save = self._trusts(weights_only), None
+        with together(self.group), self._at(str(path)) as saved:
+            if isinstance(saved, ShardFolder):
+                checkpoint, save = saved.load(map_location, trusted=trusted, mesh=self.mesh), saved.save
             else:
-                checkpoint = folder.load(map_location, trusted=self._trusts(weights_only), mesh=self.mesh)
+                checkpoint = saved.load(map_location, trusted=trusted)
         # Each rank keeps only its part, so two saves would give a model that never existed.
-        found = folder.save if folder else None, checkpoint.get("global_step")
+        found = save, checkpoint.get("global_step")
         if len(set(of_all_ranks(found, self.group))) > 1:
             raise ResumeError(
                 f"The ranks found different checkpoints at {path}. If a live job has just replaced it, try again. "
@@ -75,8 +76,8 @@ class ShardedStore(FileStore):
 
     def verify_together(self, path: str, check: FiniteCheck | None) -> bool:
         """Each rank reads an equal part of a folder, and all raise if one finds damage. False if `check` fails."""
-        with together(self.group), self._folder(path) as folder:
-            is_finite = folder is None or self._verify_share(folder, check)
+        with together(self.group), self._at(path) as saved:
+            is_finite = not isinstance(saved, ShardFolder) or self._verify_share(saved, check)
         return all(of_all_ranks(is_finite, self.group))
 
     def _verify_share(self, folder: ShardFolder, check: FiniteCheck | None) -> bool:
@@ -91,5 +92,5 @@ class ShardedStore(FileStore):
                     return False
         if rank:
             return True
-        with self.open(folder.rest) as rest:
+        with folder.rest.open() as rest:
             return check.first_bad(rest.checkpoint.get("state_dict")) is None

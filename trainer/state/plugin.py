@@ -8,12 +8,11 @@ from restrike.compat.plugins import comm_hook_states
 from restrike.data.errors import warn_resume
 from restrike.plugins import DDPPlugin, TrainingTypePlugin
 from restrike.plugins.comm_hooks import has_state
-from restrike.plugins.fsdp.model_parallel import ModelParallelPlugin
 from restrike.plugins.fsdp.sharded import ShardedPlugin
-from restrike.plugins.stock_ddp import Adopted
+from restrike.plugins.stock import InPlaceOfStock
 from restrike.state.component import Component
 
-_STOCK_DDP = ("DDPStrategy", "RayDDPStrategy")
+_BASES: tuple[type[InPlaceOfStock], ...] = (DDPPlugin, ShardedPlugin)
 
 
 class SavedPlugin(TypedDict):
@@ -29,16 +28,9 @@ class PluginState(Component[SavedPlugin]):
 
     def before_loading(self, state: SavedPlugin) -> None:
         assert self.fit.checkpoint is not None
-        if isinstance(plugin := self.trainer.strategy, DDPPlugin):
-            # Earlier versions left a stock strategy as it was, and so it had no state.
-            was_stock = state["kind"] in (*_STOCK_DDP, isinstance(plugin, Adopted) and type(plugin).__name__)
-            continues = (was_stock and not state["state"]) or "continues_stock_run" in state["state"]
-            plugin.before_resume(
-                state["state"], continues_stock_run=continues and bool(self.fit.checkpoint.resume_data)
-            )
-        elif isinstance(plugin, ModelParallelPlugin) and self.fit.checkpoint.resume_data:
-            was_stock = state["kind"] in {"ModelParallelStrategy", type(plugin).__name__} - {_kind(plugin)}
-            plugin.continues_stock_run = was_stock or "continues_stock_run" in state["state"]
+        if isinstance(plugin := self.trainer.strategy, InPlaceOfStock):
+            continues = plugin.is_stock_run(state["kind"], state["state"]) and bool(self.fit.checkpoint.resume_data)
+            plugin.before_resume(state["state"], continues_stock_run=continues)
 
     def load_state_dict(self, state: SavedPlugin) -> None:
         assert self.fit.checkpoint is not None
@@ -49,14 +41,13 @@ class PluginState(Component[SavedPlugin]):
         if not state["state"]:
             return
         if isinstance(plugin, TrainingTypePlugin) and state["kind"] == _kind(plugin):
-            plugin.load_state_dict(state["state"])
-        elif isinstance(plugin, DDPPlugin) and state["kind"] == DDPPlugin.__name__:  # now a subclass
-            DDPPlugin.load_state_dict(plugin, state["state"])
-        elif state["state"].keys() == {"ranks", "buffers"}:  # of any sharding plugin
-            if isinstance(plugin, ShardedPlugin):
-                ShardedPlugin.load_state_dict(plugin, state["state"])
-        elif state["kind"] != DDPPlugin.__name__:  # its state is the other ranks' buffers, which one device lacks
-            warn_resume(f"{path} holds the state of a {state['kind']}, which a {type(plugin).__name__} cannot use.")
+            return plugin.load_state_dict(state["state"])
+        for base in _BASES:
+            if base.has_saved(state["kind"], state["state"]):
+                if isinstance(plugin, base):  # otherwise it is dropped, since it only describes those ranks
+                    base.load_state_dict(plugin, state["state"])
+                return
+        warn_resume(f"{path} holds the state of a {state['kind']}, which a {type(plugin).__name__} cannot use.")
 
     def warn_if_inexact(self, state: SavedPlugin) -> None:
         self._warn_of_comm_hooks(state["state"])
@@ -93,9 +84,5 @@ class PluginState(Component[SavedPlugin]):
 
 
 def _kind(plugin: pl.strategies.Strategy) -> str:
-    if isinstance(plugin, ModelParallelPlugin):
-        return ModelParallelPlugin.__name__
-    if isinstance(plugin, Adopted):
-        return DDPPlugin.__name__
-    # Ray's plugins add no state, so their checkpoints go on outside Ray too. A subclass may add some.
+    """A class that adds no state, such as Ray's, names its base in `saved_as`. A subclass of it may add some."""
     return str(vars(type(plugin)).get("saved_as", type(plugin).__name__))

@@ -16,18 +16,12 @@ import torch
 from fsspec.implementations.local import LocalFileSystem
 
 from restrike.checkpoints.archive import read_archive, verify_archive
+from restrike.checkpoints.one_file import CheckpointFile
 from restrike.checkpoints.safety import load_safely, refusal
 from restrike.checkpoints.shards import layout
 from restrike.checkpoints.shards.chunks import BLOCK, Chunk, Entry, checksums, read_entries
 from restrike.checkpoints.shards.places import SHARDED, put_back
-from restrike.checkpoints.store import (
-    Checkpoint,
-    CheckpointStore,
-    Contents,
-    DamagedCheckpointError,
-    Storage,
-    StoredTensor,
-)
+from restrike.checkpoints.store import Checkpoint, Contents, DamagedCheckpointError, Storage, StoredTensor
 from restrike.data.errors import ResumeError
 from restrike.durable import read_error
 
@@ -38,18 +32,20 @@ _LARGE_READ = 2**8 * BLOCK
 class ShardFolder(contextlib.ExitStack):
     """A folder as of the moment when this is made. That checks which files it has, and their sizes."""
 
-    def __init__(self, path: str, files: CheckpointStore) -> None:
+    def __init__(self, path: str) -> None:
         super().__init__()
-        self.path, self._files = path.rstrip("/"), files
+        self.path = path.rstrip("/")
         self._filesystem, self._root = fsspec.core.url_to_fs(self.path)
         self._open: dict[str, IO[bytes]] = {}
         self._pickled = self._metadata()
         self._sizes = layout.files_in(self.path)
         self.save = self._find_save()  # None in a folder of Lightning's
-        self.rest = f"{self.path}/{layout.rest_name(self.save) if self.save else layout.LIGHTNINGS_REST}"
+        rest = layout.rest_name(self.save) if self.save else layout.LIGHTNINGS_REST
+        self.rest = self.enter_context(CheckpointFile(f"{self.path}/{rest}"))
 
     def keep_open(self) -> None:
         """A live job may then delete it, if it is on a local disk and has few files."""
+        self.rest.keep_open()
         if isinstance(self._filesystem, LocalFileSystem) and len(self._sizes) <= _MOST_OPEN:
             for name in {chunk.file for entry in self.entries.values() for chunk in entry.chunks}:
                 self._read(name, 0, 0)
@@ -70,12 +66,19 @@ class ShardFolder(contextlib.ExitStack):
     def verify(self, share: int = 0, shares: int = 1) -> None:
         """Of `shares` callers, each reads an equal part of the shards. The first also reads the rest."""
         if share == 0:
-            self._files.verify(self.rest)
+            self.rest.verify()
         for _, chunk in self.share_of_chunks(share, shares):
             if chunk.checksums is None:
                 self._archive(chunk)
             for start in range(0, chunk.length if chunk.checksums else 0, _LARGE_READ):
                 self._checked(chunk, start, min(start + _LARGE_READ, chunk.length))
+
+    def read_start(self) -> object:
+        return self.rest.read_start()
+
+    def copy_to(self, target: str) -> None:
+        with layout.naming(target):
+            layout.copy(self.path, target, self.save)
 
     def share_of_chunks(self, share: int, shares: int) -> list[tuple[Entry, Chunk]]:
         pairs = [(entry, chunk) for entry in self.entries.values() for chunk in entry.chunks]
@@ -89,7 +92,7 @@ class ShardFolder(contextlib.ExitStack):
 
     @contextlib.contextmanager
     def open(self) -> Iterator[Contents]:
-        with self._files.open(self.rest) as rest:
+        with self.rest.open() as rest:
             classes = set(rest.classes)
 
             def value(chunk: Chunk) -> object:
@@ -123,7 +126,7 @@ class ShardFolder(contextlib.ExitStack):
             except pickle.UnpicklingError as error:
                 raise refusal(f"{self.path}/{chunk.file}", error) from None
 
-        rest = self._files.load_checkpoint(self.rest, map_location, weights_only=not trusted)
+        rest = self.rest.load(map_location, trusted=trusted)
         with torch.no_grad():
             return self._joined(rest, tensor, value)
 
