@@ -1,5 +1,3 @@
-from typing import Any
-
 import torch
 
 from restrike.compat.lightning import pl
@@ -38,16 +36,16 @@ class Accelerator(pl.accelerators.Accelerator):
         if backend.get_rng_state(*_selecting(device)).shape == state.shape:
             backend.set_rng_state(state, *_selecting(device))
 
-    def on_reset_train_dataloader(self, dataloader: Any) -> Any:
+    def on_reset_train_dataloader(self, dataloader: object) -> object:
         return self._forward("on_reset_train_dataloader", dataloader)
 
-    def on_reset_val_dataloader(self, dataloader: Any) -> Any:
+    def on_reset_val_dataloader(self, dataloader: object) -> object:
         return self._forward("on_reset_val_dataloader", dataloader)
 
-    def on_reset_test_dataloader(self, dataloader: Any) -> Any:
+    def on_reset_test_dataloader(self, dataloader: object) -> object:
         return self._forward("on_reset_test_dataloader", dataloader)
 
-    def on_reset_predict_dataloader(self, dataloader: Any) -> Any:
+    def on_reset_predict_dataloader(self, dataloader: object) -> object:
         return self._forward("on_reset_predict_dataloader", dataloader)
 
     def _forward(self, hook: str, dataloader: object) -> object:

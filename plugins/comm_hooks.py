@@ -1,7 +1,7 @@
 """The state of a DDP communication hook, such as PowerSGD's step count, error feedback and low-rank factors."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 import torch.distributed as dist
@@ -13,6 +13,13 @@ from restrike.data.sources import random_state
 _SCALARS = (bool, int, float, str, type(None))
 
 
+class SavedHook(TypedDict):
+    settings: dict[str, object]
+    generators: dict[str, object]
+    values: dict[str, object]
+    lost: list[str]
+
+
 class HookState:
     """Saves the attributes of `ddp_comm_state`. A scalar that training has not changed is taken for a setting."""
 
@@ -20,8 +27,8 @@ class HookState:
         self.owner = owner
         self._at_start = {name: value for name, value in _attributes(owner).items() if isinstance(value, _SCALARS)}
 
-    def state_dict(self) -> dict[str, Any]:
-        state: dict[str, Any] = {"settings": {}, "generators": {}, "values": {}, "lost": []}
+    def state_dict(self) -> SavedHook:
+        state: SavedHook = {"settings": {}, "generators": {}, "values": {}, "lost": []}
         for name, value in _attributes(self.owner).items():
             if isinstance(value, _SCALARS) and name in self._at_start and value == self._at_start[name]:
                 state["settings"][name] = value
@@ -33,7 +40,7 @@ class HookState:
                 state["lost"].append(name)
         return state
 
-    def load_state_dict(self, state: dict[str, Any], device: torch.device) -> None:
+    def load_state_dict(self, state: SavedHook, device: torch.device) -> None:
         owner, present = self.owner, _attributes(self.owner)
         kind = type(owner).__name__
         if changed := [name for name, value in state["settings"].items() if present.get(name) != value]:

@@ -19,7 +19,7 @@ from restrike.plugins.gradient_sync import GradientSync, SyncState, with_flags
 from restrike.plugins.late_parameters import LateParameters
 from restrike.plugins.stock import InPlaceOfStock
 from restrike.plugins.tensors import of_rank_zero
-from restrike.plugins.training_type import StateDict
+from restrike.plugins.training_type import StateDict, StepOutput
 
 _LOST_PEER = re.compile("Connection (closed|reset) by peer|Broken pipe|remote process exited", re.IGNORECASE)
 
@@ -106,7 +106,9 @@ class DDPPlugin(InPlaceOfStock, DDPBase):
         with syncing:
             return super().backward(closure_loss, *args, **kwargs)
 
-    def all_gather(self, tensor: torch.Tensor, group: Any = None, sync_grads: bool = False) -> torch.Tensor:
+    def all_gather(
+        self, tensor: torch.Tensor, group: "dist.ProcessGroup | None" = None, sync_grads: bool = False
+    ) -> torch.Tensor:
         """Also works when ranks hold different numbers of rows, on which torch's gather would abort."""
         if not dist.is_initialized() or group not in (None, dist.group.WORLD) or tensor.ndim == 0:
             return pl.strategies.ParallelStrategy.all_gather(self, tensor, group, sync_grads)
@@ -137,7 +139,7 @@ class DDPPlugin(InPlaceOfStock, DDPBase):
             for buffer in self.synced_buffers().values():
                 buffer.copy_(self._from_rank_zero(buffer))
 
-    def validation_step(self, *args: object, **kwargs: object) -> Any:
+    def validation_step(self, *args: object, **kwargs: object) -> StepOutput:
         if self.continues_stock_run or not isinstance(self.model, DistributedDataParallel):
             return super().validation_step(*args, **kwargs)
         # Not through the wrapper, whose forward would wait for ranks that have no batch.

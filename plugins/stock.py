@@ -1,9 +1,9 @@
 """What the plugins share that take the place of one of Lightning's strategies for several ranks."""
 
 import functools
-from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 from restrike.plugins.training_type import StateDict, TrainingTypePlugin
 
@@ -32,10 +32,12 @@ class InPlaceOfStock(TrainingTypePlugin):
     def state_dict(self) -> StateDict:
         return {STOCK_RUN: True} if self.continues_stock_run else {}
 
-    def backward(self, closure_loss: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    def backward(
+        self, closure_loss: torch.Tensor, optimizer: Optimizer | None, *args: object, **kwargs: object
+    ) -> torch.Tensor:
         """torch takes the plain mean over ranks; in a short step they hold different numbers of rows."""
         is_plain = self.share == 1 or self.continues_stock_run
-        return super().backward(closure_loss if is_plain else closure_loss * self.share, *args, **kwargs)
+        return super().backward(closure_loss if is_plain else closure_loss * self.share, optimizer, *args, **kwargs)
 
 
 @functools.cache

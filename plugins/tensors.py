@@ -1,25 +1,34 @@
 """Between whole tensors and DTensors, of which each rank holds a part."""
 
 import copy
-from typing import Any, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeGuard, TypeVar
 
 import torch
 import torch.distributed as dist
 
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
-def is_sharded(value: object) -> TypeGuard[Any]:
+T = TypeVar("T")
+
+
+def is_sharded(value: object) -> TypeGuard["DTensor"]:
     """Whether it is a DTensor. An older torch has no such class to ask."""
     return isinstance(value, torch.Tensor) and hasattr(value, "device_mesh")
 
 
-def local(tensor: Any) -> Any:
+def local(tensor: T) -> T | torch.Tensor:
     """This rank's part, which shares its memory. Any other value is given back."""
-    return tensor.detach().to_local() if is_sharded(tensor) else tensor
+    return _detached(tensor).to_local() if is_sharded(tensor) else tensor
 
 
-def whole(tensor: Any) -> torch.Tensor:
+def whole(tensor: torch.Tensor) -> torch.Tensor:
     """For a DTensor, every rank must call this."""
-    return tensor.detach().to(tensor.device_mesh.device_type).full_tensor() if is_sharded(tensor) else tensor
+    return _detached(tensor).to(tensor.device_mesh.device_type).full_tensor() if is_sharded(tensor) else tensor
+
+
+def _detached(tensor: "DTensor") -> Any:
+    return tensor.detach()  # a DTensor too, though torch declares a Tensor
 
 
 def of_rank_zero(tensor: torch.Tensor, device: torch.device, group: "dist.ProcessGroup | None" = None) -> torch.Tensor:
@@ -29,12 +38,11 @@ def of_rank_zero(tensor: torch.Tensor, device: torch.device, group: "dist.Proces
     return first
 
 
-def same_layout(one: Any, other: Any) -> bool:
-    """For two DTensors."""
+def same_layout(one: "DTensor", other: "DTensor") -> bool:
     return bool(one.device_mesh == other.device_mesh and one.placements == other.placements)
 
 
-def laid_out_as(value: torch.Tensor, model: Any, *, replicated: bool = False) -> torch.Tensor:
+def laid_out_as(value: torch.Tensor, model: torch.Tensor, *, replicated: bool = False) -> torch.Tensor:
     """`value`, divided as `model` is, or whole if that is whole. Only a DTensor of another layout needs every rank."""
     if not is_sharded(model):
         return whole(value)

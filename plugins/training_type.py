@@ -1,4 +1,5 @@
 from collections import OrderedDict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
@@ -9,6 +10,7 @@ from lightning_utilities.core.apply_func import is_namedtuple
 from restrike.compat import cuda
 from restrike.compat.lightning import pl
 
+StepOutput = torch.Tensor | Mapping[str, object] | None
 #: Tensors, arrays and plain Python values, by name.
 StateDict = dict[str, Any]
 
@@ -68,7 +70,7 @@ class TrainingTypePlugin(pl.strategies.Strategy):
         """Return the loader to iterate in place of this prediction loader."""
         return self._reshape_loader(dataloader, "predict")
 
-    def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
+    def batch_to_device(self, batch: object, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
         if (device or self.root_device).type in cuda.DEVICE_TYPES:
             batch = _with_pinned_tensors(batch)  # Lightning copies with non_blocking=True
         return super().batch_to_device(batch, device, dataloader_idx)
@@ -95,7 +97,7 @@ class TrainingTypePlugin(pl.strategies.Strategy):
         return dataloader
 
 
-def _with_pinned_tensors(batch: Any) -> Any:
+def _with_pinned_tensors(batch: Any) -> object:
     """Only plain containers are rebuilt. Another class may hold more than its items, so it stays as it is."""
     kind = type(batch)
     if kind in (dict, OrderedDict):

@@ -9,6 +9,7 @@ from restrike.data.outputs import convert
 from restrike.data.types import Batch, Layout
 
 if TYPE_CHECKING:
+    import jax
     import torch
     from nvidia.dali.tensors import TensorListCPU, TensorListGPU
 
@@ -74,7 +75,7 @@ def _on_device(tensor: "torch.Tensor", device: Any, *, copy: bool = False) -> "t
     return tensor.to(device, copy=copy)
 
 
-def _to_jax(samples: Samples, device: Any, reused: bool) -> object:
+def _to_jax(samples: Samples, device: "jax.Device | None", reused: bool) -> object:
     import jax
 
     array = jax.dlpack.from_dlpack(samples.as_tensor(), device=device)

@@ -76,7 +76,7 @@ class _Decorator:
         declared = inspect.signature(pipeline_fn).parameters
 
         @functools.wraps(pipeline_fn)
-        def make_iterator(*args: Any, **kwargs: Any) -> DataIterator:
+        def make_iterator(*args: object, **kwargs: Any) -> DataIterator:
             passed_on = {
                 name: value for name, value in kwargs.items() if name in declared or name not in _OWN_ARGUMENTS
             }

@@ -8,7 +8,6 @@ from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Any
 
 import jax
 import numpy as np
@@ -91,14 +90,15 @@ class PmapLayout(FieldLayout):
     def _array(self, field: str, host: HostArray) -> jax.Array:
         rows = host.shape[0] // self._count
 
-        def shard(where: Any) -> np.ndarray:
+        def shard(where: tuple[slice, ...] | None) -> np.ndarray:
+            assert where is not None
             first = (where[0].start or 0) * rows
             return narrowed(field, host[first : first + rows])[np.newaxis]
 
         return jax.make_array_from_callback((self._count, rows, *host.shape[1:]), self._sharding, shard)
 
 
-def on_device(batch: Batch, device: Any) -> Batch:
+def on_device(batch: Batch, device: jax.Device | None) -> Batch:
     return {
         field: jax.device_put(narrowed(field, value), device) if isinstance(value, np.ndarray) else value
         for field, value in batch.items()
@@ -109,7 +109,8 @@ def sharded(field: str, host: HostArray, sharding: Sharding, held: np.ndarray | 
     """A global array. `held` marks which of its rows `host` holds, if that is not all."""
     shape = host.shape if held is None else (len(held), *host.shape[1:])
 
-    def shard(where: Any) -> np.ndarray:
+    def shard(where: tuple[slice, ...] | None) -> np.ndarray:
+        assert where is not None
         if not shape:
             return narrowed(field, np.asarray(host))
         start, stop, _ = where[0].indices(shape[0])

@@ -1,7 +1,5 @@
 """Adapts every kind of loader to the one protocol that the loops use. It imports torch."""
 
-from typing import Any
-
 from torch.utils.data import DataLoader
 
 from restrike.data.errors import ResumeError, ResumeWarning
@@ -13,7 +11,7 @@ from restrike.data.sources.parts import is_map_style
 from restrike.data.sources.protocol import Shard, Source, is_registered, register_source, source_type
 from restrike.data.sources.stateful import StatefulSource
 from restrike.data.sources.stream import StreamSource
-from restrike.data.sources.torch_compat import is_torchdata, iterates_as_torch_does
+from restrike.data.sources.torch_compat import has_loaded_state, is_torchdata, iterates_as_torch_does
 
 __all__ = [
     "EvaluationSource",
@@ -27,7 +25,7 @@ __all__ = [
 ]
 
 
-def training_source(loader: Any, name: str, shard: Shard, saved_kind: str | None = None) -> Source[Any]:
+def training_source(loader: object, name: str, shard: Shard, saved_kind: str | None = None) -> Source[object]:
     """The source that the Trainer would use for a training loader: the most exact way to resume it.
 
     Use it to test a source of your own:
@@ -49,7 +47,7 @@ def training_source(loader: Any, name: str, shard: Shard, saved_kind: str | None
     uses_own_state = has_callable_state(loader)
     if is_torchdata(loader) and is_map_style(loader) and not has_callable_state(loader.dataset):
         # Its own state would lose what its workers draw; it is used only if the user has loaded one.
-        uses_own_state = (saved_kind == StatefulSource.kind) if saved_kind else (loader.next_iter_state is not None)
+        uses_own_state = (saved_kind == StatefulSource.kind) if saved_kind else has_loaded_state(loader)
     if uses_own_state:
         return StatefulSource(loader, name, shard)
     if iterates_as_torch_does(loader) and is_map_style(loader):

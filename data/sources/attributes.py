@@ -4,6 +4,7 @@ import copy
 import functools
 import gc
 import inspect
+from collections.abc import Mapping
 from itertools import islice
 from typing import Any
 
@@ -19,11 +20,12 @@ from restrike.data.sources.kinds import (
     class_attributes,
     delete_attribute,
     is_blank,
+    is_exactly,
     is_process_id,
     set_attribute,
 )
 from restrike.data.sources.own_state import copy_of_state, has_restorable_state
-from restrike.data.sources.parts import Found, Part, Reach, Search, is_map_style
+from restrike.data.sources.parts import Found, Part, Reach, Search, Stateful, is_map_style
 from restrike.data.sources.torch_compat import is_torchdata
 
 MAX_BYTES = 256 * MIB  # per attribute; anything larger is taken to be data, not position
@@ -93,8 +95,9 @@ class Attributes:
                 continue
             if change is None and _marks_a_cache(part, name):
                 continue
-            holds_parts = isinstance(now, list) and size_of(now[:8], MAX_BYTES) > MAX_BYTES
-            before = list(map(id, now)) if holds_parts else None
+            before = None
+            if isinstance(now, list) and size_of(now[:8], MAX_BYTES) > MAX_BYTES:  # it holds parts
+                before = list(map(id, now))
             try:
                 value = one.restored(now, change)
             except OtherStart:
@@ -168,7 +171,7 @@ def _keeps_own_state(part: Part) -> bool:
     return has_restorable_state(part.owner)
 
 
-def load_own_state(owner: Any, state: object) -> None:
+def load_own_state(owner: Stateful, state: object) -> None:
     if same(copy_of_state(owner), state):
         return
     # `load_state_dict` often sets a flag that makes the next `iter` skip ahead. We skip by ourselves, so undo that.
@@ -181,7 +184,7 @@ def load_own_state(owner: Any, state: object) -> None:
             _set_all(owner, loaded)
 
 
-def _set_all(owner: object, values: dict[str, Any]) -> None:
+def _set_all(owner: object, values: Mapping[str, object]) -> None:
     for name, value in values.items():
         set_attribute(owner, name, value)
 
@@ -197,9 +200,9 @@ def _is_a_librarys_helper(part: Part) -> bool:
     return part.reach >= Reach.HELPERS and not is_plain and methods.is_installed(cls)
 
 
-def _leads_back(value: Any, owner: object) -> bool:
+def _leads_back(value: object, owner: object) -> bool:
     """A watch lasts as long as its owner, so one that refers to the owner would keep both for ever."""
-    if type(value) not in (list, tuple, dict):
+    if not is_exactly(value, list, tuple, dict):
         return False
     members = list(islice(value.values() if isinstance(value, dict) else value, 64))
     near = gc.get_referents(*members)

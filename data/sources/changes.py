@@ -5,14 +5,16 @@ import math
 import zlib
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Sequence
-from typing import Any, TypedDict
+from typing import Any, TypedDict, TypeGuard, TypeVar
 
 import numpy as np
 import torch
 
 from restrike.data.sources.devices import devices_of, map_leaves, on_devices
-from restrike.data.sources.kinds import SCALARS, members_of
+from restrike.data.sources.kinds import SCALARS, is_exactly, members_of
 
+T = TypeVar("T")
+Array = np.ndarray | torch.Tensor
 MIB = 2**20
 _PLAIN_CONTAINERS = (list, tuple, deque, set, dict, OrderedDict, Counter, defaultdict)
 _SMALL = MIB  # up to here a container is copied, compared and saved whole
@@ -28,7 +30,7 @@ class Change(TypedDict, total=False):
     order: np.ndarray | None  # of a collection: the first place of each member
     members: dict[int, "Change"]  # by first place
     places: np.ndarray  # of an array: the elements that differ
-    elements: Any
+    elements: Array
 
 
 class NotSaved(Exception):
@@ -46,11 +48,11 @@ class Watch:
         self.original, self._limit, self._budget = value, limit, budget
         self._first = self._remember(value)
 
-    def change(self, now: Any) -> Change | None:
+    def change(self, now: object) -> Change | None:
         """None if there is none, or if the value is no longer plain data."""
         return None if same(now, self._first) else self._whole(now)
 
-    def restored(self, now: Any, change: Change | None) -> Any:
+    def restored(self, now: object, change: Change | None) -> object:
         """The value that `change` describes, or with None the first one. Where it can, it changes `now` itself."""
         try:
             if same(self.change(now), change):
@@ -66,15 +68,15 @@ class Watch:
         is_shared = isinstance(now, torch.Tensor) and now is self.original and now.is_shared()
         return self._overwrite(value) if change.get("in_place", is_shared) else value
 
-    def _remember(self, value: Any) -> Any:
+    def _remember(self, value: object) -> object:
         return _copied(value)
 
-    def _rebuilt(self, change: Change) -> Any:
+    def _rebuilt(self, change: Change) -> object:
         if "first" in change:
             raise OtherStart
         return self._overwrite(_copied(self._first))
 
-    def _whole(self, now: Any) -> Change | None:
+    def _whole(self, now: object) -> Change | None:
         size = size_of(now, self._limit)
         if math.isinf(size):
             return None
@@ -85,7 +87,7 @@ class Watch:
             change["devices"] = devices
         return change
 
-    def _overwrite(self, value: Any) -> Any:
+    def _overwrite(self, value: Any) -> object:
         """Other objects, and workers through shared memory, may hold the original too."""
         target = self.original
         if type(target) is not type(value):
@@ -103,6 +105,8 @@ class Watch:
 class _ArrayWatch(Watch):
     """Saves only the elements that differ, if those are few."""
 
+    _first: Any  # an array or a tensor, as the value is
+
     def change(self, now: Any) -> Change | None:
         first = self._first
         if type(now) is not type(first) or (now.shape, now.dtype) != (first.shape, first.dtype):
@@ -116,7 +120,7 @@ class _ArrayWatch(Watch):
         elements = now.reshape(-1)[places]
         return Change(in_place=now is self.original, first=checksum(first), places=places, elements=elements)
 
-    def _rebuilt(self, change: Change) -> Any:
+    def _rebuilt(self, change: Change) -> object:
         if change.get("first", checksum(self._first)) != checksum(self._first):
             raise OtherStart
         flat = _copied(self._first).reshape(-1)
@@ -130,11 +134,13 @@ class _ArrayWatch(Watch):
 class _DataWatch(Watch):
     """For an array that is taken to be data. A few of its elements are watched, to tell if that is wrong."""
 
-    def _remember(self, value: Any) -> int:
-        return checksum(value)
+    original: Array
 
-    def change(self, now: Any) -> Change | None:
-        if now is self.original and checksum(now) != self._first:
+    def _remember(self, value: object) -> int:
+        return checksum(self.original)
+
+    def change(self, now: object) -> Change | None:
+        if now is self.original and checksum(self.original) != self._first:
             raise NotSaved
         return None
 
@@ -142,9 +148,12 @@ class _DataWatch(Watch):
 class _CollectionWatch(Watch):
     """Copies no member. A collection in another order is saved as that order."""
 
-    def _remember(self, value: Any) -> list[Any]:
+    original: list[object] | tuple[object, ...] | deque[object] | dict[object, object]
+    _first: list[object]
+
+    def _remember(self, value: object) -> list[object]:
         members = members_of(value)
-        self._keys = list(value) if isinstance(value, dict) else None
+        self._keys = list(value) if isinstance(value, dict) else []
         places = _spread(len(members), max(_PROBES * self._budget // _SMALL, 16))
         self._sees_all = len(places) == len(members)
         places = [place for place in places if not _is_constant(members[place])]
@@ -152,11 +161,11 @@ class _CollectionWatch(Watch):
         inner = {place: watch(members[place], self._limit, budget=share) for place in places}
         self._inner = {place: one for place, one in inner.items() if one and not _is_table(one.original)}
         self._start = checksum(members)
-        self._latest: tuple[list[Any], np.ndarray | None] = (members, None)
+        self._latest: tuple[list[object], np.ndarray | None] = (members, None)
         return members
 
-    def change(self, now: Any) -> Change | None:
-        if type(now) is not type(self.original) or (self._keys is not None and list(now) != self._keys):
+    def change(self, now: object) -> Change | None:
+        if type(now) is not type(self.original) or (isinstance(now, dict) and list(now) != self._keys):
             return self._whole(now)
         inner = {place: change for place, one in self._inner.items() if (change := one.change(one.original))}
         if inner and not self._sees_all:
@@ -173,12 +182,12 @@ class _CollectionWatch(Watch):
             return None
         return Change(in_place=now is self.original, first=self._start, order=self._latest[1], members=inner)
 
-    def _whole(self, now: Any) -> Change | None:
+    def _whole(self, now: object) -> Change | None:
         change = super()._whole(now)
         # Where a member has changed, the original is the only record of what that was.
         return change and {**change, "in_place": change["in_place"] and not self._inner}
 
-    def _rebuilt(self, change: Change) -> Any:
+    def _rebuilt(self, change: Change) -> object:
         if change.get("first", self._start) != self._start:
             raise OtherStart
         members = list(self._first)
@@ -190,10 +199,10 @@ class _CollectionWatch(Watch):
             return tuple(members)
         value = self.original.copy()
         value.clear()
-        if self._keys is None:
-            value.extend(members)
-        else:
+        if isinstance(value, dict):
             value.update(dict(zip(self._keys, members, strict=True)))
+        else:
+            value.extend(members)
         return self._overwrite(value) if change["in_place"] else value
 
 
@@ -250,7 +259,7 @@ def same(left: Any, right: Any) -> bool:
     return bool(left == right)
 
 
-def _is_array(value: object) -> bool:
+def _is_array(value: object) -> TypeGuard[Array]:
     return type(value) in (np.ndarray, torch.Tensor)
 
 
@@ -258,19 +267,19 @@ def _is_table(value: object) -> bool:
     return isinstance(value, np.ndarray | torch.Tensor) and value.ndim > 1
 
 
-def _is_writable(array: np.ndarray | torch.Tensor) -> bool:
+def _is_writable(array: Array) -> bool:
     return array.flags.writeable if isinstance(array, np.ndarray) else array.is_contiguous()
 
 
-def _is_flat(value: Any) -> bool:
-    return type(value) in (list, tuple, set) and set(map(type, value)) <= SCALARS
+def _is_flat(value: object) -> bool:
+    return is_exactly(value, list, tuple, set) and set(map(type, value)) <= SCALARS
 
 
 def _is_constant(value: object) -> bool:
     return type(value) in SCALARS or (type(value) is tuple and _is_flat(value))
 
 
-def _copied(value: Any) -> Any:
+def _copied(value: T) -> T:
     if _is_flat(value):
         return copy.copy(value)
     return map_leaves(value, lambda leaf: leaf if type(leaf) in SCALARS else copy.deepcopy(leaf))
@@ -281,7 +290,7 @@ def _spread(size: int, count: int) -> Sequence[int]:
     return range(size) if size <= count else sorted({*range(count // 8), *range(0, size, size // count + 1), size - 1})
 
 
-def checksum(value: Any) -> int:
+def checksum(value: Array | list[object]) -> int:
     """Of some elements of an array, or of some plain members of a list."""
     if isinstance(value, list):
         members = [value[place] for place in _spread(len(value), 64)]
@@ -290,14 +299,14 @@ def checksum(value: Any) -> int:
     return zlib.crc32(repr(value.reshape(value.shape or (1,))[places].tolist()).encode())
 
 
-def _are_same_members(left: list[Any], right: list[Any]) -> bool:
+def _are_same_members(left: list[object], right: list[object]) -> bool:
     try:
         return left == right  # compares only those that are not the same object
     except (ValueError, RuntimeError, TypeError):  # arrays have no single truth value
         return False
 
 
-def _order(first: list[Any], members: list[Any]) -> np.ndarray | None:
+def _order(first: list[object], members: list[object]) -> np.ndarray | None:
     """The place in `first` of each member; None if one is not there."""
     known, wanted = _addresses(first), _addresses(members)
     if not len(known):
@@ -314,10 +323,10 @@ def _order(first: list[Any], members: list[Any]) -> np.ndarray | None:
     return order
 
 
-def _addresses(members: list[Any]) -> np.ndarray:
+def _addresses(members: list[object]) -> np.ndarray:
     """Several times quicker than calling `id` on each."""
     return np.frombuffer(np.fromiter(members, object, len(members)).tobytes(), np.uintp)
 
 
-def _are_integers(members: list[Any]) -> bool:
+def _are_integers(members: list[object]) -> bool:
     return bool(members) and type(members[0]) is int and set(map(type, members)) == {int}

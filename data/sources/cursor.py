@@ -1,6 +1,6 @@
 """One source's pass: how much of it the loop has received, and the choice of how to return to that point."""
 
-from typing import Any, Literal, TypedDict
+from typing import Literal, TypedDict
 
 from restrike.data.errors import ResumeError, warn_resume
 from restrike.data.fingerprint import Fingerprint
@@ -50,7 +50,7 @@ class SourceEntry(_PositionEntry, total=False):
 
 
 class Cursor:
-    def __init__(self, source: Source[Any]) -> None:
+    def __init__(self, source: Source[object]) -> None:
         self.source = source
         self.taken = 0
         self.cycled = False

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import get_worker_info
+from torch.utils.data import Dataset, get_worker_info
 
 from restrike.data.errors import warn_resume
 from restrike.data.sources import methods, random_state, sequences
@@ -48,7 +48,7 @@ class BatchSeeding:
         self._groups: Groups | None = None
         self._places: list[_Place] = []
         self._unseeded: list[tuple[Found, object]] = []  # with their states before this worker's first batch
-        self._task: tuple[Any, int] | None = None
+        self._task: tuple[object, int] | None = None
         self._token = id(self)
         _seedings[self._token] = self
 
@@ -156,7 +156,7 @@ def _begin(token: int, index: object, seed: int) -> object:
     return index
 
 
-def _dataset() -> Any:
+def _dataset() -> Dataset[object]:
     worker = get_worker_info()
     assert worker is not None
     return worker.dataset

@@ -2,12 +2,13 @@
 
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from restrike.data.sources.kinds import CONTAINERS
 
+Nested = TypeVar("Nested")
 HOME = "home"  # the model's device, whichever that is in the resumed run
 
 
@@ -18,7 +19,7 @@ def devices_of(value: object, home: torch.device | None = None) -> list[str]:
     return [HOME if device == home and device.type != "cpu" else str(device) for device in devices]
 
 
-def on_devices(value: Any, devices: Iterable[str], home: torch.device | None = None) -> Any:
+def on_devices(value: Nested, devices: Iterable[str], home: torch.device | None = None) -> Nested:
     """A copy. A tensor whose device this machine lacks goes to `home`."""
     names = iter(devices)
 
@@ -32,11 +33,11 @@ def on_devices(value: Any, devices: Iterable[str], home: torch.device | None = N
     return map_tensors(value, moved)
 
 
-def map_tensors(value: Any, function: Callable[[torch.Tensor], object]) -> Any:
+def map_tensors(value: Nested, function: Callable[[torch.Tensor], object]) -> Nested:
     return map_leaves(value, lambda leaf: function(leaf) if isinstance(leaf, torch.Tensor) else leaf)
 
 
-def map_leaves(value: Any, function: Callable[[Any], object]) -> Any:
+def map_leaves(value: Any, function: Callable[[object], object]) -> Any:
     """New containers of the same types, around what `function` makes of everything else."""
     if type(value) not in (*CONTAINERS, OrderedDict, Counter, defaultdict):
         return function(value)

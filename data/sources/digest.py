@@ -14,7 +14,7 @@ import zlib
 from collections import deque
 from collections.abc import Iterator, Mapping, Set
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -64,7 +64,7 @@ class _Reader:
         finally:
             self._inside.pop()
 
-    def _read(self, value: Any, scalars: int) -> list[Leaf]:
+    def _read(self, value: object, scalars: int) -> list[Leaf]:
         if isinstance(value, torch.Tensor):
             return [(_NUMBERS, _tensor_checksum(part)) for part in _dense_parts(value)]
         if isinstance(value, enum.Enum):
@@ -97,7 +97,7 @@ class _Reader:
         attributes = {name: getattr(value, name, None) for name in slots if not name.startswith("__")}
         return self._read({**attributes, **getattr(value, "__dict__", {})}, _ATTRIBUTE)
 
-    def _read_array(self, value: Any, scalars: int) -> list[Leaf]:
+    def _read_array(self, value: object, scalars: int) -> list[Leaf]:
         if not isinstance(value, np.ndarray) and math.prod(shape := getattr(value, "shape", ())) > MAX_ELEMENTS:
             return [(_NUMBERS, _checksum(tuple(shape)))]  # it may be a view of a whole data set on disk
         array = np.asarray(value)

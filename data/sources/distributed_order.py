@@ -32,7 +32,7 @@ class DistributedOrder(SamplerOrder):
 
     @staticmethod
     def fits(loader: TorchLoader) -> bool:
-        batches: Any = loader.batch_sampler
+        batches = loader.batch_sampler
         if not is_stock(batches, BatchSampler) or not isinstance(batches.sampler, DistributedSampler):
             return False
         return type(batches.sampler).__iter__ is DistributedSampler.__iter__ or is_torchdata(batches.sampler)
@@ -76,7 +76,7 @@ class DistributedOrder(SamplerOrder):
         self._first_batch = self._batches_before(self._first_item)
         return self._first_batch
 
-    def _items(self) -> Iterable[Any]:
+    def _items(self) -> Iterable[object]:
         if not self._taken_over:
             return self._sampler
         size, seed = self._taken_over["size"], self._taken_over["seed"]

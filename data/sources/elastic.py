@@ -43,7 +43,7 @@ class Elastic:
         if self._declarer is not loader and has_callable_state(loader):
             if not is_torchdata(loader) or is_map_style(loader):
                 return f"its data set's state is elastic, but the loader keeps a position of its own. {_OWN_CURE}"
-            if loader.num_workers:
+            if self.loader.num_workers:
                 return "its data set's state is elastic, but each worker has a state of its own. Use num_workers=0"
         if self.step is None and length_of(loader) is not None:
             return "it has a length and no batch_size, so the steps left in the epoch cannot be counted. Give it one"
@@ -74,7 +74,7 @@ class Elastic:
         size = min(one for one in (saved["size"], self.size()) if one is not None)
         return max(samples // step, length - self._steps_for(size - samples))
 
-    def resplit_state(self, own: Any, tally: Tally) -> object:
+    def resplit_state(self, own: object, tally: Tally) -> object:
         """What the loader is given inside a pass whose layout has changed, now or at an earlier resume."""
         return own
 
@@ -143,7 +143,7 @@ class GrainIterator(Elastic):
         )
 
 
-def elastic_for(loader: Any, name: str, ranks: int) -> Elastic:
+def elastic_for(loader: object, name: str, ranks: int) -> Elastic:
     names = {*class_names(loader), *class_names(getattr(loader, "dataset", None))}
     kind = Elastic
     if {"streaming.base.dataloader.StreamingDataLoader", "streaming.base.dataset.StreamingDataset"} <= names:

@@ -1,7 +1,6 @@
 """Evaluation data: every pass starts from the first sample, so there is no position to save."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from restrike.data.fingerprint import fingerprint
 from restrike.data.sources.attributes import Attributes
@@ -19,7 +18,7 @@ class EvaluationSource(IterableSource):
     kind = "evaluation"
     supports_resharding = True
 
-    def __init__(self, loader: Any, name: str, shard: Shard, *, resumable: bool) -> None:
+    def __init__(self, loader: object, name: str, shard: Shard, *, resumable: bool) -> None:
         super().__init__(loader, name, shard, training=False)
         self._attributes = Attributes(loader if resumable else None)
         self._registered = source_type(loader)(loader, name, shard, training=False) if is_registered(loader) else None

@@ -1,7 +1,7 @@
 """What the user sees of a fast-forward."""
 
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from tqdm.auto import tqdm
 
@@ -11,7 +11,7 @@ from restrike.data.sources.protocol import Source
 Item = TypeVar("Item")
 
 
-def with_progress(batches: Iterable[Item], count: int, source: Source[Any]) -> Iterable[Item]:
+def with_progress(batches: Iterable[Item], count: int, source: Source[object]) -> Iterable[Item]:
     if not (source.shows_progress and count):
         return batches
     return tqdm(batches, desc=f"Fast-forwarding {source.name}", total=count, unit="batch", leave=False)

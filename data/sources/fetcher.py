@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from time import perf_counter
-from typing import Any, TypedDict
+from typing import TypedDict
 
 from restrike.data.errors import ResumeError, warn_resume
 from restrike.data.fingerprint import describe_change
@@ -15,7 +15,7 @@ from restrike.data.sources.protocol import Source
 from restrike.data.sources.recipe import BasePipelineSource
 from restrike.data.sources.worker_signals import WorkerSignalGuard
 
-Fetched = tuple[Any, int, int]  # the batch, batch_idx and dataloader_idx
+Fetched = tuple[object, int, int]  # the batch, batch_idx and dataloader_idx
 _NOTHING: Fetched = (None, 0, 0)
 
 
@@ -48,7 +48,7 @@ class BatchFetcher:
 
     def __init__(
         self,
-        sources: Sequence[Source[Any]],
+        sources: Sequence[Source[object]],
         limits: list[int | float],
         mode: str,
         assemble: Callable[[list[object]], object],
@@ -79,7 +79,7 @@ class BatchFetcher:
         self.latest = _NOTHING
 
     @property
-    def sources(self) -> list[Source[Any]]:
+    def sources(self) -> list[Source[object]]:
         return [cursor.source for cursor in self._cursors]
 
     def limit_to(self, limits: list[int | float]) -> None:

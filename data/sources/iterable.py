@@ -57,19 +57,20 @@ class IterableSource(Source[Any]):
     def sharded(cls, loader: object, shard: Shard, *, stage: str, device: torch.device | None) -> object:
         if shard.count == 1 or not isinstance(loader, DataLoader):
             return loader
-        batches: Any = loader.batch_sampler
+        batches = loader.batch_sampler
         if stage == "predict" and is_stock(batches, BatchSampler) and loader.drop_last:  # prediction keeps every sample
             loader = with_batches(loader, BatchSampler(batches.sampler, batches.batch_size, drop_last=False))
         return sharding.sharded(loader, shard, training=stage == "train")
 
     @classmethod
-    def batch_size(cls, loader: Any) -> int | None:
-        stock = iterates_as_torch_does(loader) and is_stock(loader.batch_sampler, BatchSampler)
-        return loader.batch_sampler.batch_size if stock else None
+    def batch_size(cls, loader: object) -> int | None:
+        batches = loader.batch_sampler if iterates_as_torch_does(loader) else None
+        return batches.batch_size if is_stock(batches, BatchSampler) else None
 
     @classmethod
     def num_samples(cls, loader: Any) -> int | None:
-        return length_of(loader.batch_sampler.sampler if is_map_style(loader) else loader.dataset)
+        sampler = loader.batch_sampler.sampler
+        return length_of(sampler if is_map_style(loader) else loader.dataset)
 
     @classmethod
     def rebatched(cls, loader: Any, batch_size: int, *, drop_last: bool) -> object:

@@ -136,12 +136,14 @@ def _described(value: object) -> object:
     return value.detach().clone() if type(value) is torch.Tensor and value.numel() <= _MOST_BYTES else value
 
 
-def _built(value: Any) -> object:
+def _built(value: object) -> object:
     if type(value) is dict and _MARK in value:
         return os.getpid() if value[_MARK] is None else random_state.new_generator(*value[_MARK])
     if isinstance(value, dict):
         return {key: _built(member) for key, member in value.items()}
-    return type(value)(map(_built, value)) if type(value) in (list, tuple) else value
+    if type(value) is list:
+        return list(map(_built, value))
+    return tuple(map(_built, value)) if type(value) is tuple else value
 
 
 def _is_made_by_a_step(owner: object, name: str) -> bool:
@@ -153,7 +155,7 @@ def _is_made_by_a_step(owner: object, name: str) -> bool:
     return bool(_length(attributes_of(owner)[name])) and not is_filled_again and not methods.is_installed(cls)
 
 
-def _completed(present: Any, built: Any) -> object:
+def _completed(present: object, built: object) -> object:
     """What is there stays, since other objects may hold it too."""
     if isinstance(present, dict) and isinstance(built, dict):
         completed = copy.copy(present)
@@ -183,7 +185,7 @@ def _make(search: Search, recipes: Mapping[str, Mapping[str, Recipe | None]]) ->
     return made
 
 
-def _take_back(search: Search, key: Key, state: Mapping[str, Any]) -> bool:
+def _take_back(search: Search, key: Key, state: Mapping[str, object]) -> bool:
     """Undoes `_make` for an earlier state, in which the user's code had yet to make the generator."""
     taken = False
     for one in search.generators:

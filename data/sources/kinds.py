@@ -6,10 +6,10 @@ import os
 import sys
 import threading
 from collections import OrderedDict, UserDict, UserList, deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from enum import Enum, auto
 from types import BuiltinMethodType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 import numpy as np
 import torch
@@ -61,11 +61,16 @@ def kind_of(cls: type) -> Kind:
     return Kind.HELPER
 
 
+def is_exactly(value: object, *containers: type) -> TypeGuard[Collection[object]]:
+    """A subclass may hold more than its members."""
+    return type(value) in containers
+
+
 def package_of(definition: object) -> str:
     return str(getattr(definition, "__module__", "")).partition(".")[0]
 
 
-def attributes_of(owner: object) -> dict[str, Any]:
+def attributes_of(owner: object) -> dict[str, object]:
     """Those in its `__dict__` and in its `__slots__`. Only read the result."""
     cls: type = type(owner)
     if issubclass(cls, threading.local):  # this thread's
@@ -109,7 +114,7 @@ def class_attributes(cls: type) -> dict[str, object]:
     }
 
 
-def members_of(container: Any) -> list[Any]:
+def members_of(container: object) -> list[object]:
     if isinstance(container, np.ndarray):
         return list(container.flat) if container.dtype.kind == "O" else []
     if isinstance(container, dict):
@@ -117,7 +122,7 @@ def members_of(container: Any) -> list[Any]:
     return list(base_of(container).__iter__(container))
 
 
-def length_of(container: Any) -> int:
+def length_of(container: object) -> int:
     return container.size if isinstance(container, np.ndarray) else base_of(container).__len__(container)
 
 

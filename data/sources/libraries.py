@@ -23,7 +23,7 @@ def library_streams(root: object) -> dict[str, Any]:
     }
 
 
-def state_loss(loader: Any) -> str | None:
+def state_loss(loader: object) -> str | None:
     """What the own state of a loader with a library's stream in it may leave out, in words. None if nothing."""
     datasets = [one for one in library_streams(loader).values() if not isinstance(one, DataLoader)]
     if not (

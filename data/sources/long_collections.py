@@ -1,10 +1,10 @@
 """Finds the few members of a long collection that may hold state, with no loop in Python over its samples."""
 
 import gc
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import compress, islice
 from types import FunctionType
-from typing import Any
+from typing import TypeGuard
 
 import numpy as np
 import torch
@@ -23,7 +23,7 @@ _HOLDERS = (Dataset, Sampler, DataLoader, torch.nn.Module, FunctionType)
 _remembered: dict[int, tuple[tuple[object, ...], list[int]]] = {}
 
 
-def members_with_state(collection: Any) -> Iterator[tuple[object, object]]:
+def members_with_state(collection: object) -> Iterator[tuple[object, object]]:
     """Keys and members: those with a generator, counter, data set, sampler or layer, and their neighbours."""
     if starts := _starts(collection)[0]:
         members = _members(collection)
@@ -32,7 +32,7 @@ def members_with_state(collection: Any) -> Iterator[tuple[object, object]]:
             yield from zip(keys[start : start + LONG], members[start : start + LONG], strict=False)
 
 
-def holds_only_samples(collection: Any) -> bool:
+def holds_only_samples(collection: object) -> bool:
     """Of a short collection that may be large all the same, such as the frames of each video."""
     members = _members(collection)
     if len(members) < _FEW or Kind.PART in map(kind_of, set(map(type, members))):
@@ -41,7 +41,7 @@ def holds_only_samples(collection: Any) -> bool:
     return is_large and not starts
 
 
-def _starts(collection: Any) -> tuple[list[int], bool]:
+def _starts(collection: object) -> tuple[list[int], bool]:
     """Where each run of members that holds something begins, and whether the collection is large."""
     identity, starts = _remembered.get(id(collection), (None, []))
     if identity == (now := _identity(collection)):
@@ -54,24 +54,28 @@ def _starts(collection: Any) -> tuple[list[int], bool]:
     return starts, size >= _LARGE
 
 
-def _members(collection: Any) -> Any:
-    if type(collection) in (list, tuple):
+def _members(collection: object) -> Sequence[object]:
+    if _is_sequence(collection):
         return collection
     return list(dict.values(collection)) if isinstance(collection, dict) else members_of(collection)
 
 
-def _identity(collection: Any) -> tuple[object, ...]:
+def _is_sequence(collection: object) -> TypeGuard[Sequence[object]]:
+    return type(collection) in (list, tuple)
+
+
+def _identity(collection: object) -> tuple[object, ...]:
     """A list cannot be referred to weakly, and a strong reference would keep the samples alive."""
     members: Iterable[object]
     if isinstance(collection, dict):
         members = dict.values(collection)
     else:
         members = collection.flat if isinstance(collection, np.ndarray) else base_of(collection).__iter__(collection)
-    last = collection[-1:] if type(collection) in (list, tuple) else ()
+    last = collection[-1:] if _is_sequence(collection) else ()
     return type(collection), length_of(collection), *map(id, islice(members, 8)), *map(id, last)
 
 
-def _scan(collection: Any) -> tuple[list[int], int]:
+def _scan(collection: object) -> tuple[list[int], int]:
     """Reads each run of members level by level. Also returns the number of values read."""
     members, seen, starts, size = _members(collection), {id(collection)}, [], 0
     for start in range(0, len(members), LONG):

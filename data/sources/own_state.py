@@ -3,20 +3,20 @@
 import copy
 import inspect
 import pickle
-from typing import Any
+from typing import TypeGuard
 
-from restrike.data.sources.parts import has_state
+from restrike.data.sources.parts import Stateful, has_state
 
 # Libraries whose state is a position inside one pass. Once loaded, it also decides where later passes begin.
 STREAM_LIBRARIES = ("datasets.iterable_dataset", "litdata.", "streaming.base.")
 
 
-def has_callable_state(thing: object) -> bool:
+def has_callable_state(thing: object) -> TypeGuard[Stateful]:
     """Whether it has `load_state_dict`, and a `state_dict` that needs no arguments."""
     if not has_state(thing):
         return False
     try:
-        inspect.signature(thing.state_dict).bind()  # type: ignore[attr-defined]
+        inspect.signature(thing.state_dict).bind()
     except TypeError:
         return False
     except ValueError:  # an extension type may have no signature
@@ -29,12 +29,12 @@ def is_library_stream(thing: object) -> bool:
     return has_state(thing) and any(name.startswith(STREAM_LIBRARIES) for name in class_names(thing))
 
 
-def has_restorable_state(thing: object) -> bool:
+def has_restorable_state(thing: object) -> TypeGuard[Stateful]:
     """Whether `load_state_dict(state_dict())` may be expected to put it back as it was, and to do nothing else."""
     return has_callable_state(thing) and not is_library_stream(thing)
 
 
-def copy_of_state(thing: Any) -> object:
+def copy_of_state(thing: Stateful) -> object:
     """None if its `state_dict` raises, or gives what no checkpoint can hold. Stock Lightning may never call it."""
     try:
         state = copy.deepcopy(thing.state_dict())

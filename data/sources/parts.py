@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 from types import BuiltinMethodType, CellType, FunctionType, GeneratorType, MethodType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeGuard
 
 import numpy as np
 import torch
@@ -26,6 +26,12 @@ _WRAPPERS = (CellType, GeneratorType, set, frozenset)  # other hidden objects, s
 # What is noted of each object, by the id of its anchor and the path from there. A sampler may outlive many loaders.
 _notes: dict[int, dict[str, dict[str, Any]]] = {}
 _pinned: list[object] = []  # anchors that cannot be referred to weakly, so that their ids are not used again
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> object: ...
+
+    def load_state_dict(self, state: object, /) -> object: ...
 
 
 class Reach(IntEnum):
@@ -177,11 +183,11 @@ def owner_roots(owners: Mapping[str, object], reach: Reach) -> list[Found]:
     ]
 
 
-def has_state(thing: object) -> bool:
+def has_state(thing: object) -> TypeGuard[Stateful]:
     return callable(getattr(thing, "state_dict", None)) and callable(getattr(thing, "load_state_dict", None))
 
 
-def is_map_style(loader: object) -> bool:
+def is_map_style(loader: object) -> TypeGuard[DataLoader[object]]:
     return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
 
 
@@ -194,15 +200,14 @@ def _reach_needed(found: Found, kind: Kind) -> Reach:
     return max(found.reach, Reach.NEAR if is_near and found.depth > 0 else Reach.DEEP)
 
 
-def _may_hold_state(value: Any) -> bool:
-    cls = type(value)
-    kind = kind_of(cls)
+def _may_hold_state(value: object) -> bool:
+    kind = kind_of(type(value))
     if kind is Kind.CONTAINER:
-        return value.dtype.kind == "O" if issubclass(cls, np.ndarray) else length_of(value) > 0
+        return value.dtype.kind == "O" if isinstance(value, np.ndarray) else length_of(value) > 0
     return kind is not Kind.LEAF
 
 
-def _members(container: Any) -> Iterable[tuple[object, object]]:
+def _members(container: object) -> Iterable[tuple[object, object]]:
     if length_of(container) > LONG:
         members = members_with_state(container)
     elif holds_only_samples(container):

@@ -106,7 +106,7 @@ def is_generator(value: object) -> TypeGuard[Generator]:
     return is_generator_type(type(value))
 
 
-def is_global(generator: Generator) -> bool:
+def is_global(generator: object) -> bool:
     return any(generator is one for one in _GLOBAL)
 
 

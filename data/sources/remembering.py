@@ -4,7 +4,6 @@ import functools
 from collections import deque
 from contextlib import suppress
 from types import CellType, FunctionType, MethodType
-from typing import Any
 
 from restrike.data.sources import methods
 from restrike.data.sources.kinds import attributes_of
@@ -16,7 +15,7 @@ _CHANGING_CALLS = {"add", "append", "appendleft", "clear", "extend", "insert", "
 
 def users_code_remembers(root: object) -> bool:
     """Read from bytecode. It errs towards True, which costs only a fast-forward."""
-    things: list[tuple[Any, list[str]]] = [(part.owner, _ENTRY_POINTS) for part in Search(Found(root, "")).parts]
+    things: list[tuple[object, list[str]]] = [(part.owner, _ENTRY_POINTS) for part in Search(Found(root, "")).parts]
     seen: set[tuple[int, FunctionType]] = set()
     for thing, names in things:  # which grows
         functions, held = _code_of(thing, names)
@@ -34,7 +33,7 @@ def users_code_remembers(root: object) -> bool:
     return False
 
 
-def _code_of(thing: Any, names: list[str]) -> tuple[list[FunctionType], list[object]]:
+def _code_of(thing: object, names: list[str]) -> tuple[list[FunctionType], list[object]]:
     """The functions that may run when `thing` is used by these names, and the values that it holds."""
     if isinstance(thing, FunctionType):
         return [thing], []
@@ -45,7 +44,7 @@ def _code_of(thing: Any, names: list[str]) -> tuple[list[FunctionType], list[obj
     return methods.reached_from(type(thing), names), list(attributes_of(thing).values())
 
 
-def _attributes(thing: object) -> dict[str, Any]:
+def _attributes(thing: object) -> dict[str, object]:
     return attributes_of(thing.__self__ if isinstance(thing, MethodType) else thing)
 
 

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import islice, repeat
-from typing import Any, TypedDict
+from typing import TypedDict, TypeVar
 
 from restrike.data.sources import random_state
 from restrike.data.sources.attributes import Attributes, AttributeState
@@ -13,6 +13,7 @@ from restrike.data.sources.torch_compat import stop_iterator
 # Iterators over items that already exist draw no random numbers, so they need no stream of their own.
 _CONTAINER_ITERATORS: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))), type(iter(deque())))
 _CHANGES = "changes"  # the part of an `AttributeState` that holds all but generators and own states
+Item = TypeVar("Item")
 # An iterator, and whether it may use the global generators after its first item. Isolating that has a cost.
 Pass = tuple[Iterator[object], bool]
 
@@ -138,6 +139,6 @@ def may_draw(iterator: Iterator[object]) -> bool:
     return not isinstance(iterator, _CONTAINER_ITERATORS)
 
 
-def rest_of(iterator: Iterator[object]) -> Iterator[Any]:
+def rest_of(iterator: Iterator[Item]) -> Iterator[Item]:
     """Hides the iterator's own `__iter__`, which in hand-written ones often starts the pass again."""
     return map(next, repeat(iterator))

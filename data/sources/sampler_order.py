@@ -157,7 +157,7 @@ class SamplerOrder:
     def _drops_short_step(self) -> bool:
         return self._counts_samples and self._batches.drop_last
 
-    def _items(self) -> Iterable[Any]:
+    def _items(self) -> Iterable[object]:
         return self._batches.sampler if self._counts_samples else self._batches
 
     def _layout(self) -> Layout:
@@ -182,7 +182,7 @@ class SamplerOrder:
         whole, rest = divmod(max(size - items, 0), self._step_items)
         return length - whole - (rest > 0 and not self._drops_short_step)
 
-    def _part_of(self, step: list[Any]) -> tuple[object, float] | None:
+    def _part_of(self, step: list[object]) -> tuple[object, float] | None:
         if not step or (len(step) < self._step_items and self._drops_short_step):
             return None
         return part_of_step(step, self._rows if self._counts_samples else None, self._shard)
@@ -212,7 +212,7 @@ class SamplerOrder:
         self._drawn = self._checksum = 0
         return self._chunks(), False
 
-    def _chunks(self) -> Iterator[list[Any]]:
+    def _chunks(self) -> Iterator[list[object]]:
         seed, first = self._draws["seed"], self._draws["first"]
         if first is None:
             assert seed is not None

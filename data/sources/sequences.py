@@ -9,6 +9,7 @@ from torch.quasirandom import SobolEngine
 
 from restrike.data.sources.parts import Found, Search
 
+Drawn = np.random.BitGenerator | np.random.SeedSequence | SobolEngine
 _KINDS = (np.random.BitGenerator, np.random.SeedSequence, SobolEngine)
 
 
@@ -22,14 +23,14 @@ def found_by(search: Search) -> Iterator[Found]:
             yield one._replace(value=seeds, path=f"{one.path}.seed_seq", attribute="")
 
 
-def get_state(sequence: Any) -> object:
+def get_state(sequence: Drawn) -> object:
     """None for a SeedSequence that has spawned nothing."""
     if isinstance(sequence, SobolEngine):
         return {name: _copied(value) for name, value in vars(sequence).items()}
     return sequence.state if getattr(sequence, "n_children_spawned", True) else None
 
 
-def set_state(sequence: Any, state: Any) -> None:
+def set_state(sequence: Drawn, state: Any) -> None:
     if isinstance(sequence, SobolEngine):
         vars(sequence).update({name: _copied(value) for name, value in state.items()})
     elif isinstance(sequence, np.random.BitGenerator):

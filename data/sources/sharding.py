@@ -77,7 +77,7 @@ class ShardedBatches:
         return self._short_step[1] if self._short_step and self._short_step[0] == step else 1.0
 
 
-def part_of_step(items: list[Any], batch_size: int | None, shard: Shard) -> tuple[object, float]:
+def part_of_step(items: list[object], batch_size: int | None, shard: Shard) -> tuple[object, float]:
     """This rank's batch and its weight. `items` are the samples of all ranks or, with no `batch_size`, whole batches.
 
     A rank that is left with nothing gets a filler of weight 0, which repeats what other ranks have.

@@ -2,10 +2,11 @@
 
 import copy
 import queue
-from typing import Any
+from typing import TypeGuard, TypeVar
 
 from torch.utils.data import DataLoader
 
+Stock = TypeVar("Stock")
 TorchLoader = DataLoader[object]
 # Where a loader keeps the iterator that owns its persistent workers. torchdata keeps every iterator there.
 LIVE_ITERATOR = "_iterator"
@@ -19,12 +20,12 @@ def is_torchdata(value: object) -> bool:
     return type(value).__module__.startswith("torchdata.stateful_dataloader")
 
 
-def is_stock(sampler: object, stock: type) -> bool:
+def is_stock(sampler: object, stock: type[Stock]) -> TypeGuard[Stock]:
     """Whether it is torch's class `stock` or torchdata's version of it, and not a user's subclass."""
     return type(sampler) is stock or (is_torchdata(sampler) and type(sampler).__name__ == stock.__name__)
 
 
-def iterates_as_torch_does(loader: object) -> bool:
+def iterates_as_torch_does(loader: object) -> TypeGuard[TorchLoader]:
     """False for a subclass with its own `__iter__`, whose batches need not match the sampler's one to one."""
     return isinstance(loader, DataLoader) and (type(loader).__iter__ is DataLoader.__iter__ or is_torchdata(loader))
 
@@ -41,6 +42,11 @@ def with_batches(loader: TorchLoader, batches: object, **attributes: object) -> 
     return loader
 
 
+def has_loaded_state(loader: TorchLoader) -> bool:
+    """Whether a torchdata loader's next `iter` goes on from a state."""
+    return vars(loader)["next_iter_state"] is not None
+
+
 def drop_loaded_state(loader: TorchLoader) -> None:
     """Make a torchdata loader's next `iter` start a new pass."""
     vars(loader).update(next_iter_state=None, _initial_iter_for_state_dict=False)
@@ -55,7 +61,7 @@ def live_iterator(loader: TorchLoader) -> object:
     return getattr(loader, LIVE_ITERATOR, None)
 
 
-def task_queues(iterator: Any) -> list["queue.Queue[object]"]:
+def task_queues(iterator: object) -> list["queue.Queue[object]"]:
     """The queue from which each of the iterator's workers takes its tasks. Empty unless they are all running."""
     workers = [] if getattr(iterator, "_shutdown", True) else getattr(iterator, "_workers", [])
     queues = getattr(iterator, "_index_queues", [])
@@ -68,6 +74,6 @@ def stop_workers(loader: TorchLoader) -> None:
     stop_iterator(iterator)
 
 
-def stop_iterator(iterator: Any) -> None:
+def stop_iterator(iterator: object) -> None:
     if hasattr(iterator, "_shutdown_workers"):
         iterator._shutdown_workers()

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection
-from typing import Any, NoReturn, TypedDict
+from typing import NoReturn, TypedDict, TypeVar
 
 from torch.utils.data import get_worker_info
 
@@ -16,6 +16,7 @@ from restrike.data.sources.attributes import Attributes, AttributeState
 from restrike.data.sources.libraries import forget_loaded_state
 from restrike.data.sources.torch_compat import NO_TASK, task_queues
 
+T = TypeVar("T")
 SECONDS_TO_ANSWER = 60  # a worker first loads the batches that it was asked for
 _watched: list[object] = []  # in a worker: its data set and its collate function
 
@@ -45,7 +46,7 @@ def forget_loaded_copies(iterator: object) -> None:
     _call_in_workers(iterator, [_forget] * len(task_queues(iterator)))
 
 
-def _call_in_workers(iterator: object, functions: Sequence[Callable[[], object]]) -> list[Any] | None:
+def _call_in_workers(iterator: object, functions: Sequence[Callable[[], T]]) -> list[T] | None:
     """Each call runs after the tasks that its worker already has, so timing does not decide what it sees."""
     queues = task_queues(iterator)
     if not queues or len(queues) != len(functions):

@@ -3,6 +3,7 @@
 import multiprocessing.context
 import pickle
 from collections.abc import Callable
+from ctypes import c_byte
 from operator import getitem
 from typing import Any
 
@@ -28,7 +29,7 @@ class WorkerDraws:
 
     def __init__(self, loader: TorchLoader, *, any_generator: bool) -> None:
         self._loader, self._any_generator = loader, any_generator
-        self._drew: Any = multiprocessing.RawValue("b", 0)
+        self._drew = multiprocessing.RawValue(c_byte, 0)
 
     @property
     def drew(self) -> bool:
@@ -46,7 +47,7 @@ class WorkerDraws:
 class _Collate:
     """Sets the shared flag before the batch leaves the worker, so no save after that batch can miss it."""
 
-    def __init__(self, collate: Callable[[Any], object], drew: Any, any_generator: bool) -> None:
+    def __init__(self, collate: Callable[[Any], object], drew: c_byte, any_generator: bool) -> None:
         self.collate, self._drew, self._searches = collate, drew, any_generator
 
     def __call__(self, samples: object) -> object:

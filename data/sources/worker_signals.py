@@ -5,9 +5,9 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from ctypes import c_byte
 from functools import partial
 from operator import getitem
-from typing import Any
 
 from torch.utils.data import DataLoader
 
@@ -23,11 +23,11 @@ class WorkerSignalGuard:
         owners = {id(part.owner): part.owner for loader in loaders for part in parts_of(loader)}
         self._loaders = [owner for owner in owners.values() if isinstance(owner, DataLoader) and owner.num_workers]
         self._signals = signals
-        self._enabled: Any = None  # a flag in shared memory
+        self._enabled: c_byte | None = None  # a flag in shared memory
 
     def enable(self) -> None:
         if self._enabled is None and self._loaders:
-            self._enabled = multiprocessing.RawValue("b", 1)
+            self._enabled = multiprocessing.RawValue(c_byte, 1)
             for loader in self._loaders:
                 remembers = loader.persistent_workers and not is_map_style(loader)
                 watch = partial(watch_this_worker, loader.collate_fn) if remembers else None
@@ -62,7 +62,7 @@ class _WorkerInit:
         self,
         user_init: Callable[[int], None] | None,
         signals: list[int],
-        enabled: Any,
+        enabled: c_byte,
         watch: Callable[[], None] | None,
     ) -> None:
         self.user_init, self.signals, self.enabled, self.watch = user_init, signals, enabled, watch

@@ -1,5 +1,6 @@
 """While a unit runs, its layers hold gathered copies, which FSDP then drops. This makes them act as the parameters."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -69,15 +70,15 @@ def mend_dtensors() -> None:
         return
     data: Any = torch.Tensor.data
 
-    def assign(tensor: Any, value: Any) -> None:
+    def assign(tensor: DTensor, value: object) -> None:
         if isinstance(value, DTensor) and (value.shape, value.dtype) == (tensor.shape, tensor.dtype):
             value = value if same_layout(value, tensor) else value.redistribute(placements=tensor.placements)
             replace_part(tensor, local(value))
         else:
             data.__set__(tensor, value)
 
-    def warning_before(convert: Any) -> Any:
-        def converted(tensor: Any) -> object:
+    def warning_before(convert: Callable[[DTensor], object]) -> Callable[[DTensor], object]:
+        def converted(tensor: DTensor) -> object:
             if tensor.device_mesh.size() > 1 and any(one.is_partial() for one in tensor.placements):
                 rank_zero_warn(
                     "`item()` or `float()` of a norm, sum or mean of a sharded tensor gives only this rank's part. "

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
@@ -12,6 +12,9 @@ from torch import nn
 from restrike.compat.fsdp import has_gradient_hook, unscale_with
 from restrike.compat.lightning import MisconfigurationException, pl
 from restrike.plugins.tensors import is_sharded, local
+
+if TYPE_CHECKING:
+    from restrike.compat.fsdp import Unit
 
 
 def average_over_ranks(parameter: nn.Parameter) -> None:
@@ -22,7 +25,7 @@ def average_over_ranks(parameter: nn.Parameter) -> None:
         parameter.requires_grad_(is_trained)
 
 
-def ensure_averaging_on_cpus(units: tuple[Any, ...]) -> None:
+def ensure_averaging_on_cpus(units: tuple["Unit", ...]) -> None:
     """Asked for an average, the gloo of some versions of torch silently gives the sum. Every rank must call this."""
     reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
     ones = torch.ones(dist.get_world_size(), dtype=torch.float32, device="cpu")
@@ -60,7 +63,7 @@ def _mean(gradient: torch.Tensor) -> torch.Tensor:
     return total / dist.get_world_size()
 
 
-def _gradients(optimizer: torch.optim.Optimizer) -> Iterator[Any]:
+def _gradients(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
     return (one.grad for group in optimizer.param_groups for one in group["params"] if one.grad is not None)
 
 
@@ -83,11 +86,12 @@ def _clip_by_norm(optimizer: torch.optim.Optimizer, clip_val: float) -> None:
         part.mul_(factor.to(part.device))
 
 
-def _copies(gradient: Any) -> int:
+def _copies(gradient: torch.Tensor) -> int:
     """How many ranks hold each of its elements."""
     count = dist.get_world_size()
-    for dimension, placement in enumerate(gradient.placements if is_sharded(gradient) else ()):
-        count //= 1 if placement.is_replicate() else gradient.device_mesh.size(dimension)
+    if is_sharded(gradient):
+        for dimension, placement in enumerate(gradient.placements):
+            count //= 1 if placement.is_replicate() else gradient.device_mesh.size(dimension)
     return count
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
@@ -11,6 +11,9 @@ import torch.distributed as dist
 from restrike.compat.fsdp import must_gather
 from restrike.compat.host_groups import host_channel
 from restrike.compat.lightning import pl
+
+if TYPE_CHECKING:
+    from restrike.compat.fsdp import Unit
 
 _NONE = -1
 
@@ -21,7 +24,7 @@ class Lockstep:
     So no rank runs a filler batch, whose outputs and metrics would count.
     """
 
-    def __init__(self, units: Sequence[Any], strategy: pl.strategies.Strategy) -> None:
+    def __init__(self, units: Sequence["Unit"], strategy: pl.strategies.Strategy) -> None:
         self._units, (self._group, self._device) = units, host_channel(strategy)
 
     @contextmanager
@@ -38,7 +41,7 @@ class Lockstep:
             self._units[number].unshard()
             self._units[number].reshard()
 
-    def _before_call(self, number: int, unit: Any, args: object) -> None:
+    def _before_call(self, number: int, unit: torch.nn.Module, args: object) -> None:
         if must_gather(unit):
             self._agree(number)
 

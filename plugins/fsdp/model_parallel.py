@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 from restrike.compat.fsdp import ModelParallelBase, name_before_compiling
 from restrike.compat.host_groups import host_group
@@ -13,6 +14,7 @@ from restrike.plugins.ddp import DDPPlugin
 from restrike.plugins.fsdp.sharded import ShardedPlugin, has_new_torch
 from restrike.plugins.stock import combined
 from restrike.plugins.tensors import is_sharded, same_layout
+from restrike.plugins.training_type import StateDict
 
 
 class ModelParallelPlugin(ShardedPlugin, ModelParallelBase):
@@ -47,26 +49,28 @@ class ModelParallelPlugin(ShardedPlugin, ModelParallelBase):
                 'checkpoint has only rank 0\'s. Apply `fully_shard` to them too, or use strategy="fsdp2", which does.'
             )
 
-    def backward(self, closure_loss: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        loss = super().backward(closure_loss, *args, **kwargs)
+    def backward(
+        self, closure_loss: torch.Tensor, optimizer: Optimizer | None, *args: object, **kwargs: object
+    ) -> torch.Tensor:
+        loss = super().backward(closure_loss, optimizer, *args, **kwargs)
         # Sequence parallelism leaves each rank a term of a sum, which can be neither clipped nor saved as it is.
         for parameter in self._shards.values():
-            if parameter.grad is not None and not same_layout(parameter.grad, parameter):
+            if is_sharded(parameter.grad) and not same_layout(parameter.grad, parameter):
                 parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
         return loss
 
-    def lightning_module_state_dict(self) -> dict[str, Any]:
+    def lightning_module_state_dict(self) -> StateDict:
         assert self.lightning_module is not None
         state = self.lightning_module.state_dict()
         for name in list(state):  # in place, to keep the layers' versions
             state[name_before_compiling(name)] = state.pop(name)
         return state
 
-    def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    def optimizer_state(self, optimizer: Optimizer) -> StateDict:
         # Stock makes up a state for parameters that have none, by a step that Adam then counts.
         return pl.strategies.Strategy.optimizer_state(self, optimizer)
 
-    def load_checkpoint(self, checkpoint_path: str | Path, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    def load_checkpoint(self, checkpoint_path: str | Path, *args: Any, **kwargs: Any) -> StateDict:
         return pl.strategies.Strategy.load_checkpoint(self, checkpoint_path, *args, **kwargs)
 
 

@@ -3,7 +3,7 @@ from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from functools import partial
 from itertools import filterfalse
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import nn
@@ -18,6 +18,10 @@ from restrike.plugins.fsdp.root import Root, without_views
 from restrike.plugins.fsdp.sharded import OLDEST_TORCH, ShardedPlugin, has_new_torch
 from restrike.plugins.fsdp.units import Policy
 from restrike.plugins.tensors import gathered, is_sharded
+from restrike.plugins.training_type import StepOutput
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
 
 _BEFORE_BACKWARD = ("on_before_zero_grad", "optimizer_zero_grad", "on_before_backward")
 
@@ -88,7 +92,7 @@ class FSDPPlugin(ShardedPlugin, DDPPlugin):
         policies = {"mp_policy": mp_policy, "offload_policy": offload_policy}
         self._policies = {name: one for name, one in policies.items() if one is not None}
         #: One dimension, "data_parallel". The module has it too, from `setup` on.
-        self.device_mesh: Any = None
+        self.device_mesh: DeviceMesh | None = None
         self._root: Root | None = None
         self._stays_whole_for_backward = False
 
@@ -98,7 +102,7 @@ class FSDPPlugin(ShardedPlugin, DDPPlugin):
         super().setup_environment()
         module = self.lightning_module
         assert module is not None
-        copying: tuple[Any, ...] = (pl.callbacks.StochasticWeightAveraging, *WEIGHT_AVERAGING)
+        copying: tuple[type, ...] = (pl.callbacks.StochasticWeightAveraging, *WEIGHT_AVERAGING)
         if averaging := [one for one in all_callbacks(module.trainer) if isinstance(one, copying)]:
             raise MisconfigurationException(
                 f"{type(averaging[0]).__name__} copies the module, which cannot be done with a sharded one. Average "
@@ -146,7 +150,7 @@ class FSDPPlugin(ShardedPlugin, DDPPlugin):
             hasattr(owner, hook) and is_overridden(hook, owner) for owner in owners for hook in _BEFORE_BACKWARD
         )
 
-    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+    def training_step(self, *args: object, **kwargs: object) -> StepOutput:
         module, root = self.lightning_module, self._root
         assert module is not None and root is not None
         with self.precision_plugin.train_step_context():
@@ -166,15 +170,15 @@ class FSDPPlugin(ShardedPlugin, DDPPlugin):
             )
         return super().backward(closure_loss, *args, **kwargs)
 
-    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+    def validation_step(self, *args: object, **kwargs: object) -> StepOutput:
         with self.precision_plugin.val_step_context():
             return self._evaluate("validation_step", args, kwargs)
 
-    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+    def test_step(self, *args: object, **kwargs: object) -> StepOutput:
         with self.precision_plugin.test_step_context():
             return self._evaluate("test_step", args, kwargs)
 
-    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+    def predict_step(self, *args: object, **kwargs: object) -> object:
         with self.precision_plugin.predict_step_context():
             return self._evaluate("predict_step", args, kwargs)
 
@@ -193,7 +197,7 @@ class FSDPPlugin(ShardedPlugin, DDPPlugin):
         self.accelerator.teardown()
         self.checkpoint_io.teardown()
 
-    def _evaluate(self, step: str, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+    def _evaluate(self, step: str, args: tuple[object, ...], kwargs: dict[str, object]) -> StepOutput:
         assert self._root is not None
         return self._root.run(getattr(self.lightning_module, step), *args, **kwargs)
 

@@ -4,7 +4,7 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 from torch import nn
@@ -28,7 +28,7 @@ def before_sharding(module: nn.Module) -> Callable[[], None]:
     def hand_on() -> None:
         while notes:
             layer, name, reference, attributes, hooks = notes.pop()
-            new: Any = own_tensors(layer)[0].get(name)
+            new = own_tensors(layer)[0].get(name)
             if not is_sharded(new) or _SUCCESSOR in attributes:  # a tied one is met twice
                 continue
             vars(new).update({**attributes, **vars(new)})
@@ -53,7 +53,7 @@ def point_at_shards(optimizer: torch.optim.Optimizer) -> None:
                     optimizer.state[new][name] = _fitted(value, new)
 
 
-def take_whole_tensors(layer: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+def take_whole_tensors(layer: nn.Module, state: dict[str, object], prefix: str, *_: object) -> None:
     """A hook that lets `load_state_dict` take ordinary weights."""
     for name, parameter in own_tensors(layer)[0].items():
         if is_sharded(parameter) and prefix + name in state:

@@ -1,7 +1,7 @@
 """The outermost unit, which has every parameter that no other unit has."""
 
 from collections.abc import Callable
-from typing import Any, cast
+from typing import TypeVar, cast
 
 import torch
 from torch import nn
@@ -9,6 +9,7 @@ from torch import nn
 from restrike.compat.fsdp import is_fsdp_module, is_view, must_gather
 from restrike.plugins.tensors import is_sharded
 
+Output = TypeVar("Output")
 _ATTRIBUTE = "restrike_fsdp_root"
 
 
@@ -30,7 +31,11 @@ class Root:
 
     def __init__(self, module: nn.Module, shard: Callable[[nn.Module], object]) -> None:
         self._caller: nn.Module | None = None
-        self.unit: Any = module if is_fsdp_module(module) else shard(_Holder(module))
+        unit = module if is_fsdp_module(module) else _Holder(module)
+        if unit is not module:
+            shard(unit)
+        assert is_fsdp_module(unit)
+        self.unit = unit
         inner = [one for one in module.modules() if is_fsdp_module(one) and one is not self.unit]
         own = {one for one in module.parameters() if is_sharded(one)}.difference(*(one.parameters() for one in inner))
         for layer in module.modules():
@@ -44,7 +49,7 @@ class Root:
         """The one from an earlier `fit` or evaluation. A module stays sharded."""
         return cast("Root | None", vars(module).get(_ATTRIBUTE))
 
-    def run(self, function: Callable[..., Any], *args: object, **kwargs: object) -> Any:
+    def run(self, function: Callable[..., Output], *args: object, **kwargs: object) -> Output:
         """Call `function` as the unit's forward pass. The parameters stay whole until `unit.reshard()` or backward."""
         attributes = vars(self.unit)
         earlier = {"forward": attributes["forward"]} if "forward" in attributes else {}

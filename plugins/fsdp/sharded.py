@@ -3,22 +3,30 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.optim import Optimizer
 
 from restrike.compat.buffers import non_persistent_buffers
 from restrike.compat.fsdp import holds_unreduced_gradients, is_fsdp_module, name_before_compiling
 from restrike.compat.host_groups import host_channel, host_group
 from restrike.compat.lightning import pl
+from restrike.compat.ranks import Group
 from restrike.plugins.fsdp import copies, gradients, replaced
 from restrike.plugins.fsdp.lockstep import Lockstep
 from restrike.plugins.fsdp.unused import checking_use
 from restrike.plugins.stock import STOCK_RUN, InPlaceOfStock
 from restrike.plugins.tensors import gathered, is_sharded, laid_out_as, of_rank_zero
 from restrike.plugins.training_type import StateDict
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor import DTensor
+
+    from restrike.compat.fsdp import Unit
 
 #: The first torch whose `fully_shard` can leave parameters out, and that divides a tensor without communication.
 OLDEST_TORCH = "2.7"
@@ -28,19 +36,24 @@ def has_new_torch() -> bool:
     return bool(torch.__version__ >= OLDEST_TORCH)  # torch's own class of string, which compares as a version
 
 
+class _Store(Protocol):
+    mesh: "DeviceMesh | None"
+    group: Group
+
+
 class ShardedPlugin(InPlaceOfStock):
     world_size: int
     shards_parameters = True
     #: Whether the Trainer gives it a store of folders. Otherwise rank 0 gathers each checkpoint and writes one file.
     saves_shards: bool
     #: Set by the Trainer, if `checkpoint_io` is a store to which every rank writes its own parts.
-    store: Any = None
+    store: _Store | None = None
 
-    _units: tuple[Any, ...] = ()
-    _shards: Mapping[str, Any] = {}  # during a step, `parameters()` may give gathered copies
+    _units: tuple["Unit", ...] = ()
+    _shards: Mapping[str, "DTensor"] = {}  # during a step, `parameters()` may give gathered copies
     _hand_on: Callable[[], None] | None = None
 
-    def prepare_store(self, mesh: object) -> None:
+    def prepare_store(self, mesh: "DeviceMesh") -> None:
         """Once the ranks are connected."""
         if self.store is not None:
             self.store.mesh, self.store.group = mesh, host_group(self)
@@ -91,10 +104,12 @@ class ShardedPlugin(InPlaceOfStock):
         ):
             loop.inference_mode = False
 
-    def backward(self, closure_loss: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    def backward(
+        self, closure_loss: torch.Tensor, optimizer: Optimizer | None, *args: object, **kwargs: object
+    ) -> torch.Tensor:
         with checking_use(self._shards if self._units else {}, self):
             try:
-                return super().backward(closure_loss, *args, **kwargs)
+                return super().backward(closure_loss, optimizer, *args, **kwargs)
             except RuntimeError as error:
                 if "storage of size 0" not in str(error) and "not allocated yet" not in str(error):
                     raise
@@ -146,7 +161,7 @@ class ShardedPlugin(InPlaceOfStock):
                 if not torch.equal(own, first := of_rank_zero(own, device, group).to(own.device)):
                     yield name, own, first
 
-    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
+    def save_checkpoint(self, checkpoint: StateDict, filepath: str | Path, storage_options: object = None) -> None:
         if self.store is None:
             checkpoint = gathered(checkpoint, keep=self.is_global_zero)
         if self.store is not None or self.is_global_zero:
@@ -171,7 +186,7 @@ class ShardedPlugin(InPlaceOfStock):
             gradients.adapt_optimizer(optimizer)
 
 
-def _laid_out_for(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+def _laid_out_for(optimizer: Optimizer, saved: StateDict) -> StateDict:
     if "state" not in saved or "param_groups" not in saved:
         return saved
     keys, own = (
@@ -180,7 +195,7 @@ def _laid_out_for(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> di
     )
     parameters = dict(zip(keys, own, strict=False))  # `load_state_dict` reports unequal groups
 
-    def laid_out(value: Any, parameter: torch.Tensor) -> object:
+    def laid_out(value: object, parameter: torch.Tensor) -> object:
         if isinstance(value, dict):
             return {name: member if name == "step" else laid_out(member, parameter) for name, member in value.items()}
         if not torch.is_tensor(value) or (value.ndim == 0 and parameter.ndim):

@@ -4,11 +4,13 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from numbers import Number
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
 from lightning_utilities.core.apply_func import is_namedtuple
+
+from restrike.data.sources.kinds import is_exactly
 
 CONSTANTS = (Number, str, bytes, type(None))
 
@@ -30,20 +32,21 @@ def tree_map(function: Callable[..., object], *trees: Any, is_leaf: Callable[...
     return function(*trees)
 
 
-def tree_leaves(tree: object) -> list[Any]:
-    found: list[Any] = []
+def tree_leaves(tree: object) -> list[object]:
+    found: list[object] = []
     tree_map(found.append, tree)
     return found
 
 
-def is_value_list(value: Any) -> bool:
+def is_value_list(value: object) -> TypeGuard[Sequence[object]]:
     """Whether this is a list or tuple of numbers or strings. In a batch, it has one for each row."""
-    return type(value) in (list, tuple) and bool(value) and all(isinstance(one, Number | str | bytes) for one in value)
+    members = value if is_exactly(value, list, tuple) else ()
+    return bool(members) and all(isinstance(one, Number | str | bytes) for one in members)
 
 
-def is_sample_list(value: Any, rows: int) -> bool:
+def is_sample_list(value: object, rows: int) -> bool:
     """Whether this is a list of `rows` samples, rather than a list of fields that each have `rows` rows."""
-    if type(value) not in (list, tuple) or len(value) != rows:
+    if not is_exactly(value, list, tuple) or len(value) != rows:
         return False
     shapes = [leaf.shape for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor | np.ndarray)]
     return any(shape[:1] != (rows,) for shape in shapes)
@@ -86,11 +89,12 @@ def concat_batches(batches: Sequence[object]) -> object:
 def concat_outputs(outputs: Sequence[object], micro_batches: Sequence[object]) -> Any:
     """Concatenate rows. A scalar, or a tensor whose row shape varies, gives one entry for each micro-batch."""
 
-    def are_sample_lists(*parts: Any) -> bool:
-        if any(type(part) is not list for part in parts):
+    def are_sample_lists(*parts: object) -> bool:
+        lengths = [len(part) for part in parts if type(part) is list]
+        if len(lengths) < len(parts):
             return False
         rows = [row_counts(micro_batch)[0] for micro_batch in micro_batches]
-        return [len(part) for part in parts] == rows and any(map(is_sample_list, parts, rows))
+        return lengths == rows and any(map(is_sample_list, parts, rows))
 
     def join(*parts: object) -> object:
         widths = {part.shape[1:] for part in parts if isinstance(part, torch.Tensor | np.ndarray)}

@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from lightning_utilities import apply_to_collection
@@ -21,6 +21,9 @@ from restrike.plugins.ipu.steps import Step
 from restrike.plugins.ipu.tracing import Trace, Traceable
 from restrike.plugins.training_type import StateDict
 
+if TYPE_CHECKING:
+    import poptorch
+
 _ENGINE_OPTIONS = "POPLAR_ENGINE_OPTIONS"
 _TRAINING = "training_step"
 
@@ -32,7 +35,7 @@ class PoptorchExecutor:
         self._training, self._inference, self._report = training, inference, report
         self._outer_engine_options: list[str | None] = []  # holds the variable's old value while we override it
         self._traceable: Traceable | None = None
-        self._compiled: dict[str, tuple[Any, Trace]] = {}
+        self._compiled: dict[str, tuple[poptorch.PoplarExecutor, Trace]] = {}
         self._changes: _ChangeDetector | None = None  # made when the training step is compiled
         self._optimizer: Any = None  # the poptorch.optim mirror of the module's
         self._seed = 0

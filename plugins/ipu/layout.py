@@ -1,11 +1,14 @@
 """The size of a host batch, and the poptorch options that must agree with it."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from restrike.compat.lightning import MisconfigurationException
+
+if TYPE_CHECKING:
+    import poptorch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,7 +19,7 @@ class Layout:
     accumulation: int = 1
     replicas: int = 1
     sums_gradients: bool = False
-    options: Any = None  # the user's `poptorch.Options`
+    options: "poptorch.Options | None" = None  # the user's
 
     @property
     def micro_batches(self) -> int:
@@ -30,7 +33,7 @@ class Layout:
             return f"{factors} = {self.micro_batches} batches"
         return f"batch size {micro_batch} x {factors} = {micro_batch * self.micro_batches} samples"
 
-    def check(self, options: Any, name: str) -> None:
+    def check(self, options: "poptorch.Options", name: str) -> None:
         """Refuse `poptorch.Options` that would batch differently."""
         settings = {
             "deviceIterations": (options.device_iterations, self.device_iterations, "device_iterations"),
@@ -52,7 +55,7 @@ class Layout:
                 "rows. Leave inputReplicaGrouping and Distributed at their defaults."
             )
 
-    def with_options(self, options: Any, name: str) -> "Layout":
+    def with_options(self, options: "poptorch.Options | None", name: str) -> "Layout":
         """This layout with the user's options, which must agree with it."""
         if options is None:
             return self

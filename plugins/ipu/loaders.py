@@ -4,7 +4,7 @@ import math
 import sys
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -16,8 +16,11 @@ from restrike.data.sources.torch_compat import iterates_as_torch_does, with_batc
 from restrike.plugins.ipu.batches import concat_batches, row_counts
 from restrike.plugins.ipu.layout import Layout
 
+if TYPE_CHECKING:
+    import poptorch
 
-def regrouped(loader: Any, layout: Layout, stage: str) -> object:
+
+def regrouped(loader: object, layout: Layout, stage: str) -> object:
     """Training drops an incomplete host batch. The other stages keep every sample."""
     if (poptorch := sys.modules.get("poptorch")) and isinstance(loader, poptorch.DataLoader):
         _check_poptorch_loader(loader, layout, stage)
@@ -65,7 +68,7 @@ def _report_remainder(length: int | None, micro_batch: int | None, layout: Layou
         )
 
 
-def _check_poptorch_loader(loader: Any, layout: Layout, stage: str) -> None:
+def _check_poptorch_loader(loader: "poptorch.DataLoader", layout: Layout, stage: str) -> None:
     name = f"The {stage} loader, a poptorch.DataLoader,"
     if loader.combinedBatchSize is not None:
         layout.check(loader.options, name)

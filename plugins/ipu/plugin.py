@@ -16,7 +16,7 @@ from restrike.plugins.ipu.layout import Layout
 from restrike.plugins.ipu.loaders import batch_size_of, regrouped
 from restrike.plugins.ipu.steps import Step
 from restrike.plugins.single_device import SingleDevicePlugin
-from restrike.plugins.training_type import StateDict, StepResult
+from restrike.plugins.training_type import StateDict, StepOutput, StepResult
 
 
 class IPUPlugin(SingleDevicePlugin):
@@ -83,7 +83,7 @@ class IPUPlugin(SingleDevicePlugin):
         self._executor.teardown()
         super().teardown()
 
-    def optimize(self, batch: Any, batch_idx: int) -> StepResult:
+    def optimize(self, batch: object, batch_idx: int) -> StepResult:
         layout, counts, trainer = self._training, row_counts(batch), self._module.trainer
         if trainer.accumulate_grad_batches != layout.accumulation:
             raise MisconfigurationException(
@@ -102,13 +102,13 @@ class IPUPlugin(SingleDevicePlugin):
         joined = concat_outputs(outputs, micro_batches)
         return StepResult(outputs={**joined, "loss": joined["loss"].float().mean()}, updates=layout.device_iterations)
 
-    def validation_step(self, *args: Any, **kwargs: object) -> Any:
+    def validation_step(self, *args: Any, **kwargs: object) -> StepOutput:
         return self._evaluate("validation_step", self._module.trainer.val_dataloaders, *args)
 
-    def test_step(self, *args: Any, **kwargs: object) -> Any:
+    def test_step(self, *args: Any, **kwargs: object) -> StepOutput:
         return self._evaluate("test_step", self._module.trainer.test_dataloaders, *args)
 
-    def predict_step(self, *args: Any, **kwargs: object) -> Any:
+    def predict_step(self, *args: Any, **kwargs: object) -> object:
         return self._evaluate("predict_step", self._module.trainer.predict_dataloaders, *args)
 
     def lightning_module_state_dict(self) -> StateDict:

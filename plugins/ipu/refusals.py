@@ -1,9 +1,8 @@
 """Checks for settings, hooks and batches that cannot work with host batches, or on an IPU."""
 
-from typing import Any
-
 import numpy as np
 
+from restrike.compat.callbacks import all_callbacks
 from restrike.compat.lightning import (
     MisconfigurationException,
     is_overridden,
@@ -112,12 +111,12 @@ def _overridden(module: pl.LightningModule, *hooks: str) -> list[str]:
     return [hook for hook in hooks if is_overridden(hook, module)]
 
 
-def _callbacks(trainer: Any, kinds: tuple[type, ...]) -> list[str]:
-    return [type(callback).__name__ for callback in trainer.callbacks if isinstance(callback, kinds)]
+def _callbacks(trainer: pl.Trainer, kinds: tuple[type, ...]) -> list[str]:
+    return [type(callback).__name__ for callback in all_callbacks(trainer) if isinstance(callback, kinds)]
 
 
-def _warn_of_uncalled_hooks(trainer: Any, *hooks: str) -> None:
-    for owner in (trainer.lightning_module, *trainer.callbacks):
+def _warn_of_uncalled_hooks(trainer: pl.Trainer, *hooks: str) -> None:
+    for owner in (trainer.lightning_module, *all_callbacks(trainer)):
         base = pl.Callback if isinstance(owner, pl.Callback) else pl.LightningModule
         for hook in hooks:
             if is_overridden(hook, owner, base):

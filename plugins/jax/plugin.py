@@ -122,7 +122,7 @@ class JaxPlugin(TrainingTypePlugin, pl.strategies.SingleDeviceStrategy):
         self._queued.clear()
         super().teardown()
 
-    def optimize(self, batch: Any, batch_idx: int) -> StepResult:
+    def optimize(self, batch: object, batch_idx: int) -> StepResult:
         module = self._module
         trainer, module_state = module.trainer, module.restrike_state
         accumulation = trainer.accumulate_grad_batches

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import os
 from collections.abc import Callable
-from typing import Any
 
 from restrike.checkpoints import discovery
 from restrike.checkpoints.store import DamagedCheckpointError
@@ -19,7 +18,7 @@ def is_after_error(trainer: pl.Trainer) -> bool:
     return trainer.world_size > 1 and trainer.interrupted and not _signals(trainer).has_stopped
 
 
-def save_after_error(trainer: pl.Trainer, save: Callable[[Any], None], path: str) -> None:
+def save_after_error(trainer: pl.Trainer, save: Callable[[str], None], path: str) -> None:
     strategy = trainer.strategy
     if isinstance(strategy.launcher, SpawnLauncher):
         _log.warning("%s is not saved: the ranks have ended, and this process has only the untrained module.", path)

@@ -116,7 +116,7 @@ class CheckpointConnector(BaseCheckpointConnector):
             continue_versions(self.trainer, found.logs)
         return found
 
-    def save(self, save: Callable[[Any], None], path: Any) -> None:
+    def save(self, save: Callable[[Any], None], path: str | os.PathLike[str]) -> None:
         """Each `trainer.save_checkpoint` goes through here."""
         with self._state.fit.facade.signals.deadline.saving():
             if is_after_error(self.trainer):

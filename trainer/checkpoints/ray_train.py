@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from restrike.checkpoints import discovery
 from restrike.checkpoints.background import wait_for_files
@@ -14,6 +14,9 @@ from restrike.compat.lightning import CheckpointPath, TrainerFn, pl, rank_zero_i
 from restrike.data.errors import ResumeError
 from restrike.durable import is_inside
 from restrike.state.log_files import continue_versions
+
+if TYPE_CHECKING:
+    from ray.train import Checkpoint
 
 FILE_NAME = "checkpoint.ckpt"  # as Ray's own callback calls it
 
@@ -71,7 +74,7 @@ def _report_folders(trainer: pl.Trainer) -> list[str]:
     return [folder for folder in folders if isinstance(folder, str)]
 
 
-def _checkpoint_in(folder: str, latest: Any, *, is_expected: bool) -> str | None:
+def _checkpoint_in(folder: str, latest: "Checkpoint", *, is_expected: bool) -> str | None:
     names = sorted(name for name in os.listdir(folder) if name.endswith(".ckpt"))
     if FILE_NAME in names or len(names) == 1:
         return os.path.join(folder, FILE_NAME if FILE_NAME in names else names[0])

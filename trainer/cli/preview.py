@@ -4,7 +4,7 @@ import argparse
 import itertools
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from restrike.cli.user_code import importable_user_code
 from restrike.data import Pipeline, ops, readers
 from restrike.data.targets import specs_of
 from restrike.data.types import Sample
+
+if TYPE_CHECKING:
+    from restrike.compat.lightning import pl
 
 _STAGES = {"train": "fit", "val": "validate", "test": "test", "predict": "predict"}
 _OTHER_SETTINGS = ("model", "trainer", "optimizer", "lr_scheduler", "ckpt_path", "weights_only", "verbose", "output")
@@ -115,7 +118,7 @@ def _from_pipeline(pipeline: Pipeline, epoch: int, number: int) -> ImageBatch:
     return ImageBatch(batch, getattr(pipeline.reader, "classes", ()), box_format, normalize, specs)
 
 
-def _data_module(flags: Sequence[str]) -> Any:
+def _data_module(flags: Sequence[str]) -> "pl.LightningDataModule":
     """Builds the config's `data` and nothing else, so that no model is made and no hardware is asked for."""
     import jsonargparse
 
@@ -136,5 +139,5 @@ def _data_module(flags: Sequence[str]) -> Any:
         return parser.instantiate(jsonargparse.Namespace(data=config.data)).data
 
 
-def _unread(value: Any) -> None:
+def _unread(value: object) -> None:
     return None

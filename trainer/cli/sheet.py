@@ -155,7 +155,7 @@ class ImageBatch:
         return f"{value:.3g}" if isinstance(value, float) else str(self._classes.get(value, value))
 
 
-def _on_the_host(value: Any) -> Any:
+def _on_the_host(value: object) -> Any:
     if is_tensor(value):
         return (value.float() if value.is_floating_point() else value).detach().cpu().numpy()
     return value

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 from weakref import WeakValueDictionary
 
 import torch
@@ -10,11 +10,18 @@ from torch import nn
 
 from restrike.compat.lightning import SpawnLauncher, pl
 
+if TYPE_CHECKING:
+    from torch.distributed.fsdp import FSDPModule
+
+    class Unit(FSDPModule, nn.Module):
+        """What `fully_shard` makes of a module."""
+
+
 # By the shard's id, since a weak reference to a DTensor would make `module.to` fail.
 _RECORDS: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
-def is_fsdp_module(module: nn.Module) -> bool:
+def is_fsdp_module(module: nn.Module) -> TypeGuard["Unit"]:
     """Whether `fully_shard` was applied to it. This imports nothing, so it works with any torch."""
     return hasattr(type(module), "_get_fsdp_state")
 

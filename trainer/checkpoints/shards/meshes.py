@@ -1,17 +1,15 @@
 """Notes how a DTensor was spread over its mesh, and makes one like it on the mesh of the run that loads it."""
 
-from typing import Any
-
 import torch
 from torch.distributed.checkpoint.default_planner import create_default_local_save_plan
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, empty
 
+from restrike.checkpoints.shards.places import Spread
 from restrike.compat import sharding
 
 
-def describe(tensor: DTensor) -> dict[str, object]:
-    """For each dimension of the mesh: its name, its size, the tensor's dimension that it splits, and how."""
+def describe(tensor: DTensor) -> Spread:
     mesh = tensor.device_mesh
     return {
         "mesh_names": list(mesh.mesh_dim_names or ()),
@@ -22,7 +20,7 @@ def describe(tensor: DTensor) -> dict[str, object]:
 
 
 def empty_like(
-    saved: dict[str, Any], shape: tuple[int, ...], dtype: torch.dtype, mesh: DeviceMesh
+    saved: Spread, shape: tuple[int, ...], dtype: torch.dtype, mesh: DeviceMesh
 ) -> tuple[DTensor, tuple[int, ...]]:
     """The tensor, and where this rank's part begins in it."""
     names, splits = tuple(saved.get("mesh_names", ())), saved["splits"]

@@ -4,19 +4,32 @@ import contextlib
 import copy
 import io
 import pickle
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import torch
 
+from restrike.checkpoints.store import Checkpoint
 from restrike.plugins.tensors import is_sharded
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
 Keys = tuple[str | int, ...]  # the way from the top to a member
 SHARDED = "restrike.sharded"  # the key of the dict that stands for a DTensor; its value is the name in `.metadata`
 _SCALARS = (bool, int, float, str, bytes, type(None))
 
 
-def take_out(checkpoint: dict[str, Any], stand_in: Callable[[str, Keys, Any], object]) -> dict[str, Any]:
+class Spread(TypedDict, total=False):
+    """For each dimension of a DTensor's mesh: its name, its size, the tensor's dimension that it splits, and how."""
+
+    mesh_names: list[str]
+    mesh_shape: list[int]
+    splits: Sequence[int | None]
+    split_factors: list[int | None]
+
+
+def take_out(checkpoint: Checkpoint, stand_in: Callable[[str, Keys, "DTensor"], object]) -> Checkpoint:
     """A copy that has `stand_in(name, keys, tensor)` for each DTensor. Its name is the same on every rank."""
     names: set[str] = set()
 
@@ -34,14 +47,14 @@ def take_out(checkpoint: dict[str, Any], stand_in: Callable[[str, Keys, Any], ob
     return _changed(checkpoint, change, (), set())
 
 
-def put_back(rest: Any, tensor_for: Callable[[dict[str, Any]], object]) -> Any:
+def put_back(rest: Checkpoint, tensor_for: Callable[[str, Spread], object]) -> Checkpoint:
     def change(_: Keys, value: object) -> object:
-        return tensor_for(value) if isinstance(value, dict) and SHARDED in value else value
+        return tensor_for(value[SHARDED], Spread(**value)) if isinstance(value, dict) and SHARDED in value else value
 
     return _changed(rest, change, (), set())
 
 
-def _changed(value: Any, change: Callable[[Keys, Any], object], keys: Keys, above: set[int]) -> Any:
+def _changed(value: object, change: Callable[[Keys, object], object], keys: Keys, above: set[int]) -> Any:
     """Containers in which nothing changes are shared."""
     if (new := change(keys, value)) is not value or not isinstance(value, dict | list | tuple) or id(value) in above:
         return new

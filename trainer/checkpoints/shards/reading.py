@@ -9,21 +9,25 @@ import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import fsspec
 import torch
 from fsspec.implementations.local import LocalFileSystem
+from torch.serialization import MAP_LOCATION
 
 from restrike.checkpoints.archive import read_archive, verify_archive
 from restrike.checkpoints.one_file import CheckpointFile
 from restrike.checkpoints.safety import load_safely, refusal
 from restrike.checkpoints.shards import layout
 from restrike.checkpoints.shards.chunks import BLOCK, Chunk, Entry, checksums, read_entries
-from restrike.checkpoints.shards.places import SHARDED, put_back
+from restrike.checkpoints.shards.places import Spread, put_back
 from restrike.checkpoints.store import Checkpoint, Contents, DamagedCheckpointError, Storage, StoredTensor
 from restrike.data.errors import ResumeError
 from restrike.durable import read_error
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
 
 _MOST_OPEN = 128  # files
 _LARGE_READ = 2**8 * BLOCK
@@ -103,10 +107,10 @@ class ShardFolder(contextlib.ExitStack):
             checkpoint = self._joined(rest.checkpoint, lambda entry, _: self._stored(entry), value)
             yield replace(rest, checkpoint=checkpoint, classes=sorted(classes), size=sum(self._sizes.values()))
 
-    def load(self, map_location: Any, *, trusted: bool, mesh: Any = None) -> Checkpoint:
+    def load(self, map_location: MAP_LOCATION, *, trusted: bool, mesh: "DeviceMesh | None" = None) -> Checkpoint:
         """With a `mesh`, what was sharded is so again, and only this rank's part of it is read."""
 
-        def tensor(entry: Entry, saved: dict[str, Any]) -> torch.Tensor:
+        def tensor(entry: Entry, saved: Spread) -> torch.Tensor:
             assert entry.dtype is not None
             if mesh is None or not saved["splits"]:
                 whole = self.fill(torch.empty(entry.shape, dtype=entry.dtype, device="cpu"), entry)
@@ -146,12 +150,12 @@ class ShardFolder(contextlib.ExitStack):
         return target
 
     def _joined(
-        self, rest: Any, tensor: Callable[[Entry, dict[str, Any]], object], value: Callable[[Chunk], object]
+        self, rest: Checkpoint, tensor: Callable[[Entry, Spread], object], value: Callable[[Chunk], object]
     ) -> Checkpoint:
         if self.save:
-            return put_back(rest, lambda saved: tensor(self.entries[saved[SHARDED]], saved))
+            return put_back(rest, lambda name, saved: tensor(self.entries[name], saved))
         # Lightning leaves out the weights and each `optimizer_N`, and torch has flattened those.
-        tree: dict[Any, Any] = {}
+        tree: dict[str | int, Any] = {}
         for entry in self.entries.values():
             branch = tree
             for key in entry.keys[:-1]:
@@ -267,7 +271,7 @@ class ShardFolder(contextlib.ExitStack):
         return DamagedCheckpointError(self.path, reason)
 
 
-def _with_lists(tree: Any) -> Any:
+def _with_lists(tree: object) -> Any:
     """torch gives a dict's keys as strings, and a list's as numbers."""
     if type(tree) is not dict:
         return tree

@@ -6,7 +6,7 @@ import pickle
 import uuid
 import zlib
 from dataclasses import dataclass, field, replace
-from typing import IO, Any
+from typing import IO
 
 import torch
 import torch.distributed as dist
@@ -105,7 +105,7 @@ class _Writer(dcp.StorageWriter):
     def reset(self, checkpoint_id: object = None) -> None:
         pass
 
-    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+    def set_up_storage_writer(self, is_coordinator: bool, *args: object, **kwargs: object) -> None:
         if self._failure is not None:
             raise self._failure
 
