@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from restrike.data import checks
+from restrike.data.corrections import corrections, warn_of_corrections
 from restrike.data.errors import refuse_changes
 from restrike.data.feed import Feed
 from restrike.data.fingerprint import Fingerprint, describe_change, fingerprint
@@ -221,6 +222,7 @@ class PipelineIterator(AbstractContextManager["PipelineIterator"]):
             "seed": self.pipeline.seed,
             "shuffle": self.pipeline.shuffle,
             "fingerprint": dict(self.data_fingerprint),
+            **self._corrections,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -229,6 +231,7 @@ class PipelineIterator(AbstractContextManager["PipelineIterator"]):
         settings = {"seed": self.pipeline.seed, "shuffle": self.pipeline.shuffle}
         data_change = describe_change(state["fingerprint"], self.data_fingerprint)
         refuse_changes("The saved position belongs to another pipeline:", state, settings, data_change)
+        warn_of_corrections(state, self._corrections)
         self.seek(state["epoch"], state["consumed"])
 
     def close(self) -> None:
@@ -257,6 +260,10 @@ class PipelineIterator(AbstractContextManager["PipelineIterator"]):
     @cached_property
     def data_fingerprint(self) -> Fingerprint:
         return fingerprint(self.pipeline.reader)
+
+    @cached_property
+    def _corrections(self) -> dict[str, bool]:
+        return corrections(self.pipeline.reader, self.pipeline.ops)
 
     def _load(self) -> Batch:
         if self._feed is None or self._feed.forked:

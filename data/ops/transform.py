@@ -1,7 +1,7 @@
 """Runs a transform of another library as an op."""
 
+import warnings
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -25,7 +25,8 @@ class Transform(DeferringOp):
     them back afterwards. It runs in worker processes or in the caller's thread, never in loading threads.
 
     `image` keeps its layout: HWC in, HWC out. Boxes, masks and keypoints move with it under torchvision v2,
-    albumentations and kornia. Any other transform refuses a sample that has them.
+    albumentations and kornia. Any other transform refuses a sample that has them. A semantic mask is padded with its
+    `ignore`, unless the transform has a fill for masks.
 
     >>> noisy = Transform(lambda image: image + np.random.rand(*image.shape))
     >>> first, second = (noisy({"image": np.zeros((2, 2))}, np.random.default_rng(0)) for _ in range(2))
@@ -41,10 +42,11 @@ class Transform(DeferringOp):
     """
 
     prefers_processes = True
+    _warned: frozenset[str] = frozenset()
 
     def __init__(
         self,
-        transform: Callable[..., Any],
+        transform: Callable[..., object],
         *,
         takes: str | None = None,
         field: str = "image",
@@ -99,6 +101,9 @@ class Transform(DeferringOp):
             if len(results) > 1:
                 raise ValueError("it gave several images for one set of targets. Use ops.Views.")
             others.update(targets.fields(results[0].shape[:2]))
+            for text in sorted(targets.warnings - self._warned):
+                self._warned |= {text}
+                warnings.warn(text, stacklevel=2)
         elif self._field == "image" and results[0].shape[:2] != image.shape[:2] and (kept := target_fields(sample)):
             raise ValueError(f"it changed the image's size, and so left {kept} behind. Leave keep_targets out.")
         laid_out = [self._laid_out(one, image.ndim, was_first) for one in results]

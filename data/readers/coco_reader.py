@@ -184,7 +184,7 @@ class CocoReader(ImageFileReader):
         self._keypoints = index.get("keypoints")
         self.keypoint_names: list[str] = unpack_json(index["keypoint_names"]) if keypoints else []
         self.flip_pairs = coco_keypoints.flip_pairs(self.keypoint_names)
-        self._specs = (KeypointSpec(flip_pairs=self.flip_pairs, per_box=True),)
+        self._specs = (KeypointSpec(flip_pairs=self.flip_pairs, per_box=True),) if keypoints else ()
         if max_boxes is not None and (most := counts[positions].max()) > max_boxes:
             raise ValueError(
                 f"max_boxes={max_boxes} is too few: {self.sample_name(int(counts[positions].argmax()))} has {most} "
@@ -210,6 +210,10 @@ class CocoReader(ImageFileReader):
     @property
     def box_format(self) -> str:
         return self._box_format
+
+    @property
+    def has_masks(self) -> bool:
+        return self._has_masks
 
     def __len__(self) -> int:
         return len(self._paths)

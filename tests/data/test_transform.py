@@ -237,3 +237,26 @@ def test_targets_are_never_left_behind_silently():
 def test_a_mistake_is_named(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    ("steps", "is_told"),
+    [
+        ([ops.DeclareMask(), ops.Transform(np.copy)], True),
+        ([ops.DeclareKeypoints(), ops.Views([ops.Transform(np.copy)], 2)], True),
+        ([ops.DeclareMask(), ops.Transform(np.copy, keep_targets=True)], False),
+        ([ops.DeclareMask(), ops.Pad(9)], False),
+        ([ops.Transform(np.copy)], False),
+    ],
+)
+def test_a_position_of_0_2_0_is_told_that_padded_targets_are_corrected(steps, is_told):
+    iterator = noisy(*steps).iterator()
+    state = {**iterator.state_dict(), "consumed": 4}
+    old = {key: state[key] for key in ("format", "epoch", "consumed", "seed", "shuffle", "fingerprint")}
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        iterator.load_state_dict(state)
+        assert not caught
+        iterator.load_state_dict(old)
+    assert ["saved by Restrike 0.2.0" in str(one.message) for one in caught] == [True] * is_told
+    assert iterator.consumed == 4 and (state == old) != is_told

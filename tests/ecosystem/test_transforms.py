@@ -183,7 +183,9 @@ def test_targets_move_as_under_the_built_in_ops(transform, objects):
 def test_random_moves_keep_every_target_on_its_object(transform, seed):
     moved = apply(transform, scene(), seed)
     red = moved["image"][..., 0] * (255 if moved["image"].dtype == np.float32 else 1)
-    assert (np.round(red / 60) == moved["mask"]).mean() > 0.96 and (moved["parts"][1] == 2 * moved["mask"]).all()
+    added = moved["mask"] == 255
+    assert (np.round(red / 60) == np.where(added, 0, moved["mask"])).mean() > 0.96 and added.any()
+    assert (moved["parts"][1] == np.where(added, 255, 2 * moved["mask"])).all()
     assert len(moved["labels"]) >= 2
     for box, label, mask, points in zip(*(moved[f] for f in ("boxes", "labels", "masks", "keypoints")), strict=True):
         assert (mask == (moved["mask"] == label)).all()
