@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -46,7 +47,7 @@ class Transform(DeferringOp):
 
     def __init__(
         self,
-        transform: Callable[..., object],
+        transform: Callable[..., Any],
         *,
         takes: str | None = None,
         field: str = "image",

@@ -28,14 +28,19 @@ def open_index(source: Path, *, masks: bool, keypoints: bool, index_dir: PathLik
 
 
 def _columns(source: Path, masks: bool, keypoints: bool) -> Arrays:
-    """Objects are ordered by image, and within an image as in the file. `places` has their places in the file."""
-    document = coco_tables.parse(source, keypoints)
+    """Objects are ordered by image, and within an image as in the file. `places` has their places in the file.
+
+    One that has no image or no category is faulty, and has the category -1. Without an image it is put with the first.
+    """
+    document, unread = coco_tables.parse(source, keypoints)
     images, annotations = document.images, document.annotations or []
     if not images:
         raise ValueError(f"{source} lists no images. Pass a file that has at least one.")
-    names, ids = coco_tables.category_names(document, source), [image.id for image in images]
-    owners = coco_tables.look_up(annotations, "image_id", coco_tables.positions_by_id(ids, "image", source), source)
-    categories = coco_tables.look_up(annotations, "category_id", dict(zip(names, itertools.count())), source)
+    names, ids = coco_tables.category_names(document, unread, source), [image.id for image in images]
+    owners, no_image = coco_tables.look_up(annotations, "image_id", coco_tables.positions_by_id(ids, "image", source))
+    categories, no_category = coco_tables.look_up(annotations, "category_id", dict(zip(names, itertools.count())))
+    strays = {**no_category, **no_image, **unread}
+    owners[list(no_image)], categories[list(strays)] = 0, -1
     # The keys are unique, so the quicker unstable sort will do.
     places = np.sort(owners * len(owners) + np.arange(len(owners))) % max(len(owners), 1)
     boxes, boxless, faults = _boxes(annotations)
@@ -62,9 +67,10 @@ def _columns(source: Path, masks: bool, keypoints: bool) -> Arrays:
         "segmentations": np.frombuffer(b"".join(texts), np.uint8),
     }
     if keypoints:
-        point_names, points, point_faults = coco_keypoints.table(document, source)
+        point_names, points, point_faults = coco_keypoints.table(document, strays, source)
         columns.update(keypoint_names=pack_json(point_names), keypoints=points[places])
         faults = {**point_faults, **faults}
+    faults.update(strays)
     rows = np.flatnonzero(np.isin(places, list(faults))).tolist() if faults else []
     return {**columns, "faults": pack_json([(row, faults[places[row]]) for row in rows])}
 

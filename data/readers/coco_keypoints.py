@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,23 +15,24 @@ _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[^\W_]")
 _JOINED_SIDE = re.compile(r"^(left|right)(?=.)")
 
 
-def table(document: Document, source: Path) -> tuple[list[str], np.ndarray, dict[int, str]]:
+def table(document: Document, faulty: Container[int], source: Path) -> tuple[list[str], np.ndarray, dict[int, str]]:
     """The names, float32 [annotations, names, 3], and what is wrong with each faulty annotation.
 
     Categories with different skeletons share the columns whose names are the same, so that one flip suits them all.
     """
     annotations = document.annotations or []
-    listed = [getattr(annotation, "keypoints", None) or () for annotation in annotations]
+    given = [getattr(annotation, "keypoints", None) or () for annotation in annotations]
+    listed = [() if place in faulty else values for place, values in enumerate(given)]
     skeletons: dict[Id, list[str]] = {
         category.id: list(map(str, category.keypoints))
         for category in document.categories or ()
-        if isinstance(category.keypoints, list) and category.keypoints
+        if category.id is not None and isinstance(category.keypoints, list) and category.keypoints
     }
     lengths = Counter((each.category_id, len(values)) for each, values in zip(annotations, listed, strict=True))
     for (category, length), _ in lengths.most_common():
         if length >= 3:
             skeletons.setdefault(category, [str(number) for number in range(length // 3)])
-    if not skeletons or (annotations and not any(listed)):
+    if not skeletons or (annotations and not any(given)):
         raise ValueError(f"{source} has no keypoints. Pass a file such as person_keypoints_train2017.json.")
     known: dict[tuple[str, int], int] = {}
     columns = {

@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, SupportsInt
+from typing import TYPE_CHECKING, SupportsInt
 
 import numpy as np
 
@@ -65,7 +65,7 @@ def coco(
         max_boxes: Pads every batch to this many objects, so that its shapes never change.
         skip_broken: Decodes every image now, and leaves out those that are missing or broken.
         exclude: Paths of images to leave out, such as an earlier reader's `skipped`.
-        skip_faulty: Leaves out the objects whose box, or if asked for, whose mask or keypoints are faulty.
+        skip_faulty: Leaves out the objects whose ids or box, or if asked for, whose mask or keypoints are faulty.
         index_dir: Where the file's index is kept for later openings. By default only a large file has one, in
             `$RESTRIKE_INDEX_DIR` or else `~/.cache/restrike`.
     """
@@ -152,7 +152,10 @@ class CocoReader(ImageFileReader):
         self._annotations, self._has_masks = _Annotations(index), masks
         owner_sizes, boxes = sizes.repeat(index["counts"], axis=0), index["boxes"].copy()
         kept = kept_images.repeat(index["counts"]) & ~(index["crowds"] & drop_crowds)
-        faults = {row: fault for row, fault in unpack_json(index["faults"]) if kept[row]}
+        faults = {
+            row: fault for row, fault in unpack_json(index["faults"]) if kept[row] or index["categories"][row] < 0
+        }
+        kept &= index["categories"] >= 0
         for row in index["boxless"][kept[index["boxless"]]].tolist():
             try:
                 boxes[row] = self._annotations.box(row, *owner_sizes[row].tolist())
@@ -191,7 +194,7 @@ class CocoReader(ImageFileReader):
                 f"objects. Pass max_boxes={most} or more."
             )
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
         if hasattr(self, "_places"):  # Pickled by 0.1, as among a checkpoint's hyperparameters.
             old = self._segmentations
@@ -303,7 +306,8 @@ class CocoReader(ImageFileReader):
             except ValueError as error:
                 raise ValueError(
                     f"In {self._source}, the segmentation of annotations[{annotations.places[row]}] is faulty: "
-                    f"{error}{_with_id(*annotations.ids([row]))}. Correct it, or leave it out with skip_faulty=True."
+                    f"{error}{_with_id(*annotations.ids([row]))}. Correct it, or leave it out with skip_faulty=True. "
+                    "To go on with a saved run, make that segmentation [], which gives an empty mask."
                 ) from error
         return masks
 

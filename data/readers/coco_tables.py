@@ -2,15 +2,15 @@
 
 import array
 import codecs
+import contextlib
 import itertools
 import mmap
 import os
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import numpy as np
@@ -52,7 +52,7 @@ class AnnotationWithKeypoints(Annotation, gc=False):
 
 
 class Category(msgspec.Struct):
-    id: Id
+    id: Id | None
     name: object = None
     keypoints: object = None
 
@@ -67,7 +67,14 @@ class DocumentWithKeypoints(Document):
     annotations: list[AnnotationWithKeypoints] | None = None  # type: ignore[assignment]
 
 
-def parse(path: Path, keypoints: bool) -> Document:
+class _UnparsedDocument(msgspec.Struct):
+    images: list[Image]
+    annotations: list[msgspec.Raw] | None = None
+    categories: list[Category] | None = None
+
+
+def parse(path: Path, keypoints: bool) -> tuple[Document, dict[int, str]]:
+    """Also says, by their places, why some annotations cannot be read. Each of those keeps only its id."""
     with open(path, "rb") as file:
         # Mapping the file avoids copying hundreds of megabytes, but an empty file cannot be mapped.
         content = memoryview(
@@ -75,19 +82,36 @@ def parse(path: Path, keypoints: bool) -> Document:
         )
     if content[:3] == codecs.BOM_UTF8:
         content = content[3:]
-    # Not strict, so that numbers in quotes and whole floats are accepted.
-    decoder = msgspec.json.Decoder(DocumentWithKeypoints if keypoints else Document, strict=False)
     try:
         try:
-            return decoder.decode(content)
+            # Not strict, so that numbers in quotes and whole floats are accepted.
+            return msgspec.json.decode(content, type=DocumentWithKeypoints if keypoints else Document, strict=False), {}
         except msgspec.DecodeError:
-            return decoder.decode(_with_non_numbers_quoted(bytes(content)))
+            return _parse_one_by_one(_with_non_numbers_quoted(bytes(content)), keypoints)
     except msgspec.ValidationError as error:
         raise ValueError(
             f"{path} is not in COCO's format for objects: {error}. Correct that entry, or pass an instances file."
         ) from error
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise ValueError(f"{path} cannot be read: {error}. Save it whole, as JSON in UTF-8.") from error
+
+
+def _parse_one_by_one(content: bytes, keypoints: bool) -> tuple[Document, dict[int, str]]:
+    unparsed = msgspec.json.decode(content, type=_UnparsedDocument, strict=False)
+    decoder = msgspec.json.Decoder(AnnotationWithKeypoints if keypoints else Annotation, strict=False)
+    annotations: list[Annotation] = []
+    faults, without_category = {}, 0
+    for place, text in enumerate(unparsed.annotations or ()):
+        try:
+            annotations.append(decoder.decode(text))
+        except msgspec.ValidationError as error:
+            fields = loose if isinstance(loose := msgspec.json.decode(text), dict) else {}
+            annotations.append(Annotation(image_id="", category_id="", id=fields.get("id")))
+            faults[place] = f"cannot be read: {error}".replace("`$", f"`$.annotations[{place}]")
+            without_category += "category_id" not in fields
+    if annotations and without_category == len(annotations):  # Captions, or panoptic segments.
+        raise msgspec.ValidationError("no annotation has the field `category_id`")
+    return Document(unparsed.images, annotations, unparsed.categories), faults
 
 
 def _with_non_numbers_quoted(content: bytes) -> bytes:
@@ -143,26 +167,26 @@ def positions_by_id(ids: Sequence[Id], kind: str, source: Path) -> dict[Id, int]
     return positions
 
 
-def look_up(annotations: Sequence[Annotation], field: str, known: Mapping[Id, int], source: Path) -> np.ndarray:
-    """What `known` holds for each annotation's `image_id` or `category_id`."""
+def look_up(
+    annotations: Sequence[Annotation], field: str, known: Mapping[Id, int]
+) -> tuple[np.ndarray, dict[int, str]]:
+    """What `known` holds for each annotation's `image_id` or `category_id`, or else -1 and, by its place, the fault."""
     values = list(map(attrgetter(field), annotations))
-    try:
-        if all(type(key) is int and 0 <= key < _MAX_TABLE_ROWS for key in known):
-            return _from_table(values, known)
-        return np.fromiter(map(known.__getitem__, values), np.int64, len(values))
-    except (LookupError, OverflowError, TypeError):
-        dangling = [place for place, annotation in enumerate(annotations) if getattr(annotation, field) not in known]
-        kind = field.removesuffix("_id")
-        wanted, cure = values[dangling[0]], f"Add the {kind}, or remove them."
-        if lookalikes := [key for key in known if str(key) == str(wanted)]:
-            cure = f"One has the id {lookalikes[0]!r}. Write ids alike: all in quotes, or all without."
-        raise ValueError(
-            f"In {source}, annotations[{dangling[0]}] has {field} {wanted!r}, and "
-            f"no {kind} has that id ({len(dangling)} such annotations in all). {cure}"
-        ) from None
+    rows = {key: row for key, row in known.items() if type(key) is int and 0 <= key < _MAX_TABLE_ROWS}
+    with contextlib.suppress(LookupError, OverflowError, TypeError):
+        if len(rows) == len(known):
+            return _from_table(values, rows), {}
+    found = np.fromiter(map(known.get, values, itertools.repeat(-1)), np.int64, len(values))
+    kind, dangling = field.removesuffix("_id"), np.flatnonzero(found < 0).tolist()
+    faults, by_text = {}, {str(key): key for key in known} if dangling else {}
+    for place in dangling:
+        faults[place] = f"has {field} {values[place]!r}, and no {kind} has that id"
+        if (lookalike := by_text.get(str(values[place]))) is not None:
+            faults[place] += f". One has the id {lookalike!r}. Write ids alike: all in quotes, or all without"
+    return found, faults
 
 
-def _from_table(values: list[Any], known: Mapping[Any, int]) -> np.ndarray:
+def _from_table(values: list[int], known: Mapping[int, int]) -> np.ndarray:
     """Several times quicker than a large dict, which misses the CPU's cache for every value."""
     keys = np.frombuffer(array.array("q", values), np.int64)  # Unlike NumPy, it refuses the string "1".
     table = np.full(max(known, default=0) + 1, -1, np.int64)
@@ -173,17 +197,20 @@ def _from_table(values: list[Any], known: Mapping[Any, int]) -> np.ndarray:
     return found
 
 
-def category_names(document: Document, source: Path) -> dict[Id, str]:
+def category_names(document: Document, unread: Container[int], source: Path) -> dict[Id, str]:
     """In sorted order of id. A file that lists no categories has those that its annotations use."""
     names: dict[Id, str] = {}
     for category in document.categories or ():
+        if category.id is None:
+            continue
         name = str(category.id if category.name is None else category.name)
         if names.setdefault(category.id, name) != name:
             raise ValueError(
                 f"In {source}, the categories {names[category.id]!r} and {name!r} share the id {category.id!r}. "
                 "Give each its own id."
             )
-    names = names or {annotation.category_id: str(annotation.category_id) for annotation in document.annotations or ()}
+    used = (one.category_id for place, one in enumerate(document.annotations or ()) if place not in unread)
+    names = names or {category: str(category) for category in used}
     return dict(sorted(names.items(), key=lambda item: (isinstance(item[0], str), item[0])))
 
 

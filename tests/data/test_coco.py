@@ -251,6 +251,59 @@ def test_a_faulty_entry_is_named_on_opening(read, document, table, change, messa
     assert "instances.json" in str(caught.value)
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"category_id": None},
+        {"category_id": None, "bbox": [], "segmentation": []},
+        {"category_id": 91},
+        {"category_id": [5]},
+        {"image_id": None},
+        {"image_id": "7"},
+        {"bbox": "20,10,6,4"},
+        {"iscrowd": "no"},
+    ],
+)
+@pytest.mark.parametrize("options", [{"masks": True}, {"keypoints": True}, {"exclude": ["7.jpg"]}])
+def test_any_faulty_annotation_is_named_by_id_or_skipped(read, poses, change, options):
+    faulty = poses["annotations"].pop(3)
+    expected = read(**options)
+    poses["annotations"].insert(3, {**faulty, **change})
+    with pytest.raises(ValueError, match=r"annotations\[3\] .*id 6.*skip_faulty=True"):
+        read(**options)
+    with pytest.warns(UserWarning, match="1 in all: id 6"):
+        reader = read(skip_faulty=True, **options)
+    assert (list(reader.skipped_annotations), reader.fingerprint()) == ([3], expected.fingerprint())
+    assert column(reader, "labels")[-1] == [18]
+
+
+@pytest.mark.parametrize("categories", [[], [{"id": None, "name": "none"}]])
+def test_a_null_category_is_no_class(read, document, categories):
+    document["categories"] = categories
+    document["annotations"][0]["category_id"] = None
+    del document["annotations"][1]["category_id"]
+    document["annotations"].append(None)
+    with pytest.warns(UserWarning, match=r"3 in all: id 9, id 8, \[5\]"):
+        reader = read(skip_faulty=True, contiguous_labels=True)
+    assert (reader.classes, column(reader, "labels")) == ({0: "5", 1: "18"}, [[1, 0], [], [], [1]])
+
+
+def test_a_file_of_captions_is_refused_even_with_skip_faulty(read, document):
+    document["annotations"] = [{"id": 1, "image_id": 7, "caption": "A brush."}]
+    with pytest.raises(ValueError, match=r"`category_id`.*pass an instances file"):
+        read(skip_faulty=True)
+
+
+def test_a_run_goes_on_once_a_faulty_segmentation_is_emptied(read, document):
+    document["annotations"][4]["segmentation"] = [[1, 1, 5, 5]]
+    state = training(read(masks=True)).iterator().state_dict()
+    with pytest.raises(ValueError, match=r"make that segmentation \[\]"):
+        read(masks=True)[3]
+    document["annotations"][4]["segmentation"] = []
+    training(reader := read(masks=True)).iterator().load_state_dict(state)
+    assert np.array_equal(reader[3]["masks"], np.zeros((1, 20, 30)))
+
+
 def test_a_category_id_that_cannot_be_a_label_is_named(read, document):
     document["categories"].append({"id": -1})
     with pytest.raises(ValueError, match=r"instances\.json, the category id -1 .*contiguous_labels=True"):
