@@ -172,7 +172,8 @@ def _declaring_op(field: str, value: object, image_shape: tuple[int, ...]) -> st
     is_list = isinstance(value, list | tuple)
     if _KEYPOINT_NAME.search(field) and (shape or is_list):
         return "DeclareKeypoints"
-    nested = is_list and any(isinstance(row, list | tuple | np.ndarray) for row in value[:1])  # type: ignore[index]
+    rows = value[:1] if isinstance(value, list | tuple) else ()
+    nested = any(isinstance(row, list | tuple | np.ndarray) for row in rows)
     if _MASK_NAME.search(field) and (len(shape) >= 2 or nested or isinstance(value, ENCODED)):
         return "DeclareMask"
     # Under any name, one value for each pixel. The size of an image that is still encoded could be any.
@@ -192,7 +193,7 @@ def _numbers(field: str, value: object) -> np.ndarray:
     return array
 
 
-def _checked_pairs(pairs: Any) -> tuple[tuple[int, ...], ...]:
+def _checked_pairs(pairs: Sequence[Sequence[int]]) -> tuple[tuple[int, ...], ...]:
     cure = "Pass the places of each left point and its right one, such as [(1, 2), (3, 4)]."
     try:
         checked = tuple(tuple(checks.whole_number("point", point, least=0) for point in pair) for pair in pairs)

@@ -4,11 +4,14 @@ import io
 import re
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from restrike.data import checks
+
+if TYPE_CHECKING:
+    import PIL.Image
 
 # Pillow reads these without scaling their values. OpenCV is no use here, since it replaces a palette's indices.
 _FORMATS = ("PNG", "TIFF", "BMP", "GIF", "WEBP", "JPEG")
@@ -128,7 +131,7 @@ def fitted(field: str, mask: np.ndarray, size: tuple[int, ...], resize: bool) ->
     raise ValueError(f"{field!r} has shape {mask.shape}, and the image's height and width are {size}. {cure}")
 
 
-def _upright(field: str, encoded: bytes, exif_rotation: bool | None) -> Any:
+def _upright(field: str, encoded: bytes, exif_rotation: bool | None) -> "PIL.Image.Image":
     from PIL import Image, ImageOps
 
     try:
@@ -182,7 +185,7 @@ def _is_colour(key: object) -> bool:
     return isinstance(key, tuple) or (isinstance(key, str) and key.startswith("#"))
 
 
-def _key_number(key: Any) -> int:
+def _key_number(key: object) -> int:
     if isinstance(key, tuple) and len(key) == 3:
         return int.from_bytes(bytes(checks.whole_number(f"a part of {key}", v, least=0, most=255) for v in key), "big")
     if isinstance(key, str) and _COLOUR.fullmatch(key):

@@ -20,6 +20,7 @@ from restrike.data.values import as_numpy, is_numeric, is_tensor, looks_channels
 if TYPE_CHECKING:
     import albumentations
     import torch
+    from kornia.augmentation import AugmentationSequential
     from kornia.geometry.keypoints import Keypoints
 
 # The first of these in a torchvision or timm transform says what it expects.
@@ -298,7 +299,7 @@ class Kornia(Function):
     def __init__(self, transform: Callable[..., object], takes: str | None) -> None:
         super().__init__(transform, "tensor")
         self._scales = True
-        self._sequence: torch.nn.Module | None = None
+        self._sequence: AugmentationSequential | None = None
 
     def run(self, image: np.ndarray, targets: Targets | None, sample: Sample) -> tuple[list[np.ndarray], Sample]:
         import torch
@@ -321,8 +322,9 @@ class Kornia(Function):
                     "Use kornia.augmentation. If it moves no pixel, pass keep_targets=True."
                 )
             steps = list(self.transform) if type(self.transform) is torch.nn.Sequential else [self.transform]
-            whole = isinstance(self.transform, AugmentationSequential)
-            self._sequence = self.transform if whole else AugmentationSequential(*steps)
+            own = self.transform
+            self._sequence = own if isinstance(own, AugmentationSequential) else AugmentationSequential(*steps)
+        sequence = self._sequence
         masks, size = dict(targets.masks), batch.shape[-2:]
         if targets.instances is not None and len(targets.instances):
             masks["masks"] = targets.instances
@@ -337,14 +339,14 @@ class Kornia(Function):
             given.append(torch.from_numpy(np.concatenate(points))[None])
             keys.append("keypoints")
         with contextlib.ExitStack() as watches:
-            for step in self._sequence.modules() if targets.points is not None else ():
+            for step in sequence.modules() if targets.points is not None else ():
                 if isinstance(step, GeometricAugmentationBase2D):
                     self._watch(step, targets, watches)
-            image, *moved = self._sequence(batch, *given, data_keys=keys)
+            image, *moved = sequence(batch, *given, data_keys=keys)
         for field, mask in zip(masks, moved, strict=False):
             masks[field] = _array(mask).reshape(-1, *mask.shape[-2:])
         # A step's own fill is a shade of the image, from 0 to 1. Only these are for masks.
-        for_masks = getattr(self._sequence, "extra_args", {}).get(DataKey.MASK, {})
+        for_masks = sequence.extra_args.get(DataKey.MASK, {})
         chosen = [float(for_masks[name]) for name in ("fill", "fill_value", "pad_value") if name in for_masks]
         padding = Padding({name: masks.pop(name) for name in PROBES}, chosen, 1)
         targets.instances, targets.masks = masks.pop("masks", targets.instances), masks

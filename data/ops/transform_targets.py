@@ -35,7 +35,7 @@ class Targets:
         self._objects: dict[str, np.ndarray] = {}
         self.warnings: set[str] = set()
         self.corners: np.ndarray | None = None
-        self.kept = np.empty(0, np.int64)
+        self.kept: np.ndarray = np.empty(0, np.int64)
         self.instances: np.ndarray | None = np.array(as_numpy(sample["masks"])) if "masks" in sample else None
         if self.instances is not None and self.instances.shape[-2:] != size:
             raise ValueError(f"'masks' has shape {self.instances.shape}, and the image's height and width are {size}.")

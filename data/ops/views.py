@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -42,9 +41,8 @@ class Views:
         field: str = "image",
         into: str | None = None,
     ) -> None:
-        given: Any = ops
-        nested = isinstance(given, Sequence) and bool(given) and all(isinstance(one, list | tuple) for one in given)
-        lists = [checks.ops(one) for one in (given if nested else [given])]
+        nested = isinstance(ops, Sequence) and bool(ops) and all(isinstance(one, list | tuple) for one in ops)
+        lists = [checks.ops(one) for one in ops] if nested else [checks.ops(ops)]
         default = 2 if len(lists) == 1 else 1
         count = default if count is None else checks.whole_number("count", count, least=1, most=1024)
         if not isinstance(field, str) or not isinstance(into, str | None):
@@ -93,7 +91,7 @@ def _differs(value: object, original: object) -> bool:
     return isinstance(original, str | bytes) and value != original
 
 
-def _stacked(field: str, values: list[Any]) -> object:
+def _stacked(field: str, values: list[np.ndarray]) -> object:
     if not any(map(is_numeric, values)):
         return values
     if len(shapes := {np.shape(value) if is_numeric(value) else None for value in values}) > 1:

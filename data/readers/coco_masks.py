@@ -1,6 +1,6 @@
 """Turns a COCO `segmentation` into a mask, through pycocotools."""
 
-from typing import Any
+from typing import TypedDict
 
 import msgspec
 import numpy as np
@@ -16,6 +16,11 @@ except ImportError as error:
 class _RunLengths(msgspec.Struct):
     size: tuple[int, int]
     counts: str | list[int]
+
+
+class EncodedMask(TypedDict):
+    size: list[int]
+    counts: str | bytes | list[int]
 
 
 _DECODER = msgspec.json.Decoder(list[list[float] | float] | dict[str, object] | str | None, strict=False)
@@ -37,7 +42,7 @@ def box_of(segmentation: bytes, height: int, width: int) -> tuple[float, ...] | 
     return None if runs is None else tuple(coco_mask.toBbox(runs).tolist())
 
 
-def run_lengths(segmentation: bytes, height: int, width: int, box: np.ndarray | None) -> Any:
+def run_lengths(segmentation: bytes, height: int, width: int, box: np.ndarray | None) -> EncodedMask | None:
     """In pycocotools' form, or None if there is no segmentation. `box` is the object's clipped xywh, if it has one."""
     try:
         parsed = _DECODER.decode(segmentation)
@@ -61,11 +66,11 @@ def run_lengths(segmentation: bytes, height: int, width: int, box: np.ndarray | 
     # pycocotools would leave the pixels after the last run uninitialised.
     if np.min(lengths) < 0 or np.max(lengths) > height * width or np.sum(lengths) != height * width:
         raise ValueError("its run lengths do not cover the image")
-    encoded: Any = {"size": [height, width], "counts": runs.counts}
+    encoded: EncodedMask = {"size": [height, width], "counts": runs.counts}
     return encoded if isinstance(runs.counts, str) else coco_mask.frPyObjects(encoded, height, width)
 
 
-def _is_absent(parsed: Any) -> bool:
+def _is_absent(parsed: object) -> bool:
     """The ways in which labelling tools write that an object has only a box."""
     if isinstance(parsed, dict):
         no_runs, no_size = parsed.get("counts") in (None, "", []), parsed.get("size") in (None, [], [0, 0])
@@ -73,11 +78,11 @@ def _is_absent(parsed: Any) -> bool:
     return not parsed or (isinstance(parsed, list) and all(part == [] for part in parsed))
 
 
-def _polygons(parts: list[Any]) -> list[list[float]]:
-    nested = {isinstance(part, list) for part in parts}
-    outlines = parts if True in nested else [parts]
+def _polygons(parts: list[list[float] | float]) -> list[list[float]]:
+    numbers = [part for part in parts if not isinstance(part, list)]
+    outlines = [part for part in parts if isinstance(part, list)] or [numbers]
     # A list of points would otherwise pass for polygons that enclose nothing, and give an empty mask.
-    if len(nested) > 1 or (len(outlines) > 2 and all(len(outline) == 2 for outline in outlines)):
+    if 0 < len(numbers) < len(parts) or (len(outlines) > 2 and all(len(outline) == 2 for outline in outlines)):
         raise ValueError("it is not a list of polygons, each written as [x1, y1, x2, y2, ...]")
     for outline in outlines:
         if len(outline) % 2:

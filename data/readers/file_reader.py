@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Iterable, Iterator
 from numbers import Integral
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -107,7 +106,7 @@ class FileReader(ImageFileReader):
     def fingerprint(self) -> Fingerprint:
         return {"files": self._digest}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
         if "_files" in state:  # pickled by 0.1
             self._keep(vars(self).pop("_files"))

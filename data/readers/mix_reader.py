@@ -4,7 +4,6 @@ import bisect
 import itertools
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -88,7 +87,7 @@ class MixReader(OrderedReader):
     def has_weights(self) -> bool:
         return not self.only_joins or any(map(has_weights, self.readers))
 
-    def source_of(self, index: Any) -> np.ndarray:
+    def source_of(self, index: object) -> np.ndarray:
         """The number of the reader that each of a batch's `index` came from. Padding stays -1."""
         indices = as_numpy(index.cpu() if hasattr(index, "cpu") else index)
         return np.searchsorted(self._starts, indices, side="right") - 1
@@ -122,7 +121,7 @@ def _box_formats(reader: object) -> set[str]:
     return set().union(*map(_box_formats, getattr(reader, "readers", ()) if isinstance(reader, OrderedReader) else ()))
 
 
-def _common_classes(readers: Sequence[Reader]) -> Any:
+def _common_classes(readers: Sequence[Reader]) -> list[str] | dict[int, str]:
     named = {
         number: classes
         for number, reader in enumerate(readers)

@@ -11,7 +11,7 @@ import warnings
 import zlib
 from collections.abc import Iterator
 from functools import partial
-from typing import IO, Any, NamedTuple
+from typing import IO, TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,9 @@ from restrike.data.readers.tar_parts import is_integer
 from restrike.data.readers.tar_shards import Shard
 from restrike.data.saved_index import Arrays, index_folder, pack_json, saved_index, unpack_json
 from restrike.data.types import PathLike
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
 
 HEADER = tarfile.BLOCKSIZE
 # `check` is the CRC of the header before the data. A part that is one integer has offset -1, and its value as `size`.
@@ -114,7 +117,7 @@ def _key_and_ending(name: str) -> tuple[str, str] | None:
 
 def _members(shard: Shard, file: IO[bytes]) -> Iterator[tuple[str, _Member]]:
     try:
-        archive: Any = tarfile.open(fileobj=file, mode="r:", encoding="utf-8")  # noqa: SIM115 (the caller closes `file`)
+        archive = tarfile.open(fileobj=file, mode="r:", encoding="utf-8")  # noqa: SIM115 (the caller closes `file`)
     except tarfile.TarError as error:
         raise _unreadable(shard, file, error) from error
     files: dict[str, tarfile.TarInfo] = {}
@@ -203,13 +206,14 @@ class _Download(io.RawIOBase):
         self._position = (0, self._position, self._shard.size)[whence] + offset
         return self._position
 
-    def readinto(self, buffer: Any) -> int:
+    def readinto(self, buffer: "WriteableBuffer") -> int:
         if self._position >= self._shard.size:
             return 0
         offset = self._position % BLOCK
         if (first := self._position - offset) != self._first:
             self._block, self._first = self._blocks.block(self._shard, first), first
-        data = self._block[offset : offset + len(buffer)]
-        buffer[: len(data)] = data
+        view = memoryview(buffer)
+        data = self._block[offset : offset + len(view)]
+        view[: len(data)] = data
         self._position += len(data)
         return len(data)

@@ -6,7 +6,6 @@ import json
 import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import msgspec
 import numpy as np
@@ -24,7 +23,7 @@ def is_integer(ending: str) -> bool:
     return ending.rpartition(".")[2] in _INTEGERS
 
 
-def decoder(ending: str) -> Callable[[bytes], Any] | None:
+def decoder(ending: str) -> Callable[[bytes], object] | None:
     """As in webdataset's `decode()`, but for pickles: those can run code, so like images they stay bytes."""
     inner, _, last = ending.rpartition(".")
     if last == "gz" and inner:
@@ -45,7 +44,7 @@ def _arrays(data: bytes) -> np.ndarray | dict[str, np.ndarray]:
     return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
 
 
-_DECODERS: dict[str, Callable[[bytes], Any]] = {
+_DECODERS: dict[str, Callable[[bytes], object]] = {
     **dict.fromkeys(("txt", "text", "transcript"), bytes.decode),
     **dict.fromkeys(("json", "jsn"), json.loads),
     **dict.fromkeys(("npy", "npz"), _arrays),

@@ -94,7 +94,7 @@ class _Table(NamedTuple):
 
     members: np.ndarray  # [samples, fields]
     kinds: np.ndarray
-    decoders: list[list[Callable[[bytes], Any] | None]]  # [kinds, fields]
+    decoders: list[list[Callable[[bytes], object] | None]]  # [kinds, fields]
     keys: list[str] | None
 
 
@@ -159,7 +159,7 @@ class TarReader(OrderedReader):
         sample: Sample = {}
         for name, decode, part in zip(self._fields, table.decoders[table.kinds[row]], parts, strict=True):
             try:
-                sample[name] = part if decode is None or type(part) is int else decode(part)
+                sample[name] = part if decode is None or isinstance(part, int) else decode(part)
             except (ValueError, EOFError, OSError) as error:
                 raise ValueError(f"its part for the field {name!r} cannot be decoded: {error}") from error
         if table.keys is not None:
@@ -183,7 +183,7 @@ class TarReader(OrderedReader):
             parts = [
                 self._parts(self._shards[number], [each], row)[0] for row, each in enumerate(members.tolist(), start)
             ]
-            labels.append(np.array([str(part) if type(part) is int else part.decode().strip() for part in parts]))
+            labels.append(np.array([str(part) if isinstance(part, int) else part.decode().strip() for part in parts]))
         has_names = any(each.dtype.kind == "U" for each in labels)
         return np.concatenate([each.astype(str) if has_names else each for each in labels])
 
@@ -208,7 +208,7 @@ class TarReader(OrderedReader):
         number = bisect.bisect_right(self._starts, index) - 1
         return number, index - self._starts[number]
 
-    def _parts(self, shard: Shard, members: list[list[int]], index: int) -> list[Any]:
+    def _parts(self, shard: Shard, members: list[list[int]], index: int) -> list[bytes | int]:
         """The bytes of each member, or its value if the index holds that."""
         read: Callable[[int, int], bytes] = shard.read
         if shard.store is not None and self._blocks is not None:
@@ -219,7 +219,7 @@ class TarReader(OrderedReader):
             start, end = min(stored)[0] - HEADER, sum(max(stored)[:2])
             if end - start <= sum(size + _GAP for _, size, _ in stored):
                 data = read(start, end - start)
-        parts: list[Any] = []
+        parts: list[bytes | int] = []
         for offset, size, check in members:
             if offset < 0:
                 parts.append(size)

@@ -6,13 +6,16 @@ import hashlib
 import os
 import re
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from restrike.data.readers.image_files import abbreviate
 from restrike.data.saved_index import file_stamp
+
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
 
 _CURE = "Pass a path, URL, folder, glob or pattern such as 'train-{000..127}.tar', or a list of them."
 _BRACES = re.compile(r"\{(?:(?P<first>\d+)\.\.(?P<last>\d+)(?:\.\.(?P<step>\d+))?|(?P<choices>[^{}]*,[^{}]*))\}")
@@ -26,11 +29,11 @@ _VERSION_KEYS = ("ETag", "etag", "generation", "md5Hash", "blob_id", "mtime", "L
 class Store:
     """An fsspec file system, which a forked process must not share with its parent."""
 
-    def __init__(self, file_system: Any) -> None:
+    def __init__(self, file_system: "AbstractFileSystem") -> None:
         self._file_system, self._process_id = file_system, os.getpid()
 
     @property
-    def file_system(self) -> Any:
+    def file_system(self) -> "AbstractFileSystem":
         if self._process_id != os.getpid():
             self._file_system, self._process_id = copy.copy(self._file_system), os.getpid()
         return self._file_system
@@ -76,7 +79,7 @@ class _OpenFile:
         self.descriptor = -1
         self.descriptor = os.open(path, os.O_RDONLY)
 
-    def __del__(self, close: Any = os.close) -> None:
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
         if self.descriptor >= 0:
             close(self.descriptor)
 
@@ -90,7 +93,7 @@ def close_files() -> None:
     _opened.cache_clear()
 
 
-def find_shards(patterns: object, storage_options: Mapping[str, Any] | None) -> list[Shard]:
+def find_shards(patterns: object, storage_options: Mapping[str, object] | None) -> list[Shard]:
     """The shards in the order given. What a glob or a folder holds is sorted by name."""
     listed = [patterns] if isinstance(patterns, str | os.PathLike) or not isinstance(patterns, Iterable) else patterns
     stores: dict[int, Store] = {}
@@ -136,7 +139,7 @@ def _expand_braces(pattern: str) -> list[str]:
     return list(dict.fromkeys(names))  # Nested braces give the outer choices once for each inner one.
 
 
-def _matches(name: str, options: Mapping[str, Any], stores: dict[int, Store]) -> list[tuple[str, str, Store | None]]:
+def _matches(name: str, options: Mapping[str, object], stores: dict[int, Store]) -> list[tuple[str, str, Store | None]]:
     """The name, the path and the store of each shard that `name` stands for."""
     if name.startswith("pipe:"):
         raise ValueError(f"{name!r} is a command, whose output cannot be read in ranges. Pass the shard's URL.")

@@ -1,6 +1,6 @@
 """Samples of one reader, drawn by a weight for each or equally often from each class."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from restrike.data.readers.tar_reader import TarReader
 from restrike.data.sampling import Balanced, EachOnce, Order, OrderedReader, Shards, Weighted, order_of
 from restrike.data.types import Reader, Sample
 from restrike.data.values import as_numpy
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
 
 
 def weighted(reader: Reader, weights: Any, *, num_samples: int | None = None) -> "WeightedReader":
@@ -98,7 +101,7 @@ def _has_plain_order(reader: Reader) -> bool:
     return isinstance(order := order_of(reader), EachOnce) and order.shards is None
 
 
-def _column(reader: Reader, field: str) -> Any:
+def _column(reader: Reader, field: str) -> "ArrayLike":
     """One field of every sample, without reading any file."""
     if type(reader) is MixReader:
         return np.concatenate([_column(inner, field) for inner in reader.readers])
@@ -114,7 +117,7 @@ def _column(reader: Reader, field: str) -> Any:
     )
 
 
-def _numbered(labels: Any, count: int) -> np.ndarray:
+def _numbered(labels: object, count: int) -> np.ndarray:
     """Each sample's class, numbered from 0 with no gaps."""
     cure = f"Pass one integer or name for each of the reader's {count} samples."
     try:
