@@ -11,7 +11,7 @@ import numpy as np
 
 from restrike.data import checks
 from restrike.data.held import comes_from, held_by
-from restrike.data.ops.transform_padding import PROBES, Padding
+from restrike.data.ops.transform_padding import LONE_PROBE, PROBES, Padding
 from restrike.data.ops.transform_steps import held_steps, steps_of, watching
 from restrike.data.ops.transform_targets import Targets, signed
 from restrike.data.types import Sample
@@ -158,18 +158,22 @@ class TorchvisionV2(Function):
 
         fields = [*targets.masks, *(["masks"] if targets.instances is not None else [])]
         fill = getattr(step, "fill", None)
-        chosen = np.ravel(fill[tv_tensors.Mask] or 0) if isinstance(fill, dict) and tv_tensors.Mask in fill else ()
+        is_chosen = isinstance(fill, dict) and tv_tensors.Mask in fill
+        fill = fill.get(tv_tensors.Mask, fill.get("others")) if isinstance(fill, dict) else fill
+        fills = np.ravel(0 if fill is None else fill).tolist()
+        is_users = not type(step).__module__.startswith("torchvision.")
+        values = PROBES if is_users or 1 in fills else LONE_PROBE
 
         def add_probes(_: object, inputs: tuple[object, ...]) -> tuple[object, ...]:
             if len(inputs) != 2 or not isinstance(target := inputs[1], dict) or fields[0] not in target:
                 return inputs
-            probes = targets.probes(target[fields[0]].shape[-2:])
+            probes = targets.probes(target[fields[0]].shape[-2:], values)
             return inputs[0], {**target, **{name: tv_tensors.Mask(probe) for name, probe in probes.items()}}
 
         def pad(_: object, inputs: object, outputs: object) -> None:
-            if not isinstance(outputs, tuple) or not isinstance(target := outputs[-1], dict) or PROBES[0] not in target:
+            if not isinstance(outputs, tuple) or not isinstance(target := outputs[-1], dict) or values.keys() - target:
                 return
-            padding = Padding({name: target.pop(name) for name in PROBES}, chosen)
+            padding = Padding({name: target.pop(name) for name in values}, fills if is_chosen else ())
             if padding.added.any() and not (is_users and padding.added.all()):  # Then it has merged the classes.
                 for field in target.keys() & fields:
                     padded = targets.padded(field, _array(target[field]), padding)
@@ -177,7 +181,8 @@ class TorchvisionV2(Function):
 
         if targets.points is not None:
             hooks.enter_context(step.register_forward_hook(lambda _, inputs, outputs: _lose_outside(outputs, targets)))
-        is_users = not type(step).__module__.startswith("torchvision.")
+        if is_chosen and targets.instances is None:
+            return
         may_pad = is_users or hasattr(step, "fill") or isinstance(step, v2.CenterCrop)
         if fields and may_pad and comes_from(type(step).forward, "torchvision") and not hasattr(step, "transforms"):
             hooks.enter_context(step.register_forward_pre_hook(add_probes))
@@ -204,7 +209,6 @@ class Albumentations(Function):
 
     def __init__(self, transform: Callable[..., object], takes: str | None) -> None:
         super().__init__(transform, "array")
-        self._composed: dict[tuple[object, ...], albumentations.Compose] = {}
 
     def run(self, image: np.ndarray, targets: Targets | None, sample: Sample) -> tuple[list[np.ndarray], Sample]:
         others = getattr(self.transform, "additional_targets", {})
@@ -248,7 +252,7 @@ class Albumentations(Function):
             targets.instances = _array(data["masks"])
         if targets.points is not None:
             targets.points = _by_place(np.asarray(data["keypoints"]).reshape(-1, 3), targets.points)
-        if PROBES[0] in data:
+        if PROBES.keys() <= data.keys():
             self._pad(data, targets)
         if targets.corners is not None:
             boxes = np.asarray(data["bboxes"]).reshape(-1, 5) if len(data["bboxes"]) else np.empty((0, 5))
@@ -281,18 +285,19 @@ class Albumentations(Function):
         """The transform inside a `Compose` that knows these targets. It keeps the user's rules for dropping boxes."""
         import albumentations
 
-        if (key := (boxes, points, masks)) not in self._composed:
-            own = getattr(self.transform, "processors", {}).get("bboxes")
-            rules = albumentations.BboxParams("pascal_voc") if own is None else copy.copy(own.params)
-            rules.format, rules.label_fields = "pascal_voc", None
-            self._composed[key] = albumentations.Compose(
-                [_with_own_composes(self.transform)],
-                rules if boxes else None,
-                albumentations.KeypointParams("xy", remove_invisible=False) if points else None,
-                {**getattr(self.transform, "additional_targets", {}), **dict.fromkeys(masks, "mask")},
-            )
-        self._composed[key].set_random_state(self.transform.random_generator, self.transform.py_random)
-        return self._composed[key]
+        generators = self.transform.random_generator, self.transform.py_random  # A new `Compose` replaces them.
+        own = getattr(self.transform, "processors", {}).get("bboxes")
+        rules = albumentations.BboxParams("pascal_voc") if own is None else copy.copy(own.params)
+        rules.format, rules.label_fields = "pascal_voc", None
+        composed = albumentations.Compose(
+            [_with_own_composes(self.transform)],
+            rules if boxes else None,
+            albumentations.KeypointParams("xy", remove_invisible=False) if points else None,
+            {**getattr(self.transform, "additional_targets", {}), **dict.fromkeys(masks, "mask")},
+            seed=self.transform.seed,  # It is handed on to the transform, whose `Seeder` goes by it.
+        )
+        composed.set_random_state(*generators)
+        return composed
 
 
 class Kornia(Function):
@@ -332,7 +337,7 @@ class Kornia(Function):
         if targets.corners is not None:
             # As points, because kornia's boxes end at their last pixel, and ours after it.
             points.append(targets.corners[:, [0, 1, 2, 1, 2, 3, 0, 3]].reshape(-1, 2) - 0.5)
-        masks.update(targets.probes(size))
+        masks["mask probes"] = np.stack([*targets.probes(size).values()])
         given = [torch.from_numpy(mask.astype(np.float32)).reshape(1, -1, *size) for mask in masks.values()]
         keys = ["input", *["mask"] * len(given)]
         if sum(map(len, points)):
@@ -348,7 +353,7 @@ class Kornia(Function):
         # A step's own fill is a shade of the image, from 0 to 1. Only these are for masks.
         for_masks = sequence.extra_args.get(DataKey.MASK, {})
         chosen = [float(for_masks[name]) for name in ("fill", "fill_value", "pad_value") if name in for_masks]
-        padding = Padding({name: masks.pop(name) for name in PROBES}, chosen, 1)
+        padding = Padding(dict(zip(PROBES, masks.pop("mask probes"), strict=True)), chosen, 1)
         targets.instances, targets.masks = masks.pop("masks", targets.instances), masks
         if keys[-1] == "keypoints":
             count = 0 if targets.points is None else len(targets.points)

@@ -6,17 +6,15 @@ import numpy as np
 
 from restrike.data.values import as_numpy
 
-#: Two masks of one value each go along with the sample's. They become equal only where a library fills them. One would
-#: not do, since a fill may have any value, and a step of the user's may renumber the classes.
-PROBES = ("mask zeros", "mask ones")
-
-
-def probes(size: tuple[int, ...], dtype: np.dtype) -> dict[str, np.ndarray]:
-    return {name: np.full(size, value, dtype) for value, name in enumerate(PROBES)}
+#: Masks of one value each, which go along with the sample's. These two become equal only where a library fills them.
+#: That holds for any fill, and also if a step of the user's renumbers the classes.
+PROBES = {"mask zeros": 0, "mask ones": 1}
+#: One costs less, and will do for a step that only copies pixels and has another fill.
+LONE_PROBE = {"mask ones": 1}
 
 
 class Padding:
-    """What became of the `probes`.
+    """What became of the probes.
 
     Args:
         moved: Holds them by their names.
@@ -30,10 +28,15 @@ class Padding:
     """
 
     def __init__(self, moved: Mapping[str, object], chosen: Collection[float], unset_up_to: float = 0) -> None:
-        zeros, ones = (np.asarray(as_numpy(moved[name]), np.float32) for name in PROBES)
-        zeros = zeros.reshape(zeros.shape[-2:])
-        self.added = np.abs(ones.reshape(zeros.shape) - zeros) < 0.5
+        ones = np.asarray(as_numpy(moved["mask ones"]))
+        ones = ones.reshape(ones.shape[-2:])
+        if "mask zeros" in moved:
+            zeros = np.asarray(as_numpy(moved["mask zeros"])).reshape(ones.shape)
+            self.added = np.abs(ones - zeros) < 0.5 if ones.dtype.kind == "f" else ones == zeros
+        else:
+            zeros, self.added = ones, ones != 1
         fills = zeros[self.added]
+        fills = fills[:1] if (fills == fills[:1]).all() else fills  # Most often there is one, and this is quicker.
         unchosen = ~np.isin(fills, list(chosen))
         unset = unchosen & (fills >= 0) & (fills <= unset_up_to)
         self.unset = np.zeros_like(self.added)

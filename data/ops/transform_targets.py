@@ -1,12 +1,12 @@
 """A sample's boxes, masks and keypoints on their way through another library's transform."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from restrike.data import checks
 from restrike.data.boxes import BOX_FORMATS, from_corners, object_fields, to_corners
-from restrike.data.ops.transform_padding import Padding, probes
+from restrike.data.ops.transform_padding import PROBES, Padding
 from restrike.data.targets import keypoints_of, masks_of, target_fields
 from restrike.data.types import Sample
 from restrike.data.values import as_numpy
@@ -62,9 +62,10 @@ class Targets:
             self.points = np.concatenate([_GRID * size[::-1], *points], dtype=np.float32)
             self.lost = np.zeros(len(self.points), bool)
 
-    def probes(self, size: tuple[int, ...]) -> dict[str, np.ndarray]:
+    def probes(self, size: tuple[int, ...], values: Mapping[str, int] = PROBES) -> dict[str, np.ndarray]:
         """The masks that show a `Padding`. They have the type of the sample's own, and so hold the same fills."""
-        return probes(size, next((signed(mask[..., :0]).dtype for mask in self._masks.values()), np.dtype(np.uint8)))
+        dtype = next((signed(mask[..., :0]).dtype for mask in self._masks.values()), np.dtype(np.uint8))
+        return {name: np.full(size, value, dtype) for name, value in values.items()}
 
     def padded(self, field: str, mask: np.ndarray, padding: Padding) -> np.ndarray:
         """A moved mask, or the instances under "masks", with what the built-in ops would give its new pixels."""

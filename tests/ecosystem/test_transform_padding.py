@@ -178,6 +178,20 @@ def test_a_fill_whose_purpose_is_not_known_stays_and_is_named_once(make, fill, m
     assert sum(one.category is UserWarning for one in caught) == 1
 
 
+@pytest.mark.parametrize("make", [lambda: A.Rotate(p=1), lambda: A.OneOf([A.Rotate(p=1)], p=1)])
+def test_the_first_sample_with_targets_is_seeded_like_any_other(make):
+    op = ops.Transform(make())
+    first, second = (op(scene(), RNG(0))["mask"] for _ in range(2))
+    np.testing.assert_array_equal(first, second)
+
+
+def test_a_change_to_a_compose_takes_effect_with_targets():
+    op = ops.Transform(transform := A.Compose([A.Pad(2)]))
+    assert op(scene(), RNG(0))["mask"].shape == (28, 36)
+    transform.p = 0
+    np.testing.assert_array_equal(op(scene(), RNG(0))["mask"], CLASSES)
+
+
 def k_pad(mode):
     return K.RandomCrop((24, 32), padding=8, padding_mode=mode)
 
