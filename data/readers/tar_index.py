@@ -23,7 +23,7 @@ from restrike.data.saved_index import Arrays, index_folder, pack_json, saved_ind
 from restrike.data.types import PathLike
 
 if TYPE_CHECKING:
-    from _typeshed import WriteableBuffer
+    from typing_extensions import Buffer
 
 HEADER = tarfile.BLOCKSIZE
 # `check` is the CRC of the header before the data. A part that is one integer has offset -1, and its value as `size`.
@@ -206,7 +206,7 @@ class _Download(io.RawIOBase):
         self._position = (0, self._position, self._shard.size)[whence] + offset
         return self._position
 
-    def readinto(self, buffer: "WriteableBuffer") -> int:
+    def readinto(self, buffer: "Buffer") -> int:
         if self._position >= self._shard.size:
             return 0
         offset = self._position % BLOCK
