@@ -7,7 +7,7 @@ import shutil
 import uuid
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TypedDict
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
@@ -67,7 +67,12 @@ def list_folder(folder: str) -> dict[str, bool]:
     return {path: entry["type"] == "directory" for path, entry in list_entries(folder).items()}
 
 
-def list_entries(folder: str) -> dict[str, dict[str, Any]]:
+class Entry(TypedDict, total=False):
+    type: str
+    size: int | None
+
+
+def list_entries(folder: str) -> dict[str, Entry]:
     """What fsspec knows of all that is in `folder` now, by path. A missing folder is empty.
 
     fsspec's `find`, `isdir` and `isfile` take a server's error for "nothing there". This raises it.

@@ -1,6 +1,6 @@
 """A module whose parameters, loss and optimizer are JAX's, and whose hooks are Lightning's."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -80,17 +80,18 @@ class JaxModule(ModuleWithExtraTensors):
 
     validation_step = test_step = training_step
 
-    def val_dataloader(self) -> Any:
+    def val_dataloader(self) -> object:
         return []  # so that Lightning does not warn of a validation step that the user never wrote
 
-    def log(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+    def log(self, name: str, value: object, *args: object, **kwargs: object) -> None:
         """Lightning's `log`, for use in hooks. It also takes a JAX scalar, and waits for its value."""
         if isinstance(value, jax.core.Tracer):
             raise TypeError(f"self.log({name!r}, ...) cannot work inside jit. Return (loss, {{{name!r}: value}}).")
         results = module_results(self)
         if results is not None and results.batch is not None and results.batch_size is None:
             results.batch_size = rows_in(results.batch)  # Lightning can count the rows of tensors only
-        super().log(name, value.item() if isinstance(value, jax.Array) else value, *args, **kwargs)
+        log: Callable[..., None] = super().log
+        log(name, value.item() if isinstance(value, jax.Array) else value, *args, **kwargs)
 
     # The Trainer and the plugin use the next four. The prefix keeps them apart from a subclass's own names.
     @property

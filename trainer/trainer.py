@@ -3,10 +3,10 @@
 import inspect
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial, wraps
-from typing import Any
+from typing import TypeVar
 
 from restrike.checkpoints import ray_train
 from restrike.checkpoints.background import check_can_save_in_background, wait_for_files
@@ -25,7 +25,7 @@ from restrike.data.datamodule import PipelineDataModule
 from restrike.data.sources.cursor import ResumeData
 from restrike.flags import check_before_fit, check_types, check_validation_intervals
 from restrike.hardware import adopt_hardware, resolve_flags, use_module_plugin
-from restrike.interceptor import current_interceptor
+from restrike.interceptor import FilePath, current_interceptor
 from restrike.loops.evaluation import EvaluationLoop
 from restrike.loops.fit import FitLoop
 from restrike.loops.optimization import taken_over_by
@@ -34,6 +34,8 @@ from restrike.plugins.fsdp.sharded import ShardedPlugin
 from restrike.state.log_files import hold_csv_files
 from restrike.state.lost_attributes import LostAttributes
 from restrike.state.setup import Setup
+
+T = TypeVar("T")
 
 
 class Trainer(BaseTrainer):
@@ -66,7 +68,7 @@ class Trainer(BaseTrainer):
         async_checkpoints: bool = False,
         preemption_timeout: PreemptionTimeout = "auto",
         weights_only: bool | None = None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         for argument in kwargs.values():
             for thing in argument if isinstance(argument, list | tuple) else [argument]:
@@ -117,8 +119,8 @@ class Trainer(BaseTrainer):
     def fit(
         self,
         model: pl.LightningModule,
-        train_dataloaders: Any = None,
-        val_dataloaders: Any = None,
+        train_dataloaders: object = None,
+        val_dataloaders: object = None,
         datamodule: pl.LightningDataModule | None = None,
         ckpt_path: CheckpointPath = None,
         weights_only: bool | None = None,
@@ -149,20 +151,21 @@ class Trainer(BaseTrainer):
             raise SystemExit(1)
 
     @wraps(pl.Trainer.validate)
-    def validate(self, *args: Any, **kwargs: Any) -> Any:
+    def validate(self, *args: object, **kwargs: object) -> list[Mapping[str, float]]:
         return self._enter(super().validate, *args, **kwargs)
 
     @wraps(pl.Trainer.test)
-    def test(self, *args: Any, **kwargs: Any) -> Any:
+    def test(self, *args: object, **kwargs: object) -> list[Mapping[str, float]]:
         return self._enter(super().test, *args, **kwargs)
 
     @wraps(pl.Trainer.predict)
-    def predict(self, *args: Any, **kwargs: Any) -> Any:
+    def predict(self, *args: object, **kwargs: object) -> list[object] | list[list[object]] | None:
         return self._enter(super().predict, *args, **kwargs)
 
     @wraps(pl.Trainer.save_checkpoint)
-    def save_checkpoint(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
-        save, target = super().save_checkpoint, current_interceptor().save_path(filepath)
+    def save_checkpoint(self, filepath: FilePath, *args: object, **kwargs: object) -> None:
+        save: Callable[..., None] = super().save_checkpoint
+        target = current_interceptor().save_path(filepath)
         with ray_train.saving(self, filepath):
             self._checkpoints.save(lambda path: save(path, *args, **kwargs), target)
 
@@ -170,12 +173,12 @@ class Trainer(BaseTrainer):
         """Return once this rank's background saves are on the disk. Call it before a hook reads one of the files."""
         wait_for_files(self)
 
-    def _enter(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _enter(self, stock: Callable[..., T], *args: object, **kwargs: object) -> T:
         for thing in (*args, *kwargs.values()):
             check_namespace(uncompiled(thing))
             use_module_plugin(self, thing, self._hardware_flags, self._files)
         given = kwargs.pop("weights_only", None)
-        self._files.weights_only = self._weights_only if given is None else given
+        self._files.weights_only = self._weights_only if given is None else bool(given)
         self._checkpoints.trusts_files = self._files.weights_only is False or has_own_rules(self.strategy.checkpoint_io)
         if "weights_only" in list(inspect.signature(stock).parameters)[len(args) :]:  # from Lightning 2.6
             kwargs["weights_only"] = self._files.weights_only

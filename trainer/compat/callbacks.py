@@ -6,12 +6,15 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from fsspec import AbstractFileSystem
 
 from restrike.compat.lightning import CheckpointPath, pl
 from restrike.compat.overrides import overriding
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
 
 ModelCheckpoint = pl.callbacks.ModelCheckpoint
 STOCK_BARS = (pl.callbacks.TQDMProgressBar, pl.callbacks.RichProgressBar)
@@ -185,7 +188,11 @@ def without_folder_warning(ckpt_path: CheckpointPath, *, in_any_folder: bool) ->
             warnings.filters.remove(ours)  # type: ignore[attr-defined]
 
 
-def training_meter(bar: pl.callbacks.TQDMProgressBar) -> Any:
+def set_callbacks(trainer: pl.Trainer, callbacks: list[pl.Callback]) -> None:
+    vars(trainer)["callbacks"] = callbacks
+
+
+def training_meter(bar: pl.callbacks.TQDMProgressBar) -> "tqdm | None":
     """Its tqdm object, or None if a subclass has made none."""
     return bar._train_progress_bar
 

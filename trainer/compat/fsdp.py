@@ -11,6 +11,7 @@ from torch import nn
 from restrike.compat.lightning import SpawnLauncher, pl
 
 if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.fsdp import FSDPModule
 
     class Unit(FSDPModule, nn.Module):
@@ -37,12 +38,12 @@ def name_before_compiling(name: str) -> str:
     return name.replace("_orig_mod.", "")
 
 
-def must_gather(unit: Any) -> bool:
+def must_gather(unit: nn.Module) -> bool:
     """Whether a call of this FSDP module would now start an all-gather."""
     return any(group.is_sharded and group._all_gather_result is None for group in _groups(unit))
 
 
-def holds_unreduced_gradients(unit: Any) -> bool:
+def holds_unreduced_gradients(unit: nn.Module) -> bool:
     """As after a backward pass with `set_requires_gradient_sync(False)`. They are in no parameter's `grad`."""
     parts = [part for group in _groups(unit) for part in group.fsdp_params if hasattr(part, "_unsharded_param")]
     held = [one for part in parts for one in (part.unsharded_accumulated_grad, part._unsharded_param.grad)]
@@ -58,7 +59,7 @@ class GatheredCopy(NamedTuple):
     start: int
 
 
-def gathered_copies(unit: Any) -> Iterator[GatheredCopy]:
+def gathered_copies(unit: nn.Module) -> Iterator[GatheredCopy]:
     """Of a unit that is whole now. Tensor-parallel and quantized parameters have another layout, and are left out."""
     for group in _groups(unit):
         for one in group.fsdp_params if group.is_unsharded else ():
@@ -68,7 +69,7 @@ def gathered_copies(unit: Any) -> Iterator[GatheredCopy]:
                 yield GatheredCopy(one._unsharded_param, one.all_gather_outputs[0], one.sharded_param, part, dim, start)
 
 
-def note_shards(unit: Any) -> None:
+def note_shards(unit: nn.Module) -> None:
     """For `replace_part`."""
     _RECORDS.update({id(one.sharded_param): one for group in _groups(unit) for one in group.fsdp_params})
 
@@ -109,11 +110,13 @@ def is_view(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value._base is not None
 
 
-def set_device_mesh(module: pl.LightningModule, mesh: Any) -> None:
+def set_device_mesh(module: pl.LightningModule, mesh: "DeviceMesh | None") -> None:
     module._device_mesh = mesh
 
 
-def convert_tensors(module: pl.LightningModule, convert: Callable[[torch.Tensor], Any], device: torch.device) -> None:
+def convert_tensors(
+    module: pl.LightningModule, convert: Callable[[torch.Tensor], torch.Tensor], device: torch.device
+) -> None:
     """As `module.to(device)`, but `convert` decides for each tensor."""
     attributes = {name: dict(vars(one)) for name, one in module.named_parameters()}
     module._apply(convert)
@@ -140,10 +143,12 @@ def sync_batch_norm(strategy: pl.strategies.ParallelStrategy, module: nn.Module)
         strategy._layer_sync.apply(module)
 
 
-def unscale_with(scaler: Any, local: Callable[[torch.Tensor], torch.Tensor], agree: Callable[[Any], object]) -> None:
+def unscale_with(
+    scaler: Any, local: Callable[[torch.Tensor], torch.Tensor], agree: Callable[[torch.Tensor], object]
+) -> None:
     """Make a GradScaler work on the `local` part of each gradient, and `agree` on its flag for an overflow."""
 
-    def unscale(optimizer: torch.optim.Optimizer, scale: torch.Tensor, found: torch.Tensor, *args: Any) -> object:
+    def unscale(optimizer: torch.optim.Optimizer, scale: torch.Tensor, found: torch.Tensor, *args: object) -> object:
         gradients = [one.grad for group in optimizer.param_groups for one in group["params"] if one.grad is not None]
         parts = [part.detach() for part in map(local, gradients) if part.numel()]
         for part in parts:  # each stands in for its parameter
@@ -158,7 +163,9 @@ def unscale_with(scaler: Any, local: Callable[[torch.Tensor], torch.Tensor], agr
     scaler._unscale_grads_ = unscale
 
 
-def return_weights_with(strategy: pl.strategies.Strategy, gathered: Callable[[Any], Any]) -> None:
+def return_weights_with(
+    strategy: pl.strategies.Strategy, gathered: Callable[[dict[str, torch.Tensor]], object]
+) -> None:
     """In a spawned rank, which ends by handing `module.state_dict()` to its parent through a file."""
     launcher = strategy.launcher
     if not isinstance(launcher, SpawnLauncher):

@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch.distributed as dist
 
@@ -22,7 +21,7 @@ def refusing_collectives() -> Iterator[None]:
     stock = {name: vars(kind)[name] for name in _COLLECTIVES if name in vars(kind)}
 
     def refusing(name: str, method: Callable[..., object]) -> Callable[..., object]:
-        def call(group: "dist.ProcessGroup", *args: Any, **kwargs: Any) -> object:
+        def call(group: "dist.ProcessGroup", *args: object, **kwargs: object) -> object:
             if group is dist.group.WORLD and threading.current_thread() is thread:
                 raise RuntimeError(
                     f"A collective ({name}) was called in a last evaluation step that some ranks have no batch for. "

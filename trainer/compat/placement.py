@@ -4,7 +4,6 @@ On the device they could not be joined with later ones, and a mean would round i
 """
 
 from collections.abc import Collection, Mapping
-from typing import Any
 
 import torch
 
@@ -16,7 +15,7 @@ def host_names(values: Mapping[str, object], device: torch.device) -> list[str]:
     return [] if device.type == "cpu" else [name for name, value in values.items() if _is_on_host(value)]
 
 
-def placed(values: Mapping[str, object], on_host: Collection[str], device: torch.device) -> dict[str, Any]:
+def placed(values: Mapping[str, object], on_host: Collection[str], device: torch.device) -> dict[str, object]:
     return {name: move_data_to_device(value, "cpu" if name in on_host else device) for name, value in values.items()}
 
 

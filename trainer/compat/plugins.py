@@ -1,6 +1,7 @@
 """The private names of Lightning, torch and torchmetrics that the plugins need, to be installed and to run."""
 
 import weakref
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -119,7 +120,7 @@ def module_results(module: pl.LightningModule) -> Results | None:
 
 def install_hardware(
     trainer: pl.Trainer, accelerator: pl.accelerators.Accelerator, strategy: pl.strategies.Strategy
-) -> list[Any]:
+) -> Sequence[torch.device | int | str]:
     """Swap in an accelerator and a strategy, and give the devices that the flags chose."""
     connector = trainer._accelerator_connector
     connector.accelerator = strategy.accelerator = accelerator

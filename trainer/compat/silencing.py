@@ -9,10 +9,15 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import wraps
 from types import ModuleType
-from typing import Any
+from typing import Any, Protocol
 from unittest.mock import patch
 
 LOGGER_MODULES = ("pytorch_lightning.loggers", "lightning.pytorch.loggers")
+
+
+class _WandbLogger(Protocol):
+    _id: str | None
+    _wandb_init: dict[str, Any]
 
 
 class Anything:
@@ -62,7 +67,7 @@ def silenced(loggers: ModuleType, *, next_version: int) -> Iterator[None]:
 
 
 @contextmanager
-def wandb_disabled(wandb: Any) -> Iterator[None]:
+def wandb_disabled(wandb: ModuleType) -> Iterator[None]:
     """WANDB_MODE is not enough: `mode=` overrides it, and so does a WandbLogger with offline=True."""
     start = wandb.init
 
@@ -81,14 +86,14 @@ def wandb_disabled(wandb: Any) -> Iterator[None]:
                 wandb.teardown()
 
 
-def _wandb_run(logger: Any) -> object:
+def _wandb_run(logger: _WandbLogger) -> object:
     import wandb
 
     run = wandb.run or wandb.init(**logger._wandb_init)
     return run if run.disabled else Anything()
 
 
-def _wandb_id(logger: Any) -> str | None:
+def _wandb_id(logger: _WandbLogger) -> str | None:
     import wandb
 
     return logger._id or (wandb.run.id if wandb.run else None)

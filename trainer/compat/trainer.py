@@ -1,5 +1,6 @@
 """Base classes that turn the private methods which our Trainer and its checkpoint connector need into hooks."""
 
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -8,6 +9,8 @@ from restrike.compat.fit_loop import FitFacade
 from restrike.compat.lightning import CheckpointDict, CheckpointPath, RunningStage, StockCheckpointConnector, pl
 from restrike.compat.logger_connector import LoggerConnector
 from restrike.compat.signals import SignalConnector
+
+Outputs = list[Mapping[str, float]] | list[object] | list[list[object]] | None  # of evaluation, or of prediction
 
 
 class BaseCheckpointConnector(StockCheckpointConnector):
@@ -58,11 +61,14 @@ class BaseTrainer(pl.Trainer):
         """Encloses `fit`, `validate`, `test` and `predict` in each rank, and gives the checkpoint to load."""
         raise NotImplementedError
 
-    def _run(self, model: pl.LightningModule, ckpt_path: CheckpointPath = None, *args: Any, **kwargs: Any) -> Any:
+    def _run(
+        self, model: pl.LightningModule, ckpt_path: CheckpointPath = None, *args: object, **kwargs: object
+    ) -> Outputs:
         with self.fit_loop.signals.during_run(), self._around_run(model, ckpt_path) as path:
-            return super()._run(model, path, *args, **kwargs)  # type: ignore[arg-type]
+            run: Callable[..., Outputs] = super()._run
+            return run(model, path, *args, **kwargs)
 
-    def _run_stage(self) -> Any:
+    def _run_stage(self) -> Outputs:
         results = super()._run_stage()
         self.fit_loop.signals.agree_and_stop()  # or a signal during the last hooks would be lost
         return results

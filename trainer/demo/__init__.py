@@ -7,9 +7,16 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 KILL_AT_STEP = 157
+
+
+class _Result(TypedDict):
+    accuracy: float
+    weights: str  # their digest
+    first_epoch: int
+    first_batch: int
 
 
 def run(options: argparse.Namespace) -> int:
@@ -48,7 +55,7 @@ def _write_digits(root: Path) -> int:
     return len(digits.images)
 
 
-def _train(folder: Path, run: str, *options: str) -> dict[str, Any] | None:
+def _train(folder: Path, run: str, *options: str) -> _Result | None:
     command = [sys.executable, "-m", "restrike.demo.train", str(folder / "digits"), str(folder / run), *options]
     if subprocess.run(command, check=False).returncode != 0:
         return None

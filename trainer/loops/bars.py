@@ -68,7 +68,7 @@ def ends_at_max_steps(trainer: pl.Trainer) -> bool:
 def forget_bar_position(trainer: pl.Trainer) -> None:
     """Before an epoch. tqdm is drawn at 0 while it still counts from `position_bar`'s start: a negative rate."""
     bar = trainer.progress_bar_callback
-    if isinstance(bar, _TQDM) and getattr(meter := training_meter(bar), "initial", None):
+    if isinstance(bar, _TQDM) and (meter := training_meter(bar)) is not None and getattr(meter, "initial", None):
         meter.n = meter.initial = 0
 
 

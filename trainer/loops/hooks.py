@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 from restrike.compat.callbacks import STOCK_BARS, all_callbacks
 from restrike.compat.lightning import HOOK_NAME_ATTRIBUTE, pl
@@ -68,7 +68,7 @@ class Event:
         ]
         self.current: Listener | None = None
 
-    def __call__(self, *args: object, **kwargs: object) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         if not self.listeners:
             return None
         attributes, returned = self._module_attributes, None

@@ -30,7 +30,7 @@ def is_absent(loader: object) -> bool:
     return type(loader) is list and not loader
 
 
-def reshaped(facade: LoopFacade, loader: object) -> Any:
+def reshaped(facade: LoopFacade, loader: object) -> object:
     trainer, stage, trainer_fn = facade.trainer, facade.stage, facade.trainer_fn
     if is_absent(loader):
         return loader

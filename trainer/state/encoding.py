@@ -1,6 +1,7 @@
 """Rewrites state with only the types that `torch.load(weights_only=True)` accepts, and back."""
 
 from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -74,10 +75,10 @@ def decode(value: Any) -> Any:
             return array.copy() if tag == "array" else array[()]
 
 
-def is_encodable(value: Any) -> bool:
+def is_encodable(value: object) -> bool:
     """Whether `value` is only numbers, strings, tensors and arrays, in the containers that `encode` knows."""
     is_known = type(value) in (list, tuple, dict, OrderedDict, defaultdict, Counter, deque, set, torch.Size)
-    if is_known and getattr(value, "default_factory", None) in _FACTORIES.values():
+    if is_known and isinstance(value, Iterable) and getattr(value, "default_factory", None) in _FACTORIES.values():
         return all(map(is_encodable, value.items() if isinstance(value, dict) else value))
     is_array = isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "OV"
     return is_array or type(value) in _SCALARS or isinstance(value, torch.Tensor)

@@ -5,8 +5,8 @@ list empty fails at every restart.
 """
 
 from collections import deque
-from collections.abc import Iterator
-from typing import Any, TypedDict
+from collections.abc import Iterable, Iterator
+from typing import Any, TypedDict, TypeGuard
 
 import torch
 
@@ -25,7 +25,7 @@ _HOOKS = ("on_train_epoch_start", "on_train_epoch_end", "on_validation_epoch_end
 
 
 class OutputList(TypedDict, total=False):
-    items: Any  # a list, or a dict of them
+    items: object  # a list, or a dict of them
     devices: list[str]  # of each tensor
     on_device: bool  # in place of `devices`, up to 0.1.2
 
@@ -67,7 +67,7 @@ class EpochOutputs(Component[dict[str, OutputList]]):
     def _described(self, items: object) -> OutputList:
         return OutputList(items=items, devices=devices_of(items, self.trainer.strategy.root_device))
 
-    def _placed(self, outputs: OutputList) -> Any:
+    def _placed(self, outputs: OutputList) -> object:
         home = self.trainer.strategy.root_device
         if "devices" in outputs:
             return on_devices(outputs["items"], outputs["devices"], home)
@@ -104,15 +104,15 @@ class EpochOutputs(Component[dict[str, OutputList]]):
                     waiting.append((f"{prefix}{name}.", value, [*functions, *called]))
 
 
-def _is_outputs(value: object) -> bool:
+def _is_outputs(value: object) -> TypeGuard[Iterable[object]]:
     return all(map(_is_outputs, value.values())) if isinstance(value, dict) else type(value) in (list, deque)
 
 
-def _as_lists(value: Any) -> object:
+def _as_lists(value: Iterable[object]) -> object:
     return {key: _as_lists(member) for key, member in value.items()} if isinstance(value, dict) else list(value)
 
 
-def _filled(present: object, items: Any) -> object:
+def _filled(present: object, items: object) -> object:
     """In place, since other attributes may hold the same list."""
     if isinstance(items, dict) and isinstance(present, dict):
         makes = hasattr(present, "__missing__")

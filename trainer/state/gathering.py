@@ -32,6 +32,9 @@ class _Entry(NamedTuple):
         return math.prod(self.shape) * torch.empty(0, dtype=self.dtype).element_size()
 
 
+_Contents = tuple[bytes, list[list[_Entry]]]  # a pickled state, and the blocks of its tensors
+
+
 def gather_states(trainer: pl.Trainer, own: RankState, replicated: set[str]) -> list[RankState]:
     """Every rank must call this. One that writes no file gets only `own`.
 
@@ -99,7 +102,9 @@ def _without(state: RankState, keys: set[str]) -> RankState:
     return RankState(components=components or {}, truncation=truncation)
 
 
-def _receive(channel: "_Channel", source: int, known: dict[_Entry, torch.Tensor], disk: spool.Spool | None) -> Any:
+def _receive(
+    channel: "_Channel", source: int, known: dict[_Entry, torch.Tensor], disk: spool.Spool | None
+) -> RankState:
     pickled, blocks = channel.receive_object(source)
     for block in blocks:
         size = _size(block)
@@ -187,7 +192,7 @@ class _Channel:
         self._group, self._device = host_channel(strategy)
         self._rank, self.broadcasts = dist.get_rank(), to_all or self._group is None
 
-    def from_first(self, value: Any) -> Any:
+    def from_first(self, value: set[_Entry]) -> set[_Entry]:
         dist.broadcast_object_list(holder := [value], 0, self._group)
         return holder[0]
 
@@ -204,12 +209,12 @@ class _Channel:
         else:
             dist.recv(data, source, self._group)
 
-    def send_object(self, value: object) -> None:
+    def send_object(self, value: _Contents) -> None:
         data = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
         self.send(torch.tensor([len(data)], device="cpu"))
         self.send(data)
 
-    def receive_object(self, source: int) -> Any:
+    def receive_object(self, source: int) -> _Contents:
         self.receive(source, size := torch.tensor([0], device="cpu"))
         self.receive(source, data := torch.empty(int(size), dtype=torch.uint8, device="cpu"))
         return pickle.loads(data.numpy().tobytes())

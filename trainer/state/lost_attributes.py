@@ -9,7 +9,6 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
-from typing import Any
 
 import numpy as np
 import torch
@@ -117,7 +116,7 @@ class LostAttributes(Component[dict[str, int]]):
                     owners.append((f"{path}.{name}", value))
         return dict(owners)
 
-    def _summary(self, value: Any) -> Summary:
+    def _summary(self, value: object) -> Summary:
         trainer = self.trainer
         saved = [*trainer.optimizers, *(config.scheduler for config in trainer.lr_scheduler_configs)]
         if any(value is one for one in saved):
@@ -161,7 +160,7 @@ def _checksum(value: object) -> int:
     return zlib.crc32(repr(_sample(value, 4)).encode(errors="replace"))
 
 
-def _sample(value: Any, depth: int) -> object:
+def _sample(value: object, depth: int) -> object:
     """Plain values that stand for `value`, at a cost that does not grow with it."""
     if type(value) in SCALARS or isinstance(value, np.number):
         return value.item() if isinstance(value, np.number) else value

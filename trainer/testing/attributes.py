@@ -8,7 +8,7 @@ import sys
 import sysconfig
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from types import CodeType, FunctionType, MethodType, ModuleType
 
 import torch
@@ -19,7 +19,7 @@ from restrike.compat.lightning import pl
 from restrike.data.sources.protocol import is_registered
 from restrike.data.sources.recipe import recipe_of
 from restrike.testing.run import Attribute, Role, Snapshot
-from restrike.testing.values import attributes_of, describe, kind_of, members, size_of
+from restrike.testing.values import attributes_of, describe, is_collection, kind_of, members, size_of
 
 MAX_VALUES = 100_000  # those nearest to the module, the callbacks and the data are read first
 _MAX_DEPTH = 12
@@ -86,7 +86,7 @@ class _Walk:
         return is_new
 
     def _members(self, path: str, value: object, role: Role) -> Iterator[Member]:
-        if kind_of(value) == "collection":
+        if is_collection(value):
             yield from ((path + key, member, role) for key, member in _objects_in(value))
         elif isinstance(value, ModuleType):
             self._note_globals(vars(value))
@@ -136,13 +136,13 @@ def _attributes(path: str, owner: object, role: Role) -> Iterator[Member]:
             yield f"{path}.{name}", value, role
 
 
-def _objects_in(collection: object, depth: int = 3) -> Iterator[tuple[str, object]]:
+def _objects_in(collection: Collection[object], depth: int = 3) -> Iterator[tuple[str, object]]:
     """The objects and generators in it. The collection's own text covers its other members."""
     for key, member in members(collection):
         kind = kind_of(member)
         if kind in (None, "generator"):
             yield key, member
-        elif kind == "collection" and depth:
+        elif depth and is_collection(member):
             yield from ((key + inner_key, inner) for inner_key, inner in _objects_in(member, depth - 1))
 
 

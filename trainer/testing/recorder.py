@@ -1,8 +1,11 @@
 """The two callbacks that record what a run does, and save it at the stops."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NoReturn
+from typing import NoReturn
 
+from restrike.checkpoints.background import wait_for_files
+from restrike.compat.callbacks import all_callbacks, set_callbacks
+from restrike.compat.fit_loop import FitFacade
 from restrike.compat.lightning import pl
 from restrike.loops.steps import StepSignature
 from restrike.testing.attributes import snapshot
@@ -76,12 +79,12 @@ class Recorder(pl.callbacks.Checkpoint):
         values = {**values, "global_step": str(trainer.global_step), "should_stop": str(trainer.should_stop)}
         self._record.events.append(Event(where=where, values=values, logged=logged))
 
-    def _save(self, trainer: Any, where: str) -> None:
+    def _save(self, trainer: pl.Trainer, where: str) -> None:
         stops = self._record.stops
         outputs = self._job.folder / f"{self._job.span} {self._job.steps}" / f"stop-{len(stops)}"
         checkpoint = outputs.with_suffix(".ckpt")
         trainer.save_checkpoint(checkpoint)
-        trainer.wait_for_checkpoints()
+        wait_for_files(trainer)
         if trainer.is_global_zero:
             copy_outputs(self._job.outputs, outputs)
         stops.append(Stop(where=where, checkpoint=checkpoint, outputs=outputs, events_before=len(self._record.events)))
@@ -92,11 +95,11 @@ class Recorder(pl.callbacks.Checkpoint):
         end = End(place=record.reached or Place(0), events=len(record.events), attributes=attributes)
         record.ends = dict.fromkeys(stops, end) | record.ends
 
-    def _finish(self, trainer: Any) -> NoReturn:
+    def _finish(self, trainer: pl.Trainer) -> NoReturn:
         """Leaves `fit` without the hooks that end a run, in which people export and upload their model."""
         self._record.last = snapshot(trainer)
         self._end_stops((stop.where for stop in self._record.stops), self._record.last)
-        trainer.callbacks = []  # or they would take the exception for a crash, and report it
+        set_callbacks(trainer, [])  # or they would take the exception for a crash, and report it
         raise RunIsOver
 
 
@@ -109,10 +112,10 @@ class InputRecorder(pl.Callback):
     def __init__(self, record: Record, results: Recorder, on_setup: Callable[[pl.Trainer], None]) -> None:
         self._record, self._results, self._on_setup = record, results, on_setup
 
-    def setup(self, trainer: Any, module: pl.LightningModule, stage: str) -> None:
+    def setup(self, trainer: pl.Trainer, module: pl.LightningModule, stage: str) -> None:
         # The callbacks from the module's `configure_callbacks` have joined only now.
         self._on_setup(trainer)
-        trainer.callbacks = sorted(trainer.callbacks, key=lambda callback: isinstance(callback, Recorder))
+        set_callbacks(trainer, sorted(all_callbacks(trainer), key=lambda callback: isinstance(callback, Recorder)))
 
     def on_train_batch_start(self, trainer: pl.Trainer, module: pl.LightningModule, batch: object, index: int) -> None:
         self._record_attributes(trainer)
@@ -149,8 +152,8 @@ class InputRecorder(pl.Callback):
             record.after_stop.update(dict.fromkeys(waiting, present))
 
 
-def _is_accumulating(trainer: Any) -> bool:
-    return bool(trainer.fit_loop.accumulating)
+def _is_accumulating(trainer: pl.Trainer) -> bool:
+    return isinstance(trainer.fit_loop, FitFacade) and trainer.fit_loop.accumulating
 
 
 def _validation(trainer: pl.Trainer) -> str:

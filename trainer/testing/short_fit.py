@@ -7,11 +7,10 @@ import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 from restrike.checkpoints.connector import AUTO
 from restrike.checkpoints.saved_config import config_savers
-from restrike.compat.callbacks import FINDERS, ModelCheckpoint, all_callbacks, callbacks_of
+from restrike.compat.callbacks import FINDERS, ModelCheckpoint, all_callbacks, callbacks_of, set_callbacks
 from restrike.compat.compiler import uncompiled
 from restrike.compat.lightning import SpawnLauncher, is_overridden, pl
 from restrike.compat.overrides import overriding
@@ -55,17 +54,18 @@ class ShortFit(Interceptor):
             "profiler": None,
         }
 
-    def after_init(self, trainer: Any) -> None:
+    def after_init(self, trainer: pl.Trainer) -> None:
         trainer.loggers = [SilentLogger.replacing(logger, self._run.job) for logger in trainer.loggers]
         measuring = (pl.callbacks.DeviceStatsMonitor, pl.callbacks.Timer)
-        trainer.callbacks = [one for one in trainer.callbacks if not (only_displays(one) or isinstance(one, measuring))]
+        kept = [one for one in all_callbacks(trainer) if not (only_displays(one) or isinstance(one, measuring))]
+        set_callbacks(trainer, kept)
         self._finders[trainer] = callbacks_of(trainer, FINDERS)
         self._move_checkpoints(trainer)
 
     def save_path(self, path: FilePath) -> FilePath:
         return self._run.job.redirected(path)
 
-    def fit(self, trainer: Any, model: pl.LightningModule, fit: Fit, ckpt_path: FilePath | None) -> None:
+    def fit(self, trainer: pl.Trainer, model: pl.LightningModule, fit: Fit, ckpt_path: FilePath | None) -> None:
         """Ends the run. It returns only from a `fit` that the Tuner makes."""
         run, job = self._run, self._run.job
         if trainer not in self._finders:  # it would train in full, over the user's real files
@@ -77,14 +77,16 @@ class ShortFit(Interceptor):
         self._shorten(trainer)
         run.record.random_state_at_fit = describe(random_state.capture()["torch"])
         run.record.uses_auto = isinstance(ckpt_path, str) and ckpt_path == AUTO
-        if trainer.loggers and not any(saver.dirpath for saver in callbacks_of(trainer, ModelCheckpoint)):
-            run.record.unknown_logger = trainer.logger.unknown_kind
-        for logger in trainer.loggers:
+        loggers = [logger for logger in trainer.loggers if isinstance(logger, SilentLogger)]  # all, by now
+        if loggers and not any(saver.dirpath for saver in callbacks_of(trainer, ModelCheckpoint)):
+            run.record.unknown_logger = loggers[0].unknown_kind
+        for logger in loggers:
             logger.start()
         for saver in config_savers(trainer):
             saver.overwrite = True  # as under "auto", though the check resumes by path
         results = (Recorder if job.span == "brief" else LongRecorder)(job, run.record)
-        trainer.callbacks = [InputRecorder(run.record, results, self._move_checkpoints), *trainer.callbacks, results]
+        inputs = InputRecorder(run.record, results, self._move_checkpoints)
+        set_callbacks(trainer, [inputs, *all_callbacks(trainer), results])
         with warnings.catch_warnings(record=True) as caught, self._moving_module_checkpoints(model):
             warnings.simplefilter("ignore")
             warnings.simplefilter("always", ResumeWarning)
@@ -94,7 +96,7 @@ class ShortFit(Interceptor):
                 pass
             except Exception as error:
                 run.record.error = explain(error)
-        run.record.resumed_from = trainer.ckpt_path and str(trainer.ckpt_path)
+        run.record.resumed_from = str(trainer.ckpt_path) if trainer.ckpt_path else None
         run.record.save_folders = [str(saver.dirpath) for saver in self._savers if _saves_whole_state(saver)]
         texts = [str(warning.message) for warning in caught if warning.category is ResumeWarning]
         run.record.warnings = [text.replace(SilentLogger.__name__, "logger") for text in texts]

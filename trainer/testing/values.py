@@ -1,6 +1,7 @@
 """Turns a value into a short text that is equal, in any process, exactly when the value is."""
 
 import contextlib
+import copy
 import enum
 import math
 import numbers
@@ -8,11 +9,11 @@ import sys
 import weakref
 import zlib
 from collections import UserDict, deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import chain, count, islice
 from pathlib import PurePath
 from types import FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -48,23 +49,21 @@ def kind_of(value: object) -> Kind | None:
     return "other" if isinstance(value, _BY_REPR) else None
 
 
-def members(collection: Any, *, whole: bool = False) -> Iterator[tuple[str, object]]:
+def members(collection: Collection[object], *, whole: bool = False) -> Iterator[tuple[str, object]]:
     """Each member and its subscript. For a key with no stable text, such as a parameter, that is its position."""
-    items = collection.copy() if type(collection) in (dict, deque, set) else collection  # threads may add to it
+    items = copy.copy(collection) if type(collection) in (dict, deque, set) else collection  # threads may add to it
     most = max(len(items), MAX_MEMBERS) if whole else MAX_MEMBERS
     if isinstance(items, set | frozenset):
         items = sorted(map(describe, items)) if len(items) <= most else []
-    is_mapping = isinstance(items, Mapping)
-    numbered = enumerate(items.items() if is_mapping else items)
+    numbered = enumerate(items.items() if isinstance(items, Mapping) else enumerate(items))
     half = MAX_MEMBERS // 2
-    for position, item in chain(islice(numbered, half), islice(numbered, max(len(items) - most, 0), None)):
-        key, member = item if is_mapping else (position, item)
+    for position, (key, member) in chain(islice(numbered, half), islice(numbered, max(len(items) - most, 0), None)):
         yield f"[{key if isinstance(key, str | int) else position!r}]", member
 
 
-def size_of(value: Any, depth: int = 3) -> int:
+def size_of(value: object, depth: int = 3) -> int:
     """How many members a collection has, with those of the collections in it."""
-    if kind_of(value) != "collection" or not depth:
+    if not (depth and is_collection(value)):
         return 0
     return len(value) + sum(size_of(member, depth - 1) for _, member in members(value))
 
@@ -74,13 +73,13 @@ def describe(value: object, *, whole: bool = False) -> str:
     return _Reader(whole).text(value, _MAX_DEPTH)
 
 
-def describe_fields(name: str, value: Any, depth: int = 3) -> dict[str, str]:
+def describe_fields(name: str, value: object, depth: int = 3) -> dict[str, str]:
     """A text for each field of a batch, by its path."""
     kind, parts = kind_of(value), []
     with contextlib.suppress(Exception):  # `describe` says so
         if depth and kind is None:
             parts = _parts_of(value)
-        elif depth and kind == "collection" and (len(value) <= 16 or None in map(kind_of, value)):
+        elif depth and is_collection(value) and (len(value) <= 16 or None in map(kind_of, value)):
             parts = list(members(value, whole=True))
     if not parts:
         return {name: describe(value, whole=True)}
@@ -92,7 +91,7 @@ def attributes_of(owner: object) -> dict[str, object]:
     return {name: getattr(owner, name, None) for name in slots} | dict(getattr(owner, "__dict__", {}))
 
 
-def _parts_of(value: Any) -> list[tuple[str, object]]:
+def _parts_of(value: object) -> list[tuple[str, object]]:
     """What an object that is no plain value consists of, each with its subscript or attribute name."""
     if isinstance(value, Mapping):  # such as a TensorDict
         return list(members(value, whole=True))
@@ -111,24 +110,24 @@ class _Reader:
         self._whole = whole
         self._objects: dict[int, tuple[object, str]] = {}  # they may refer to each other; holding them keeps the ids
 
-    def text(self, value: Any, depth: int) -> str:
+    def text(self, value: object, depth: int) -> str:
         try:
             return self._read(value, depth)
         except Exception:  # any method of the user's or a library's class may refuse
             return f"{type(value).__name__} {UNREADABLE}"
 
-    def _read(self, value: Any, depth: int) -> str:
+    def _read(self, value: object, depth: int) -> str:
         kind, name = kind_of(value), type(value).__name__
         if kind in ("number", "other"):
             text = repr(value.item() if isinstance(value, np.generic) else value)
             return _shortened(text, f"{text[: _MAX_TEXT // 2]}...")
-        if kind == "generator":
+        if kind == "generator" and random_state.is_generator(value):
             return f"{name} #{_checksum(describe(random_state.get_state(value)).encode())}"
         if depth < 0:
             return f"{name} {UNREADABLE}"
         if kind == "array":
             return self._array(value, depth)
-        if kind == "collection":
+        if is_collection(value):
             parts = members(value, whole=self._whole)
             return self._joined(parts, f"{name} of {len(value)}", depth, by_key=isinstance(value, Mapping))
         if not self._whole:
@@ -185,6 +184,10 @@ def _describe_numbers(array: torch.Tensor | np.ndarray, whole: bool) -> str:
         return f"{label} #{_checksum(flat.view(torch.uint8).numpy().data)}"
     elements = np.ascontiguousarray(array).reshape(-1) if stride == 1 else array.flat[::stride]
     return f"{label} #{_checksum(elements.view(np.uint8).data)}"
+
+
+def is_collection(value: object) -> TypeGuard[Collection[object]]:
+    return kind_of(value) == "collection"
 
 
 def _is_jax_array(value: object) -> bool:
