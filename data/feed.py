@@ -4,14 +4,15 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from restrike.data.assembly import Unfinished
-from restrike.data.loading import Loader
+from restrike.data.loading import Loaded, Loader
+from restrike.data.parts import parts_of
 from restrike.data.prefetch import Prefetcher
 from restrike.data.schedule import Position, Schedule
 from restrike.data.threads import default_workers, free_memory, share_of_memory
 from restrike.data.turns import Turns
+from restrike.data.types import Batch
 from restrike.data.unseeded import DrawWatch
 from restrike.data.workers import choice
 from restrike.data.workers.changes import Changes, sending
@@ -44,24 +45,24 @@ class Feed:
         prefetch: int,
         warned: dict[str, object],
     ) -> None:
-        self.stage, self._schedule, self._depth = stage, schedule, prefetch
+        self._stage, self._schedule, self._depth = stage, schedule, prefetch
+        self.has_stage = stage is not None
         self._loader = make_loader(num_threads=num_threads, stage=stage, blocks=blocks)
         self._loader.warned = warned
         self._watch = DrawWatch(self._loader)
-        self._task = Task(make_loader, num_threads or 1, stage is not None, blocks)
+        self._task = Task(make_loader, num_threads or 1, self.has_stage, blocks)
         self._threads: Prefetcher | None = None
         self._pool: WorkerPool | None = None
         self._pool_serves = False
         self._process_id = os.getpid()
-        parts = list(choice.parts_of(parts))
+        parts = list(parts_of(parts))
         self._users_parts = choice.users_parts(parts)
         self._changes, self._last_taken = Changes(self._users_parts), Position(-1, 0)
         self._turns = Turns(adaptive=num_threads is None and self._loader.num_threads > 1)
         self._batches = self._batch_bytes = 0
         self._first_seconds = 0.0
-        self._obstacle: str | None = None
-        self._asked = num_workers or 0
-        self._num_workers, self._start_seconds = num_workers or 0, 0.0
+        self._asked = self._num_workers = num_workers or 0
+        self._start_seconds = 0.0
         by_default = num_workers is None and num_threads is None and prefetch
         if by_default and (seconds := choice.seconds_before_workers(parts)) is not None:
             self._num_workers, self._start_seconds = default_workers(schedule.num_shards), seconds
@@ -75,23 +76,28 @@ class Feed:
     def worker_pids(self) -> list[int]:
         return self._pool.pids if self._pool is not None and self._pool_serves and not self.forked else []
 
-    def take(self, position: Position, *, cross_epochs: bool) -> Any:
-        """The batch at `position`, or with a device stage, what its `send` returned."""
+    def take(self, position: Position, *, cross_epochs: bool) -> Batch:
+        """The batch at `position`. With a device stage it is on the device."""
+        obstacle = None
         if self._num_workers and (self._asked or self._pool_serves):
             try:
-                return self._updated_pool(position).take(position, cross_epochs=cross_epochs)
+                loaded = self._updated_pool(position).take(position, cross_epochs=cross_epochs)
             except Exception as error:
-                if not isinstance(error, CannotStartError) and (self._asked or isinstance(error, DeadWorkerError)):
+                if not self._threads_may_do_better(error):
                     raise
-                self._give_up_workers(error)  # Perhaps only a worker meets it. If not, this process raises it too.
-        batch = self._take_here(position, cross_epochs)
+                obstacle = self._give_up_workers(error)
+            else:
+                return self._received(loaded)
+        loaded = self._take_here(position, cross_epochs)
+        batch = self._received(loaded)
         if self._num_workers:
             try:
+                self._batch_bytes = max(self._batch_bytes, choice.batch_bytes(loaded))
                 self._move_towards_workers(batch, position, cross_epochs)
             except Exception as error:
-                self._give_up_workers(error)
-        if self._obstacle is not None:
-            self._warn_of_obstacle()
+                obstacle = self._give_up_workers(error)
+        if obstacle and (self._asked or self._users_parts):  # Built-in parts lose little in threads.
+            self._warn_of(obstacle)
         return batch
 
     def keep_only_from(self, position: Position) -> None:
@@ -105,13 +111,18 @@ class Feed:
         finally:
             self._close_threads()
 
-    def _take_here(self, position: Position, cross_epochs: bool) -> Any:
+    def _take_here(self, position: Position, cross_epochs: bool) -> Loaded:
         if self._loader.num_threads == 0:
             return self._turns.run(self._watch.load_alone, self._schedule.rows_at(position))
         if self._threads is None:
             self._threads = Prefetcher(self._loader, self._schedule, self._depth, self._turns)
-        batch = self._watch.take_from(self._threads, self._schedule, position, cross_epochs=cross_epochs)
-        return batch.finish() if isinstance(batch, Unfinished) else batch
+        return self._watch.take_from(self._threads, self._schedule, position, cross_epochs=cross_epochs)
+
+    def _received(self, loaded: Loaded) -> Batch:
+        if isinstance(loaded, dict):
+            return loaded
+        assert self._stage is not None
+        return self._stage.receive(loaded)
 
     def _updated_pool(self, position: Position) -> WorkerPool:
         """This process would see what the script has changed in its reader and ops, so workers must too."""
@@ -139,16 +150,15 @@ class Feed:
             return self._start_now()
         return self._pool
 
-    def _move_towards_workers(self, batch: Any, position: Position, cross_epochs: bool) -> None:
+    def _move_towards_workers(self, batch: Batch, position: Position, cross_epochs: bool) -> None:
         self._batches += 1
-        self._batch_bytes = max(self._batch_bytes, choice.batch_bytes(batch))
         if self._pool is None:
             if self._workers_pay(position, cross_epochs):
                 self._pool = self._new_pool()
         elif self._pool.is_ready(wait=False):
             self._close_threads()
-            pair = [batch, self._updated_pool(position).take(position, cross_epochs=cross_epochs)]
-            if not choice.same_values(*(pair if self.stage is None else map(self.stage.receive, pair))):
+            theirs = self._updated_pool(position).take(position, cross_epochs=cross_epochs)
+            if not choice.same_values(batch, self._received(theirs)):
                 raise CannotStartError(
                     "a worker gave another batch than this process did. Perhaps an op is not repeatable, or the "
                     "script has changed a library that it uses"
@@ -183,7 +193,7 @@ class Feed:
                 raise CannotStartError("there is too little free memory for workers")
             if not choice.has_spare_descriptors(count):
                 raise CannotStartError("it is too near its limit of open files, which `ulimit -n` raises")
-        pool = WorkerPool(recipe, count, self._schedule, self._depth, self.stage)
+        pool = WorkerPool(recipe, count, self._schedule, self._depth, self._stage)
         pool.warned = self._loader.warned  # What the threads have warned of, the workers do not repeat.
         return pool
 
@@ -192,14 +202,20 @@ class Feed:
         with sending("reader or ops"):
             return PackedRecipe(self._task, by_value=self._changes.by_value, most_bytes=room)
 
-    def _give_up_workers(self, error: Exception) -> None:
+    def _threads_may_do_better(self, error: Exception) -> bool:
+        if isinstance(error, CannotStartError):
+            return True
+        # Perhaps only a worker meets it. But an error that a signal handler raises during the wait is the script's.
+        is_workers = self._pool is not None and error is self._pool.failure
+        return is_workers and not self._asked and not isinstance(error, DeadWorkerError)
+
+    def _give_up_workers(self, error: Exception) -> str:
+        """Returns the reason."""
         self._close_pool()
         self._num_workers = 0
-        if self._asked or self._users_parts:  # Built-in parts lose little in threads.
-            self._obstacle = str(error) if isinstance(error, CannotStartError) else f"a worker failed ({error})"
+        return str(error) if isinstance(error, CannotStartError) else f"a worker failed ({error})"
 
-    def _warn_of_obstacle(self) -> None:
-        obstacle, self._obstacle = self._obstacle, None
+    def _warn_of(self, obstacle: str) -> None:
         if self._asked:
             wish, cure = f"has num_workers={self._asked}", "The batches are the same. Pass"
         else:

@@ -4,7 +4,7 @@ import copy
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -22,18 +22,26 @@ from restrike.data.schedule import BatchRows, Schedule
 from restrike.data.seeding import holds_seeder, reading_seed
 from restrike.data.targets import HIDDEN_FIELDS, undeclared
 from restrike.data.threads import default_threads
-from restrike.data.types import Op, Reader, Sample
+from restrike.data.types import Batch, Op, Reader, Sample
 from restrike.data.values import as_numpy
 
 if TYPE_CHECKING:
-    from restrike.data.device_stage import DeviceStage
+    from restrike.data.device_stage import DeviceStage, SentBatch
     from restrike.data.plan import Plan
+
+#: A batch, or with a device stage, what its `send` returned.
+Loaded: TypeAlias = "Batch | SentBatch"
+Result = TypeVar("Result")
 
 # Below this size, copying a batch costs less than waking a thread to do it.
 _SMALL_BATCH_BYTES = 1 << 20
 _TRANSFORM_LIBRARIES = ("torchvision", "albumentations", "kornia", "timm")
 _MUTABLE = (np.ndarray, list, tuple, dict, set, bytearray)
 _UNDECODED = (UnreadFile, bytes, bytearray, memoryview, np.ndarray)
+
+
+class _Wrap(Protocol):
+    def __call__(self, step: int | None, function: Callable[..., Result], /) -> Callable[..., Result]: ...
 
 
 class Loader:
@@ -47,7 +55,7 @@ class Loader:
         num_threads: int | None,
         stage: "DeviceStage | None",
         blocks: int,
-        collate: Callable[..., Any] | None = None,
+        collate: Callable[..., object] | None = None,
     ) -> None:
         if type(reader) is WeightedReader:  # It changes only the order, so its reader can be read in the quickest way.
             reader = reader.readers[0]
@@ -77,7 +85,7 @@ class Loader:
         """The ops by their places, and the reader under None."""
         return {None: self._reader, **dict(enumerate(self._ops))}
 
-    def wrapped(self, wrap: Callable[[int | None, Callable[..., Any]], Callable[..., Any]]) -> "Loader":
+    def wrapped(self, wrap: _Wrap) -> "Loader":
         """A copy that calls `wrap(step, function)`'s result in place of each step's function."""
         other = copy.copy(self)
         other._read, other._ops = wrap(None, self._read), [wrap(step, op) for step, op in enumerate(self._ops)]

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 from restrike.data.sampling import OrderedReader, has_weights
-from restrike.data.types import Reader, Sample
+from restrike.data.types import NotIterable, Reader, Sample
 
 # These bound the search of a wrapper's attributes.
 _DEPTH, _MOST_MEMBERS = 4, 64
@@ -35,7 +35,7 @@ def read_for_data_loader(reader: Reader, indices: Iterable[int]) -> list[Sample]
 def _holds_weights(value: Any, depth: int) -> bool:
     if has_weights(value):
         return True
-    if not depth or not hasattr(type(value), "__getitem__"):
+    if not depth or isinstance(value, NotIterable) or not hasattr(type(value), "__getitem__"):
         return False
     if type(value) in _CONTAINERS:  # One level only, since deeper ones are the samples themselves.
         listed = islice(value.values() if type(value) is dict else value, _MOST_MEMBERS)

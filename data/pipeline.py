@@ -16,7 +16,7 @@ from restrike.data.loading import Loader
 from restrike.data.outputs import check_output, convert, stage_for
 from restrike.data.sampling import order_of
 from restrike.data.schedule import Position, Schedule
-from restrike.data.types import Batch, Layout, Op, Reader
+from restrike.data.types import Batch, Layout, NotIterable, Op, Reader
 
 _STATE_FORMAT = 1
 _STATE_KEYS = ("format", "epoch", "consumed", "seed", "shuffle", "fingerprint")
@@ -25,7 +25,7 @@ _MOST = {"num_threads": 4096, "num_workers": 1024, "prefetch": 4096}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Pipeline:
+class Pipeline(NotIterable):
     """An immutable recipe: where samples come from, what is done to each, and how they are batched.
 
     >>> from restrike.data import readers
@@ -59,7 +59,7 @@ class Pipeline:
     num_workers: int | None = None
     last_batch: str = "partial"
     prefetch: int = 2
-    collate: Callable[..., Any] | None = None
+    collate: Callable[..., object] | None = None
 
     def __post_init__(self) -> None:
         checks.reader("reader", self.reader)
@@ -279,9 +279,8 @@ class PipelineIterator(AbstractContextManager["PipelineIterator"]):
                 prefetch=pipeline.prefetch,
                 warned=self._warned,
             )
-        stage = self._feed.stage
         batch = self._feed.take(self._position, cross_epochs=self.prefetch_next_epoch)
-        return convert(batch, self.output, self.device) if stage is None else stage.receive(batch)
+        return batch if self._feed.has_stage else convert(batch, self.output, self.device)
 
 
 def _check_format(state: object) -> None:

@@ -7,10 +7,11 @@ import threading
 import time
 import weakref
 from collections import deque
-from typing import Any
+from collections.abc import Callable
+from functools import partial
 
-from restrike.data.assembly import BatchBuilder
-from restrike.data.loading import Loader
+from restrike.data.assembly import BatchBuilder, Unfinished
+from restrike.data.loading import Loaded, Loader
 from restrike.data.schedule import BatchRows, Position, Schedule
 from restrike.data.threads import GRACE_SECONDS, serial_opencv
 from restrike.data.turns import Turns
@@ -28,7 +29,7 @@ class Prefetcher:
         self._pool = _Pool(turns)
         self._finalizer = weakref.finalize(self, self._pool.stop, GRACE_SECONDS)
 
-    def take(self, position: Position, *, cross_epochs: bool) -> Any:
+    def take(self, position: Position, *, cross_epochs: bool) -> "Loaded | Unfinished":
         """Waits for the batch at `position`, after submitting the ones that follow it."""
         self._pool.grow_to(self._loader.num_threads)
         self.keep_only_from(position)
@@ -66,7 +67,7 @@ class _BatchJob:
         self.num_parts = self._parts_left = max(1, min(loader.num_threads, len(self._builder.groups)))
         self._errors: dict[int, BaseException] = {}
         self._lock = threading.Lock()
-        self._outcome: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._outcome: queue.SimpleQueue[Loaded | Unfinished | BaseException] = queue.SimpleQueue()
 
     def run_part(self, part: int) -> None:
         # Errors of every kind are passed on, since a thread that died would leave the consumer waiting for ever.
@@ -93,7 +94,7 @@ class _BatchJob:
     def done(self) -> bool:
         return not self._outcome.empty()
 
-    def result(self) -> object:
+    def result(self) -> "Loaded | Unfinished":
         outcome = None
         while outcome is None:
             with contextlib.suppress(queue.Empty):
@@ -109,7 +110,7 @@ class _Pool:
     def __init__(self, turns: Turns) -> None:
         self.jobs: deque[_BatchJob] = deque()
         self._turns = turns
-        self._parts: queue.SimpleQueue[tuple[_BatchJob, int] | None] = queue.SimpleQueue()
+        self._parts: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._process_id = os.getpid()
 
@@ -126,7 +127,7 @@ class _Pool:
     def submit(self, job: _BatchJob) -> None:
         self.jobs.append(job)
         for part in range(job.num_parts):
-            self._parts.put((job, part))
+            self._parts.put(partial(job.run_part, part))
 
     def cancel_jobs(self) -> None:
         while self.jobs:
@@ -145,7 +146,5 @@ class _Pool:
         serial_opencv.release(self)
 
     def _work(self) -> None:
-        while (task := self._parts.get()) is not None:
-            self._turns.run(_BatchJob.run_part, *task)
-            del task  # An idle thread should keep no batch alive.
+        self._turns.serve(self._parts.get, lambda run_part: run_part())
         self._parts.put(None)  # Makes the next thread stop too.

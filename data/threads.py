@@ -28,9 +28,7 @@ def default_workers(num_shards: int) -> int:
 
 def share_of_memory(num_shards: int) -> float:
     """This rank's share of the bytes that are free, within its container's or job's limit. It needs Linux."""
-    import joblib
-
-    return free_memory() * min(1, _share_of_cores(num_shards) / joblib.cpu_count())
+    return free_memory() * min(1, _share_of_cores(num_shards) / _cores())
 
 
 def free_memory() -> float:
@@ -53,11 +51,17 @@ def _numbers_in(path: Path) -> dict[str, int]:
     return {name: int(number) for name, number, *_ in map(str.split, path.read_text().splitlines())}
 
 
+def _cores() -> int:
+    """Unlike `os.cpu_count`, it honours CPU affinity and a container's quota."""
+    # Here, because it is slow to import. `joblib.cpu_count` would give 1 where /dev/shm is full or missing.
+    from joblib.externals import loky
+
+    return loky.cpu_count()
+
+
 def _share_of_cores(num_shards: int) -> int:
     """This rank's share of the cores that it may use."""
-    import joblib  # Here, because it is slow to import and not every pipeline needs it.
-
-    cores = joblib.cpu_count()  # Unlike `os.cpu_count`, it honours CPU affinity and a container's quota.
+    cores = _cores()
     if ranks := _env_int("LOCAL_WORLD_SIZE"):  # torchrun and Ray Train
         share = cores // ranks
     elif _env_int("SLURM_NTASKS") > 1 and (granted := _env_int("SLURM_CPUS_PER_TASK")):

@@ -3,7 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
@@ -23,6 +23,17 @@ class Reader(Protocol):
     def __len__(self) -> Any: ...
 
     def __getitem__(self, index: Any, /) -> Any: ...
+
+
+class NotIterable:
+    """The base of `Pipeline`. Code that takes whatever has `__getitem__` for a data set must leave it out."""
+
+    # A `for` falls back on this method. With `__iter__`, a pipeline would pass for an `Iterable`.
+    def __getitem__(self, index: object) -> NoReturn:
+        raise TypeError(
+            f"A {type(self).__name__} cannot be iterated or indexed, since it has no position. "
+            "Call its .iterator(), as in `for batch in pipeline.iterator()`."
+        )
 
 
 class Layout(ABC):

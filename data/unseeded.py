@@ -14,15 +14,17 @@ from typing import Any
 
 import numpy as np
 
-from restrike.data.assembly import BatchBuilder
+from restrike.data.assembly import BatchBuilder, Unfinished
 from restrike.data.deferred import can_defer
 from restrike.data.errors import ResumeWarning
 from restrike.data.held import held_by, is_generator
-from restrike.data.loading import Loader
+from restrike.data.loading import Loaded, Loader, Result
+from restrike.data.parts import is_built_in, parts_of
 from restrike.data.prefetch import Prefetcher
 from restrike.data.readers.dataset_reader import DatasetReader
 from restrike.data.schedule import BatchRows, Position, Schedule
 from restrike.data.seeding import Seeder, isolated
+from restrike.data.values import as_numpy
 
 # A process in which other threads keep drawing is not watched for ever.
 _MAX_WATCHED_BATCHES = 16
@@ -34,7 +36,7 @@ class DrawWatch:
 
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
-        self._steps = {step: code for step, code in loader.steps.items() if _may_draw(code)}
+        self._steps = {step: code for step, code in loader.steps.items() if any(map(_may_draw, parts_of([code])))}
         self._held = {
             f"the generator {path.lstrip('.')} of {'the reader' if step is None else f'ops[{step}]'}": value
             for step, code in self._steps.items()
@@ -45,7 +47,7 @@ class DrawWatch:
         self._batches_left = _MAX_WATCHED_BATCHES if self._steps else 0
         self._has_moved = False
 
-    def load_alone(self, rows: BatchRows) -> Any:
+    def load_alone(self, rows: BatchRows) -> Loaded:
         """Loads a batch in a thread beside which no other loads or trains."""
         if not self._is_active():
             # Saving the global generators once for all rows is quicker.
@@ -59,7 +61,7 @@ class DrawWatch:
         self._has_moved |= bool(self._moved_since(before))
         return batch
 
-    def take_from(self, threads: Prefetcher, schedule: Schedule, position: Position, *, cross_epochs: bool) -> Any:
+    def take_from(self, threads: Prefetcher, schedule: Schedule, position: Position, *, cross_epochs: bool) -> Loaded:
         """If the threads have drawn, it loads rows of this batch again, which is not consumed yet."""
         before = self._states() if self._is_active() else {}
         batch = threads.take(position, cross_epochs=cross_epochs)
@@ -68,7 +70,7 @@ class DrawWatch:
             with self._step_by_step() as loader:
                 if not self._others_draw(0):
                     self._load_unseen(BatchBuilder(loader, schedule.rows_at(position)))
-        return batch
+        return batch.finish() if isinstance(batch, Unfinished) else batch
 
     def _is_active(self) -> bool:
         # `peek_async` loads a batch while the training loop goes on.
@@ -94,11 +96,11 @@ class DrawWatch:
                 ResumeWarning,
             )
 
-    def _watched(self, step: int | None, function: Callable[..., Any]) -> Callable[..., Any]:
+    def _watched(self, step: int | None, function: Callable[..., Result]) -> Callable[..., Result]:
         if step not in self._steps:
             return function
 
-        def watched(*arguments: object) -> object:
+        def watched(*arguments: object) -> Result:
             before, modules = self._states(), len(sys.modules)
             result = function(*arguments)
             # Some modules draw while they are imported.
@@ -144,17 +146,15 @@ class DrawWatch:
         return [name for name, state in self._states().items() if before.get(name, state) != state]
 
 
-def _may_draw(step: object) -> bool:
-    """Whether an op or a reader runs code of the user's that is not seeded."""
-    if isinstance(getattr(step, "seeder", None), Seeder):
+def _may_draw(part: object) -> bool:
+    """Whether an op or a reader itself runs code of the user's that is not seeded."""
+    if isinstance(getattr(part, "seeder", None), Seeder):
         return False
     # To watch an op that defers its work would round the pixels differently.
-    if isinstance(step, DatasetReader) or not (type(step).__module__.startswith("restrike.data.") or can_defer(step)):
-        return True
-    return any(map(_may_draw, (*getattr(step, "readers", ()), *getattr(step, "ops", ()))))
+    return isinstance(part, DatasetReader) or not (is_built_in(part) or can_defer(part))
 
 
-def _accessors(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], object]]:
+def _accessors(generator: Any) -> tuple[Callable[[], object], Callable[..., object]]:
     """How to get and set its state. `sources.random_state` would import torch."""
     if isinstance(generator, np.random.Generator):
         bits = generator.bit_generator
@@ -166,9 +166,7 @@ def _accessors(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], objec
     return generator.get_state, generator.set_state
 
 
-def _comparable(state: Any) -> object:
+def _comparable(state: object) -> object:
     if isinstance(state, dict):
         return [_comparable(value) for value in state.values()]
-    if hasattr(state, "shape"):
-        return (state if isinstance(state, np.ndarray) else state.numpy()).tobytes()
-    return state
+    return array.tobytes() if isinstance(array := as_numpy(state), np.ndarray) else state

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from restrike.data.sources import random_state
+from restrike.data.types import NotIterable
 
 T = TypeVar("T")
 SCALARS = frozenset({int, float, str, bool, type(None)})
@@ -50,7 +51,11 @@ def kind_of(cls: type) -> Kind:
     is_function = hasattr(cls, "__get__") and not hasattr(cls, "__set__")
     if cls.__dictoffset__ and cls.__weakrefoffset__ and not is_function and cls is not OrderedDict:
         is_callable = any("__call__" in vars(base) for base in cls.__mro__)
-        if is_callable or hasattr(cls, "__iter__") or hasattr(cls, "__getitem__"):
+        if (
+            is_callable
+            or hasattr(cls, "__iter__")
+            or (hasattr(cls, "__getitem__") and not issubclass(cls, NotIterable))
+        ):
             return Kind.PART
     if issubclass(cls, (*CONTAINERS, np.ndarray)):
         return Kind.CONTAINER

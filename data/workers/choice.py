@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from restrike.data.buffers import RowBlocks
+from restrike.data.parts import is_built_in
 from restrike.data.readers.array_reader import ArrayReader
 from restrike.data.readers.dataset_reader import DatasetReader
 from restrike.data.values import as_numpy, is_tensor
@@ -30,20 +31,12 @@ _SPARE_DESCRIPTORS = 32
 MEMORY_SHARE = 0.25
 
 
-def parts_of(values: Iterable[object]) -> Iterator[object]:
-    """Readers and ops, and those that the built-in ones wrap."""
-    for value in values:
-        yield value
-        if _is_built_in(value):
-            yield from parts_of([*getattr(value, "readers", ()), *getattr(value, "ops", ())])
-
-
 def users_parts(parts: Iterable[object]) -> list[object]:
     """Those that run the user's code or show the user's memory, and so may change or have side effects."""
     return [
         part
         for part in parts
-        if not _is_built_in(part) or isinstance(part, ArrayReader | DatasetReader) or _preference(part)
+        if not is_built_in(part) or isinstance(part, ArrayReader | DatasetReader) or _preference(part)
     ]
 
 
@@ -122,7 +115,3 @@ def _bits(value: object) -> object:
 def _preference(part: object) -> bool | None:
     preference = getattr(part, "prefers_processes", None)
     return preference if isinstance(preference, bool) else None
-
-
-def _is_built_in(part: object) -> bool:
-    return type(part).__module__.startswith("restrike.data.")

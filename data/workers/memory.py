@@ -21,8 +21,9 @@ from restrike.data.buffers import aligned_empty
 
 #: Smaller arrays are copied, so that keeping the labels of every batch keeps no block.
 MIN_SHARED_BYTES = 1 << 16
-# A block is freed once this many of its worker's batches have not needed it.
-_MAX_IDLE_BATCHES = 8
+# A block is freed once this many of its worker's batches have not needed it. The need varies, and a new block
+# costs a page fault for every 4 KB.
+_MAX_IDLE_BATCHES = 128
 # Linux allows a process 65,530 mappings by default, and a block takes two.
 _MAX_BLOCKS = 16_384
 _MREMAP_TO_ADDRESS = 3  # MREMAP_MAYMOVE | MREMAP_FIXED

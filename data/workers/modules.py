@@ -4,8 +4,9 @@ import contextlib
 import os
 import sys
 import traceback
+from collections.abc import Callable
 from functools import lru_cache
-from types import FunctionType
+from types import CodeType, FunctionType
 
 import cloudpickle
 
@@ -50,6 +51,11 @@ class ModulesByValue(contextlib.ExitStack):
             and {"globals", "eval"} & {*value.__code__.co_names}
         ):
             raise TypeError(f"{value.__qualname__} looks up globals by name")
+
+
+def code_in_file(file: str, make: Callable[..., CodeType], arguments: tuple[object, ...]) -> CodeType:
+    """cloudpickle leaves out the file's name, which tracebacks and warnings need."""
+    return make(*arguments).replace(co_filename=file)
 
 
 @lru_cache(maxsize=256)

@@ -13,8 +13,9 @@ import threading
 import warnings
 import weakref
 from collections import deque
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from restrike.data.loading import Loaded
 from restrike.data.schedule import BatchRows, Position, Schedule
 from restrike.data.threads import GRACE_SECONDS
 from restrike.data.workers.channel import Channel
@@ -57,6 +58,7 @@ class WorkerPool:
         self._schedule, self._depth = schedule, depth * size
         self._jobs: deque[_Job] = deque()
         self.warned: dict[str, object] = {}
+        self._error: BaseException | None = None
         # It holds no reference to this object, so dropping the last reference to an iterator ends the workers.
         self._keeper = _Keeper(recipe, size, stage)
         self._finalizer = weakref.finalize(self, self._keeper.stop, GRACE_SECONDS)
@@ -65,6 +67,11 @@ class WorkerPool:
     @property
     def pids(self) -> list[int]:
         return [worker.process.pid for worker in self._keeper.workers]
+
+    @property
+    def failure(self) -> BaseException | None:
+        """The error that a batch came back with, or that ended the workers."""
+        return self._error or self._keeper.failure
 
     def is_ready(self, *, wait: bool) -> bool:
         """Whether every worker has loaded the recipe. It raises if one could not."""
@@ -79,7 +86,7 @@ class WorkerPool:
         self._jobs.clear()
         self._keeper.send_recipe(recipe)
 
-    def take(self, position: Position, *, cross_epochs: bool) -> Any:
+    def take(self, position: Position, *, cross_epochs: bool) -> Loaded:
         """Waits for the batch at `position`, after submitting the ones that follow it."""
         self.keep_only_from(position)
         jobs, schedule = self._jobs, self._schedule
@@ -100,6 +107,7 @@ class WorkerPool:
                 self.warned[warned[0]] = None
                 warnings.warn_explicit(*warned)
         if reply.error is not None:
+            self._error = reply.error
             raise reply.error
         return reply.value
 
@@ -159,6 +167,13 @@ class _Worker:
                 for descriptor in job.descriptors:
                     self.channel.send_file(descriptor)
 
+    def kill(self) -> None:
+        """Also ends the programs that its ops have started, which are in its process group."""
+        self.process.kill()
+        if self.process.returncode is None:  # Its id is still its own.
+            with contextlib.suppress(OSError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+
     def death(self) -> Exception:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(GRACE_SECONDS)
@@ -193,12 +208,12 @@ class _Keeper(threading.Thread):
         self.ready = threading.Event()
         self._first_recipe, self._size, self._stage = [recipe], size, stage
         self._loading = 0
-        self._failure: BaseException | None = None
+        self.failure: BaseException | None = None
         self._process_id = os.getpid()
 
     def raise_failure(self) -> None:
-        if self._failure is not None:
-            raise self._failure
+        if self.failure is not None:
+            raise self.failure
 
     def send_recipe(self, recipe: PackedRecipe) -> None:
         self.ready.clear()
@@ -209,9 +224,9 @@ class _Keeper(threading.Thread):
     def stop(self, timeout: float | None) -> None:
         if self._process_id != os.getpid():
             return
-        self._failure = self._failure or RuntimeError("The iterator was closed while a batch was being waited for.")
+        self.failure = self.failure or RuntimeError("The iterator was closed while a batch was being waited for.")
         for worker in self.workers:
-            worker.process.kill()
+            worker.kill()
         # The garbage collector may run this in the keeper itself.
         if self.is_alive() and self is not threading.current_thread():
             self.join(timeout)
@@ -224,11 +239,11 @@ class _Keeper(threading.Thread):
             self._start_workers()
             self._serve()
         except BaseException as error:
-            self._failure = self._failure or error
+            self.failure = self.failure or error
         finally:
             self.ready.set()
             for worker in self.workers:
-                worker.process.kill()
+                worker.kill()
             for worker in self.workers:
                 worker.process.wait()
                 with contextlib.suppress(OSError):
@@ -241,7 +256,7 @@ class _Keeper(threading.Thread):
         signals = sorted({*handled, *(int(getattr(signal, name)) for name in _JOB_SIGNALS)} - {signal.SIGCHLD})
         signal.pthread_sigmask(signal.SIG_BLOCK, signals)  # Workers inherit this, so they are safe from their start.
         try:
-            while len(self.workers) < self._size and self._failure is None:
+            while len(self.workers) < self._size and self.failure is None:
                 self.workers.append(_Worker(len(self.workers), signals, self._stage))
             self.send_recipe(self._first_recipe.pop())
         except OSError as error:
@@ -251,7 +266,7 @@ class _Keeper(threading.Thread):
         with selectors.PollSelector() as selector:
             for worker in self.workers:
                 selector.register(worker.channel.socket, selectors.EVENT_READ, worker)
-            while self._failure is None:
+            while self.failure is None:
                 events = selector.select(_CHECK_SECONDS)
                 for key, _ in events:
                     self._receive(key.data)

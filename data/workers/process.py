@@ -12,12 +12,12 @@ import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from restrike.data.assembly import BatchBuilder
 from restrike.data.buffers import Allocate, allocate_in_blocks
 from restrike.data.deferred import Scaling
-from restrike.data.loading import Loader
+from restrike.data.loading import Loader, Result
 from restrike.data.schedule import BatchRows
 from restrike.data.seeding import isolated
 from restrike.data.types import Batch
@@ -53,6 +53,9 @@ def main(parent: int, end: int, signals: list[int]) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     if os.getppid() != parent:
         return
+    # A notebook's kernel cannot shut down while its group has a process that ignores SIGTERM.
+    os.setpgid(0, 0)
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # Outside the terminal's group, printing could otherwise stop it.
     for number in signals:
         # Unlike SIG_IGN, a handler is not passed on to the programs that an op runs.
         signal.signal(number, lambda number, frame: None)
@@ -67,11 +70,14 @@ def main(parent: int, end: int, signals: list[int]) -> None:
                 case "recipe", offset, count:
                     descriptors = [channel.receive_file() for _ in range(count)]
                     loaded, error = _attempt(_load, descriptors, offset, lender.allocate)
-                    build, classes = loaded or (None, [])
+                    if loaded is None:  # The parent ends the workers.
+                        ReplyWriter(channel, lender, []).send(None, error)
+                        continue
+                    build, classes = loaded
                     writer = ReplyWriter(channel, lender, classes)
                     gc.collect()  # The last recipe's cache must not be closed while this one's is locked.
                     gc.enable()
-                    writer.send(None, error)
+                    writer.send(None)
                 case "batch", rows, returns:
                     for number, reusable in returns:
                         lender.take_back(number, reusable)
@@ -79,7 +85,7 @@ def main(parent: int, end: int, signals: list[int]) -> None:
             warned.clear()  # The parent has had the warnings of the recipe's imports.
 
 
-def _attempt(function: Any, *args: object) -> tuple[Any, BaseException | None]:
+def _attempt(function: Callable[..., Result], *args: object) -> tuple[Result | None, BaseException | None]:
     try:
         return function(*args), None
     except BaseException as error:
@@ -88,6 +94,7 @@ def _attempt(function: Any, *args: object) -> tuple[Any, BaseException | None]:
 
 def _load(descriptors: list[int], offset: int, allocate: Allocate) -> tuple[Callable[[BatchRows], object], list[type]]:
     task, classes = unpack_recipe(descriptors, offset)
+    assert isinstance(task, Task)
     return _builder(task, allocate), classes
 
 
@@ -120,7 +127,7 @@ def _collect_warnings() -> list[Warned]:
     """The parent's filters decide what becomes of them."""
     warned: list[Warned] = []
 
-    def note(message: object, category: type[Warning], filename: str, lineno: int, *_: Any, **__: Any) -> None:
+    def note(message: object, category: type[Warning], filename: str, lineno: int, *_: object, **__: object) -> None:
         files = {getattr(module, "__dict__", {}).get("__file__"): name for name, module in list(sys.modules.items())}
         warned.append((str(message), category, filename, lineno, files.get(filename, "__main__")))
 

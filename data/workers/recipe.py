@@ -11,7 +11,7 @@ import sys
 import types
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Protocol
 
 import cloudpickle
 import numpy as np
@@ -20,12 +20,18 @@ from restrike.data.images.cache import PixelCache
 from restrike.data.values import is_tensor
 from restrike.data.workers.arrays import ArrayFiles, ArrayPlace, ArrayWriter, tensor_as_array
 from restrike.data.workers.memory import address_of, new_file
-from restrike.data.workers.modules import ModulesByValue
+from restrike.data.workers.modules import ModulesByValue, code_in_file
 
 _MIN_SHARED_BYTES = 1 << 10
 _MAX_DIGESTED_BYTES = 1 << 24
 # Settings that scripts commonly change, and that decide what a reader or op returns.
 _SETTINGS = {"PIL.Image": ["MAX_IMAGE_PIXELS"], "PIL.ImageFile": ["LOAD_TRUNCATED_IMAGES"]}
+#: A function, and the arguments with which it rebuilds a value.
+Reduced = tuple[Callable[..., object], tuple[object, ...]]
+
+
+class _Writable(Protocol):
+    def write(self, data: bytes, /) -> object: ...
 
 
 class PackedRecipe:
@@ -55,12 +61,12 @@ class PackedRecipe:
         self.pickled_bytes = stream.tell()
         self.descriptors = [own, *(pixels.descriptor() for pixels in self._caches)]
 
-    def _reduce_cache(self, pixels: PixelCache) -> Any:
+    def _reduce_cache(self, pixels: PixelCache) -> Reduced:
         self._caches.append(pixels)
         return _cache, (pixels.capacity, len(self._caches))
 
 
-def unpack_recipe(descriptors: list[int], offset: int) -> tuple[Any, list[type]]:
+def unpack_recipe(descriptors: list[int], offset: int) -> tuple[object, list[type]]:
     """The recipe and its classes. It takes over the descriptors."""
     files = ArrayFiles(descriptors[0])
     os.close(descriptors[0])
@@ -87,11 +93,11 @@ def state_digest(recipe: object, *, by_value: bool) -> tuple[bytes, int]:
     """A hash of the recipe's state, but for the contents of arrays of more than 16 MB, and the bytes that it covers."""
     digest, sizes = hashlib.sha256(), []
 
-    def write(data: Any) -> None:
+    def write(data: bytes | pickle.PickleBuffer) -> None:
         digest.update(data)
         sizes.append(memoryview(data).nbytes)
 
-    def reduce_array(array: np.ndarray) -> Any:
+    def reduce_array(array: np.ndarray) -> Reduced:
         large = array.nbytes > _MAX_DIGESTED_BYTES
         write(b"" if large else array.tobytes())
         return tuple, ((large and address_of(array), array.shape),)
@@ -114,23 +120,25 @@ def _torch_dtype() -> str:
 class _Pickler(cloudpickle.Pickler):
     def __init__(
         self,
-        stream: Any,
+        stream: _Writable,
         modules: ModulesByValue,
-        reduce_array: Callable[[np.ndarray], Any],
-        reduce_cache: Callable[[PixelCache], Any],
+        reduce_array: Callable[[np.ndarray], Reduced],
+        reduce_cache: Callable[[PixelCache], Reduced],
     ) -> None:
         super().__init__(stream, pickle.HIGHEST_PROTOCOL)
         self.classes: dict[type, None] = {}
         self._modules, self._reduce_array, self._reduce_cache = modules, reduce_array, reduce_cache
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> object:
         if isinstance(value, type | types.FunctionType):
             self._modules.note(value.__module__ or "", value)
             if isinstance(value, type):
                 self.classes[value] = None
+        elif isinstance(value, types.CodeType):
+            return code_in_file, (value.co_filename, *self.dispatch_table[types.CodeType](value))
         elif isinstance(value, types.ModuleType):
             self._modules.note(value.__name__, value)
-        elif type(value) in (np.ndarray, np.memmap) and not value.dtype.hasobject:
+        elif isinstance(value, np.ndarray) and type(value) in (np.ndarray, np.memmap) and not value.dtype.hasobject:
             return self._reduce_array(value) if value.nbytes >= _MIN_SHARED_BYTES else NotImplemented
         elif isinstance(value, PixelCache):
             return self._reduce_cache(value)
@@ -142,7 +150,7 @@ class _Pickler(cloudpickle.Pickler):
 class _Unpickler(pickle.Unpickler):
     functions: dict[str, Callable[..., object]]
 
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         return self.functions[name] if module == __name__ else super().find_class(module, name)
 
 

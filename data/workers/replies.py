@@ -114,7 +114,7 @@ class ReplyReader:
             rebuilt.__cause__, cause = cause, rebuilt
         return Reply(value, cause, warnings)
 
-    def _loads(self, body: bytes, buffers: Sequence[Any] = ()) -> Any:
+    def _loads(self, body: bytes, buffers: Sequence[np.ndarray] = ()) -> Any:
         unpickler = _Unpickler(io.BytesIO(body), buffers=buffers)
         unpickler.classes = self.classes
         return unpickler.load()
@@ -140,7 +140,7 @@ class _Pickler(cloudpickle.Pickler):
         # Sent by value, a class of the script would have its methods replaced in the parent by the worker's copies.
         return self.class_numbers.get(id(value))
 
-    def reducer_override(self, value: object) -> Any:
+    def reducer_override(self, value: object) -> object:
         return tensor_as_array(value) or super().reducer_override(value)
 
 

@@ -3,6 +3,7 @@ import doctest
 import importlib
 import subprocess
 import sys
+from collections.abc import Iterable
 
 import numpy as np
 import pytest
@@ -71,6 +72,7 @@ def test_a_pipeline_is_immutable_and_replace_gives_a_checked_copy():
 def test_numpy_pipelines_import_no_heavy_library():
     script = """
 import sys
+from collections.abc import Iterable
 from restrike.data import Pipeline, ops, readers
 
 iterator = Pipeline(readers.arrays(x=[1, 2]), [lambda sample, rng: sample], batch_size=2).iterator("numpy")
@@ -104,3 +106,11 @@ def test_docstring_examples_run(module):
     result = doctest.testmod(importlib.import_module(f"restrike.data.{module}"))
     assert result.attempted > 0
     assert result.failed == 0
+
+
+def test_a_loop_over_a_pipeline_says_to_make_an_iterator():
+    pipeline = Pipeline(READER, batch_size=2)
+    for use in (list, lambda each: next(iter(each)), lambda each: each[0]):
+        with pytest.raises(TypeError, match=r"for batch in pipeline\.iterator\(\)"):
+            use(pipeline)
+    assert not isinstance(pipeline, Iterable) and not hasattr(pipeline, "__iter__")

@@ -83,24 +83,26 @@ print(cv2.getNumThreads())
 
 
 @pytest.mark.parametrize(("slowdown", "num_threads", "alone"), [(3, None, True), (0.8, None, False), (3, 2, False)])
-def test_default_threads_take_turns_where_that_is_faster(monkeypatch, slowdown, num_threads, alone):
+def test_by_default_one_thread_does_all_the_work_where_that_is_faster(monkeypatch, slowdown, num_threads, alone):
     # On simulated clocks, a sample takes `slowdown` times as long if another thread is loading one too.
-    clocks, own, working, overlaps = [0.0], threading.local(), set(), []
-    monkeypatch.setattr("joblib.cpu_count", lambda: 2)
+    clocks, own, working, overlaps, threads = [0.0], threading.local(), set(), [], []
+    monkeypatch.setattr("joblib.externals.loky.cpu_count", lambda: 2)
     monkeypatch.setattr(time, "perf_counter", lambda: clocks[0])
     monkeypatch.setattr(time, "thread_time", lambda: getattr(own, "seconds", 0.0))
 
     def op(sample, rng):
+        threads.append(threading.get_ident())
         working.add(threading.get_ident())
         time.sleep(0.001)
         overlaps.append(len(working) > 1)
         cost = 0.01 * (slowdown if overlaps[-1] else 1)
-        clocks[0], own.seconds = clocks[0] + cost, time.thread_time() + cost
+        pause = 0.1 if len(threads) == 90 else 0  # as when the machine runs something else
+        clocks[0], own.seconds = clocks[0] + cost + pause, time.thread_time() + cost
         time.sleep(0.001)
         working.remove(threading.get_ident())
         return sample
 
-    with Pipeline([{"x": 1}] * 160, [op], batch_size=2, num_threads=num_threads, prefetch=80).iterator("numpy") as it:
+    with Pipeline([{"x": 1}] * 160, [op], batch_size=2, num_threads=num_threads, prefetch=2).iterator("numpy") as it:
         it.prefetch_next_epoch = False
         assert len(list(it)) == 80
-    assert (sum(overlaps[60:]) < 50) == alone
+    assert (len(set(threads[60:])) == 1) == alone

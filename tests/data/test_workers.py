@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pickle
+import shutil
 import signal
 import subprocess
 import sys
@@ -81,7 +82,7 @@ def shared_blocks():
 
 @pytest.fixture
 def two_cores(monkeypatch):
-    monkeypatch.setattr("joblib.cpu_count", lambda: 2)
+    monkeypatch.setattr("joblib.externals.loky.cpu_count", lambda: 2)
 
 
 @pytest.fixture
@@ -163,13 +164,13 @@ def test_an_error_keeps_its_type_message_and_cause_and_a_warning_comes_once():
     iterator = numbers(fussy, num_workers=2).iterator("numpy")
     with pytest.warns(FutureWarning) as warned:
         assert [next(iterator)["x"].tolist() for _ in range(2)] == [[0, 1], [2, 3]]
-    assert [str(each.message) for each in warned] == ["careful"]
+    assert [(str(each.message), each.filename) for each in warned] == [("careful", __file__)]
     pids = iterator.worker_pids
     with pytest.raises(RuntimeError, match=r"^ops\[0\] \(fussy\) failed on sample 5: FussyError: 5 is bad$") as caught:
         next(iterator)
     cause = caught.value.__cause__
     assert (type(cause), cause.number, iterator.consumed) == (FussyError, 5, 4)
-    assert "in fussy" in str(cause.__cause__)
+    assert "in fussy\n    raise FussyError(" in str(cause.__cause__)
     assert not any(map(is_running, pids))
 
 
@@ -205,7 +206,8 @@ first = threading.Thread(target=next, args=[iterator])  # The workers must outla
 first.start()
 first.join()
 for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
-    os.killpg(0, number)
+    for pid in (0, *iterator.worker_pids):  # SLURM signals each process of a job.
+        os.kill(pid, number)
 print(*next(iterator)["x"], *next(iterator)["x"], "torch" in sys.modules, *iterator.worker_pids, flush=True)
 next(iterator)
 """
@@ -216,6 +218,17 @@ next(iterator)
         finally:
             process.kill()
     wait_until(lambda: not is_running(pid))
+
+
+def test_workers_are_outside_the_scripts_process_group_and_take_their_programs_with_them():
+    # Before it exits, a notebook's kernel waits for the others in its group to obey SIGTERM.
+    def op(sample, rng):
+        return {"group": os.getpgrp(), "program": subprocess.Popen(["sleep", str(2 * PATIENCE)]).pid}
+
+    with numbers(op, prefetch=0).iterator("numpy") as iterator:
+        batch = next(iterator)
+    assert os.getpgrp() not in batch["group"]
+    wait_until(lambda: not any(map(is_running, batch["program"])))
 
 
 def test_a_forked_child_keeps_its_batch_and_goes_on_with_its_own_workers():
@@ -355,6 +368,51 @@ print([int(batch["x"][1].mean()) for batch in iterator], len(iterator.worker_pid
     assert run(script) == ["[1, 3, 5, 7] 1"]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("options", ["size=64k", "ro"])
+def test_the_default_moves_to_workers_with_a_small_or_unusable_dev_shm(photos, options):
+    script = """
+if len(os.sched_getaffinity(0)) > 1:
+    steps = [ops.Decode(cache_bytes=2**24), ops.Resize((224, 224)), ops.Normalize(0.4, 0.2)]
+    pipeline = Pipeline(readers.file("photos"), steps, batch_size=12)
+    (expected,), iterator = pipeline.replace(num_threads=0).iterator("numpy"), pipeline.iterator("numpy")
+    while not iterator.worker_pids:
+        list(iterator)
+    assert np.array_equal(next(iterator)["image"], expected["image"])
+"""
+    own_shm = ["unshare", "-rm", "sh", "-c", f'mount -t tmpfs -o {options} none /dev/shm && exec "$@"', "sh"]
+    if not shutil.which("unshare") or subprocess.run([*own_shm, "true"]).returncode:
+        pytest.skip("needs a mount namespace of its own")
+    subprocess.run([*own_shm, sys.executable, "-c", PRELUDE + script], timeout=PATIENCE, check=True)
+
+
+@pytest.mark.slow
+def test_a_workers_own_memory_does_not_grow_with_the_list_of_files(photos):
+    def own_kilobytes(count):
+        reader = readers.file(photos, [("a/00.png", 0)] * count)
+        with Pipeline(reader, batch_size=1, shuffle=True, num_workers=1).iterator("numpy") as iterator:
+            next(iterator)
+            status = Path(f"/proc/{iterator.worker_pids[0]}/status").read_text()
+        return int(status.partition("RssAnon:")[2].split()[0])
+
+    assert own_kilobytes(100_000) < own_kilobytes(1) + 2000
+
+
+def test_ops_typed_at_the_prompt_reach_workers_and_so_do_later_definitions():
+    lines = """
+def scale(x): return 10 * x
+
+iterator = numbers(lambda sample, rng: {"x": scale(sample["x"])}, batch_size=8).iterator("numpy")
+print([int(batch["x"][1]) for batch in iterator], len(iterator.worker_pids))
+def scale(x): return -x
+
+print([int(batch["x"][1]) for batch in iterator], len(iterator.worker_pids))
+"""
+    command = [sys.executable, "-i", "-c", PRELUDE]
+    done = subprocess.run(command, input=lines, capture_output=True, text=True, timeout=PATIENCE, check=True)
+    assert done.stdout == "[10] 1\n[-1] 1\n", done.stderr
+
+
 class FailsToLoad:
     def __reduce__(self):
         return int, ("not a number",)
@@ -371,7 +429,7 @@ class FailsToLoad:
 )
 def test_where_workers_cannot_serve_threads_do_and_a_warning_says_why(monkeypatch, held, setting, reason):
     __import__("joblib")  # while the platform is the real one
-    monkeypatch.setattr("joblib.cpu_count", lambda: 2)
+    monkeypatch.setattr("joblib.externals.loky.cpu_count", lambda: 2)
     for name, value in setting.items():
         monkeypatch.setattr(sys, name, value)
     with numbers(lambda sample, rng: (sample, held)[0]).iterator("numpy") as iterator:
@@ -432,6 +490,28 @@ def test_by_default_a_recipe_that_workers_cannot_repeat_stays_here_with_a_warnin
             wait_until(lambda: assert_same(list(iterator), negated) or len(warned))
         assert_same(list(iterator), negated)
         assert (len(warned), iterator.worker_pids) == (1, [])
+
+
+@pytest.mark.usefixtures("costly_loading")
+def test_by_default_an_error_from_a_signal_handler_is_not_taken_for_a_workers(request):
+    def time_out(number, frame):
+        raise TimeoutError("the script's own")
+
+    @asking
+    def op(sample, rng, parent=os.getpid()):  # noqa: B008
+        if os.getpid() != parent and sample["x"] == 99_999:
+            os.kill(parent, signal.SIGUSR2)
+            time.sleep(1000)
+        return sample
+
+    before = signal.signal(signal.SIGUSR2, time_out)
+    request.addfinalizer(lambda: signal.signal(signal.SIGUSR2, before))
+    with numbers(op, num_workers=None, size=100_000).iterator("numpy") as iterator:
+        wait_until(lambda: next(iterator) and iterator.worker_pids)
+        iterator.seek(0, 99_998)
+        with pytest.raises(TimeoutError, match="the script's own"):
+            next(iterator)
+        assert iterator.consumed == 99_998
 
 
 @pytest.mark.usefixtures("costly_loading")
@@ -500,7 +580,7 @@ def test_by_default_these_start_no_process(photos, monkeypatch, request, case):
     if case == "daemon":
         monkeypatch.setattr("multiprocessing.current_process", lambda: types.SimpleNamespace(daemon=True))
     if case == "one core":
-        monkeypatch.setattr("joblib.cpu_count", lambda: 1)
+        monkeypatch.setattr("joblib.externals.loky.cpu_count", lambda: 1)
     with pipeline.replace(**changes.get(case, {})).iterator("numpy") as iterator:
         for _ in range(2):
             assert len(list(iterator)) == len(iterator)
