@@ -62,12 +62,12 @@ def own_workers():
 def train(folder, moment=None, signal_name=None, num_workers=None, **flags):
     warnings.filterwarnings("error", "Self-check|This pipeline")
     seed_everything(0)
-    (notes := folder / f"notes {moment}").mkdir(exist_ok=True)
+    (notes := folder / f"notes {signal_name} {moment}").mkdir(exist_ok=True)
     op = Noise(notes, signal_name if moment == "at their first batch" else None)
     callbacks = [Result(folder), ModelCheckpoint(every_n_train_steps=2)]
     callbacks += [Move(notes, moment, signal_name)] if num_workers is None else []
     quiet = {"enable_progress_bar": False, "enable_model_summary": False, "logger": False}
-    trainer = Trainer(max_epochs=4, accelerator="cpu", callbacks=callbacks, default_root_dir=folder, **quiet, **flags)
+    trainer = Trainer(max_epochs=5, accelerator="cpu", callbacks=callbacks, default_root_dir=folder, **quiet, **flags)
     reader = readers.arrays(x=np.linspace(0, 1, 45))  # The last step of an epoch leaves one rank no rows.
     data = Pipeline(reader, [op], batch_size=2, shuffle=True, num_workers=num_workers)
     validation = Pipeline(readers.arrays(x=np.eye(8, dtype=np.float32)), batch_size=2)

@@ -1,6 +1,7 @@
 """Real signals to two real ranks, while their pipelines move from threads to workers by default."""
 
 import contextlib
+import itertools
 import json
 import os
 import signal
@@ -34,14 +35,13 @@ def run(folder, **settings):
     return process.exitcode
 
 
-@pytest.mark.parametrize("name", ["SIGTERM", "SIGKILL"])
-def test_a_run_that_is_stopped_at_each_stage_of_the_move_leaves_nothing_and_equals_the_unbroken_one(tmp_path, name):
-    for moment in moving_job.MOMENTS:
+def test_a_run_that_is_stopped_at_each_stage_of_the_move_leaves_nothing_and_equals_the_unbroken_one(tmp_path):
+    for name, moment in itertools.product(["SIGTERM", "SIGKILL"], moving_job.MOMENTS):
         status, errors = run(tmp_path, moment=moment, signal_name=name), (tmp_path / "stderr").read_text()
         assert status == 143 if name == "SIGTERM" else "signal SIGKILL" in errors, errors
         (tmp_path / "stderr").unlink()
     assert run(tmp_path) == 0, (tmp_path / "stderr").read_text()
-    assert len(list(tmp_path.glob("notes None/*.served"))) == 2
+    assert len(list(tmp_path.glob("notes None None/*.served"))) == 2
     assert run(tmp_path / "unbroken", num_workers=0) == 0
     resumed, unbroken = (json.loads((each / "result.json").read_text()) for each in (tmp_path, tmp_path / "unbroken"))
-    assert resumed["first_step"] >= 16 and {**resumed, "first_step": 0} == unbroken
+    assert resumed["first_step"] >= 32 and {**resumed, "first_step": 0} == unbroken
