@@ -176,7 +176,7 @@ class Setup(Component[SetupState]):
         """Gives the one warning."""
         trainer, self._batches_before = self.trainer, self._batches_trained()
         self._patience.apply()
-        if not (trainer.is_global_zero and (self._goes_on or (self._will_evaluate and self.differences))):
+        if not (trainer.is_global_zero and (self._goes_on or (self._will_evaluate and self._changed_at_end()))):
             return
         is_changed = any(one.weight in (Weight.SETTING, Weight.LABEL) for one in self._found)
         is_extended = any(one.name in ("trainer.max_epochs", "trainer.max_steps") for one in self._found)
@@ -263,10 +263,12 @@ class Setup(Component[SetupState]):
     def _evaluates(self, validates: bool) -> bool:
         return validates or is_overridden("on_train_epoch_end", self.trainer.lightning_module)
 
+    def _changed_at_end(self) -> list[str]:
+        """From a batch's end, another batch size is a way to go on, also if that batch was the last."""
+        return [one.name for one in self.differences if not (self._is_at_batch_end and one.name.endswith("batch_size"))]
+
     def _refuse_if_changed(self, step: int) -> None:
-        # From a batch's end, another batch size is a way to go on, also if that batch was the last.
-        names = [one.name for one in self.differences]
-        names = [name for name in names if not (self._is_at_batch_end and name.endswith("batch_size"))]
+        names = self._changed_at_end()
         # The change may be the cure for a crash after the last batch.
         may_be_cure = self._will_evaluate and all(map(_MAY_SERVE_EVALUATION.match, names))
         # A run that did finish may also have saved nothing after that batch, and "auto" finds it for the next trial.
