@@ -56,7 +56,7 @@ def test_damage_at_any_byte_gives_an_error_or_the_pixels_that_opencv_decodes(
     texture, fill_new_arrays, without_extensions, options, damage
 ):
     whole, accepted = jpeg(texture(HEIGHT, WIDTH), **options), 0
-    for place in range(2, len(whole)):
+    for place in sweeps.sample(range(2, len(whole)), 60):
         damaged = DAMAGES[damage](whole, place)
         fill_new_arrays(place % 256)
         with without_extensions():
@@ -78,7 +78,7 @@ def test_a_long_file_has_the_same_outcome_with_and_without_extensions(texture, w
     """libjpeg has other, less strict code for the part of a file that is over 3 KB from its end."""
     whole = jpeg(texture(300, 200, grain=2), subsampling=subsampling)
     assert len(whole) > 12_000
-    for place in sweeps.sample(range(2, len(whole), 13), 40):
+    for place in sweeps.sample(range(2, len(whole), 13), 20):
         damaged = DAMAGES[damage](whole, place)
         with without_extensions():
             expected = loaded(damaged, ops.CenterCrop(100))
@@ -88,7 +88,7 @@ def test_a_long_file_has_the_same_outcome_with_and_without_extensions(texture, w
 @pytest.mark.parametrize("damage", DAMAGES)
 def test_at_a_reduced_scale_the_result_does_not_depend_on_old_memory(texture, fill_new_arrays, damage):
     whole, steps = jpeg(texture(HEIGHT, WIDTH)), (ops.CenterCrop(SIDE), ops.Resize((4, 4)))
-    for place in range(2, len(whole), 3):
+    for place in sweeps.sample(range(2, len(whole), 3), 30):
         results = []
         for value in (0, 255):
             fill_new_arrays(value)

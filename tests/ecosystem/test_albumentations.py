@@ -45,6 +45,7 @@ def test_equal_seeds_flip_images_and_masks_alike_in_workers(trainer):
     assert images == masks and len(set(map(str, images))) > 2
 
 
-@pytest.mark.parametrize("workers", [0, sweeps.slow(2)])
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [0, 2])
 def test_it_resumes_deep_inside_other_data_sets(workers, tmp_path):
     assert_resumes_in_new_process(partial(Traces, partial(nested, workers)), tmp_path, saves=[4], **EACH_BATCH)

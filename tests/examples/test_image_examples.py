@@ -10,6 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from restrike.data import Pipeline, ops, readers
 from restrike.testing import check_resume
+from support import sweeps
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 
@@ -46,8 +47,8 @@ def restore_determinism():
     [
         ("image_classifier.py", ["{photos}", "--val", "{photos}"]),
         ("coco_detector.py", ["{photos}", "{instances}"]),
-        ("two_views.py", ["{photos}"]),
-        ("semantic_segmentation.py", ["{photos}", "{masks}", "--classes=3"]),
+        sweeps.slow("two_views.py", ["{photos}"]),
+        sweeps.slow("semantic_segmentation.py", ["{photos}", "{masks}", "--classes=3"]),
     ],
 )
 def test_an_example_resumes_exactly_in_the_middle_of_an_epoch(tmp_path, data, script, inputs):

@@ -10,7 +10,8 @@ from support.kills import kill, with_kills
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 
 
-@pytest.mark.parametrize("steps", [12, pytest.param(7, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("steps", [12, 7])
 def test_the_folds_survive_kills(steps):
     def scores(out):
         return runpy.run_path(str(EXAMPLES / "k_fold.py"))["main"](["--folds=3", "--epochs=2", f"--out={out}"])

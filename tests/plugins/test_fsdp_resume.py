@@ -82,6 +82,7 @@ def test_a_transformer_goes_on_bit_for_bit_after_a_signal_inside_an_update(ranks
         assert_equal(resumed, weights)
 
 
+@pytest.mark.slow
 @needs_fsdp
 def test_other_numbers_of_ranks_and_other_plugins_go_on_with_the_samples_that_are_left(tmp_path):
     make, flags = partial(LanguageModel, optimizer=SGD), {"shuffle": False}

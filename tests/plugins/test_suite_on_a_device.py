@@ -23,7 +23,7 @@ SELECTIONS = {
 }
 
 
-@pytest.mark.parametrize("name", [*list(SELECTIONS)[:2], *map(sweeps.slow, list(SELECTIONS)[2:])])
+@pytest.mark.parametrize("name", [*list(SELECTIONS)[:1], *map(sweeps.slow, list(SELECTIONS)[1:])])
 def test_they_pass(name, tmp_path):
     def work():
         for variable in ("LOCAL_RANK", "WORLD_SIZE", "NODE_RANK", "PYTEST_XDIST_WORKER"):

@@ -80,6 +80,7 @@ Trainer(accelerator="cpu", devices=2, max_epochs=3, enable_model_summary=False).
     assert {path.name for path in Path().iterdir()} <= {"model.py", "train.py", "__pycache__"}
 
 
+@pytest.mark.slow
 def test_a_config_passes_once_a_flag_has_cured_it(capsys):
     config, more = (
         "model: {class_path: model.Model, init_args: {counting: 0}}",

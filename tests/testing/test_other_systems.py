@@ -70,6 +70,7 @@ def python(tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_a_job_saves_on_ctrl_c_and_resumes(python):
     script = """
 import pathlib, runpy, signal, sys

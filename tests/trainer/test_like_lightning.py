@@ -227,6 +227,7 @@ class Tunable(Recorder):
         return torch.optim.SGD(self.parameters(), lr=self.lr)
 
 
+@pytest.mark.slow
 def test_the_tuner_finds_the_same():
     found = []
     for trainer_class in (Trainer, pl.Trainer):

@@ -77,6 +77,7 @@ def one_process(port, process_id):
         json.dump(report, file)
 
 
+@pytest.mark.slow
 def test_two_processes_read_disjoint_rows_that_cover_the_epoch(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

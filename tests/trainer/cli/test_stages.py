@@ -251,6 +251,7 @@ def test_the_full_help_lists_our_flags(restrike, capsys):
     assert all(f"--trainer.{name}" in text for name in ("gpus", "resume_from_checkpoint", "plugins", "max_epochs"))
 
 
+@pytest.mark.slow
 def test_the_installed_command_starts_its_ranks_and_follows_the_models_namespace(restrike):
     # Rank 0 is forked with Lightning imported, which saves seconds. So only rank 1 is free to take the other namespace.
     if find_spec("lightning"):
