@@ -85,7 +85,7 @@ def main():
         ours, plain, stock = (1e6 * statistics.median(times) / STEPS for times in zip(*rounds, strict=True))
         ratio = statistics.median((mine - base) / (theirs - base) for mine, base, theirs in rounds)
         name = f"Overhead above a plain step of {plain:.0f} us, {title}"
-        report(name, ours - plain, "Lightning", stock - plain, "us", ratio=ratio, at_most=0.25)
+        report(name, ours - plain, "Lightning", stock - plain, "us", ratio=ratio, at_most=0.2)
 
 
 if __name__ == "__main__":
