@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from restrike.jax_module import JaxModule as JaxModule
     from restrike.trainer import Trainer
 
-__version__ = "0.2.0"
+__version__ = "0.2.1"
 __all__ = [
     "Callback",
     "LightningDataModule",
