@@ -1,6 +1,7 @@
 """From the bytes of an image file to uint8 RGB pixels."""
 
 import hashlib
+import re
 from collections.abc import Hashable
 
 import cv2
@@ -15,6 +16,8 @@ from restrike.data.images.headers import JpegHeader, jpeg_header, stored_size
 MAX_PIXELS = 2**27
 
 _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
+# Any marker but a restart ends the data of a scan.
+_END_OF_SCAN = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
 # libjpeg's messages that mean pixels are missing. OpenCV would silently fill those with grey.
 _LOST_PIXELS = ("premature end", "bad huffman code", "bad arithmetic code", "instead of rst")
 # libjpeg's message when it has written every row and finds more data, as it does after we lower the height. It reports
@@ -88,6 +91,8 @@ class Jpeg:
 
     def max_reduction(self, shrinkage: float) -> int:
         """The largest factor that libjpeg may divide each side by, if the image is to shrink by `shrinkage` anyway."""
+        if self._header.is_lossless:  # libjpeg would ignore the factor, and write past the end of the array.
+            return 1
         most = min(shrinkage, min(self.shape[:2]) / _MIN_REDUCED_SIDE)
         return 8 if most >= 8 else 4 if most >= 4 else 2 if most >= 2 else 1
 
@@ -140,7 +145,9 @@ class Jpeg:
             simplejpeg.decode_jpeg(encoded, "RGB", buffer=pixels, strict=True, **scale)
         except ValueError as error:
             if offset is None or _DATA_LEFT_OVER not in str(error) or last_pixel == _UNWRITTEN:
-                return _retry_with_opencv(whole, self._header, reduction, error)
+                _refuse_lost_pixels(encoded, self._header, error)
+                # Real data sets hold whole JPEGs that simplejpeg refuses, for a rare subsampling or a few stray bytes.
+                return _decode_with_opencv(whole, _OPENCV_REDUCTIONS[reduction] | cv2.IMREAD_IGNORE_ORIENTATION)
         return pixels
 
 
@@ -151,13 +158,23 @@ def cropped(pixels: np.ndarray, window: Window | None) -> np.ndarray:
     return pixels[top : top + rows, left : left + columns]
 
 
-def _retry_with_opencv(encoded: bytes, header: JpegHeader, reduction: int, error: ValueError) -> np.ndarray:
+def _refuse_lost_pixels(encoded: bytes, header: JpegHeader, error: ValueError) -> None:
     # The end marker need not be last in the file, since phones append videos there.
     truncated = encoded.find(_JPEG_END, header.scan_offset) < 0
-    if truncated or any(words in str(error).lower() for words in _LOST_PIXELS):
-        raise _decode_error(f"it is cut short or damaged ({error})") from error
-    # Real data sets hold whole JPEGs that simplejpeg refuses, for a rare subsampling or a few stray bytes.
-    return _decode_with_opencv(encoded, _OPENCV_REDUCTIONS[reduction] | cv2.IMREAD_IGNORE_ORIENTATION)
+    for message in (str(error), _message_of_first_scan(encoded, header)):
+        if truncated or any(words in message.lower() for words in _LOST_PIXELS):
+            raise _decode_error(f"it is cut short or damaged ({message})") from error
+
+
+def _message_of_first_scan(encoded: bytes, header: JpegHeader) -> str:
+    """An error in what follows a scan replaces the warning about the scan, and OpenCV lets that error pass."""
+    end = _END_OF_SCAN.search(encoded, header.scan_offset)
+    try:
+        if end is not None and end[0] != _JPEG_END:
+            simplejpeg.decode_jpeg(encoded[: end.start()] + _JPEG_END, "RGB", strict=True)
+    except ValueError as error:
+        return str(error)
+    return ""
 
 
 def _read(file: bytes | UnreadFile) -> bytes:

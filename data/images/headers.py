@@ -11,7 +11,7 @@ _WIDTH_TAG, _HEIGHT_TAG, _ORIENTATION_TAG = 0x0100, 0x0101, 0x0112
 _TIFF_INTEGERS = {3: "H", 4: "I", 16: "Q"}
 _MAX_TIFF_ENTRIES = 4096
 _APP1, _RESTART_INTERVAL, _START_OF_SCAN = 0xE1, 0xDD, 0xDA
-_SEQUENTIAL_FRAMES = (0xC0, 0xC1)
+_SEQUENTIAL_FRAMES, _LOSSLESS_FRAMES = (0xC0, 0xC1), (0xC3, 0xC7, 0xCB, 0xCF)
 _FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _MARKERS = frozenset((*range(0xC0, 0xD0), *range(0xDA, 0xFF)))
 _JPEG_SEGMENT = struct.Struct(">BBH")
@@ -28,6 +28,7 @@ class JpegHeader(NamedTuple):
     scan_offset: int
     # Whether every component has every row, so that no row's colour is interpolated from its neighbours.
     full_rows: bool
+    is_lossless: bool
 
 
 def jpeg_header(jpeg: bytes, exif_rotation: bool) -> JpegHeader | None:
@@ -57,7 +58,8 @@ def jpeg_header(jpeg: bytes, exif_rotation: bool) -> JpegHeader | None:
             orientation = _tiff_tags(exif).get(_ORIENTATION_TAG, 1) if exif and exif_rotation else 1
             orientation = orientation if 1 <= orientation <= 8 else 1
             full_rows = jpeg[frame + 7 : frame + 6 + 3 * components : 3] == b"\x11" * components
-            return JpegHeader(height, width, orientation, frame + 1 if one_scan else None, position, full_rows)
+            height_offset, is_lossless = frame + 1 if one_scan else None, jpeg[frame - 3] in _LOSSLESS_FRAMES
+            return JpegHeader(height, width, orientation, height_offset, position, full_rows, is_lossless)
     return None
 
 

@@ -8,7 +8,7 @@ import pytest
 import simplejpeg
 from PIL import Image
 
-from restrike.data import Pipeline, ops
+from restrike.data import Pipeline, ops, readers
 from support import sweeps
 
 HEIGHT, WIDTH, SIDE = 96, 24, 16
@@ -94,6 +94,24 @@ def test_at_a_reduced_scale_the_result_does_not_depend_on_old_memory(texture, fi
             fill_new_arrays(value)
             results.append(loaded(DAMAGES[damage](whole, place), *steps))
         assert np.array_equal(*results), place
+
+
+@pytest.mark.parametrize("options", [{}, {"restart_marker_rows": 1}, {"mode": "CMYK"}, {"progressive": True}], ids=str)
+@pytest.mark.parametrize("tail", [None, b"\xff\x02", b"\xff\xc4\x00\x03\x00", b"\xff\xc0\x00\x02"], ids=repr)
+def test_missing_rows_are_noticed_whatever_follows_them(texture, tmp_path, options, tail):
+    """With no tail of its own, it is a download that was cut off and then started again in append mode."""
+    whole = jpeg(texture(HEIGHT, HEIGHT), **options)
+    damaged = whole[: len(whole) * 2 // 3] + (whole if tail is None else tail + b"\xff\xd9")
+    assert loaded(damaged) is None and loaded(damaged, ops.Resize((12, 12))) is None
+    for name, content in {"damaged.jpg": damaged, "whole.jpg": whole}.items():
+        (tmp_path / name).write_bytes(content)
+    with pytest.warns(UserWarning, match="damaged.jpg"):
+        assert len(readers.file(tmp_path, [("damaged.jpg", 0), ("whole.jpg", 0)], skip_broken=True)) == 1
+
+
+def test_a_whole_image_is_read_whatever_follows_it(texture):
+    whole = jpeg(texture(HEIGHT, WIDTH))
+    assert np.array_equal(loaded(whole[:-2] + whole), np.array(Image.open(io.BytesIO(whole))))
 
 
 def test_the_expected_message_is_not_trusted_if_the_last_row_was_not_written(

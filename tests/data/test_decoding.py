@@ -262,3 +262,41 @@ def test_real_photos_agree_with_pillow(shared_data):
         means.append(errors(through([ops.Decode(), ops.Resize((224, 224))], encoded), expected).mean())
     assert np.mean(means) < 1
     assert np.max(means) < 3
+
+
+def lossless_jpeg(pixels):
+    """As ITU T.81 annex H has it, with the left neighbour as predictor and a code of 4 bits for each size."""
+
+    def segment(marker, body):
+        return struct.pack(">BBH", 0xFF, marker, len(body) + 2) + body
+
+    values = pixels.astype(int)
+    differences = np.diff(values, axis=1, prepend=0)
+    differences[:, 0] = np.diff(values[:, 0], axis=0, prepend=128)
+    bits = ""
+    for difference in differences.ravel().tolist():
+        size = abs(difference).bit_length()
+        bits += f"{size:04b}" + f"{(difference - (difference < 0)) % 512:09b}"[9 - size :]
+    bits += "1" * (-len(bits) % 8)
+    return b"".join(
+        [
+            b"\xff\xd8",
+            segment(0xC3, struct.pack(">BHHB", 8, *pixels.shape) + b"R\x11\0G\x11\0B\x11\0"),
+            segment(0xC4, bytes([0, 0, 0, 0, 9, *[0] * 12, *range(9)])),
+            segment(0xDA, b"\3R\0G\0B\0\1\0\0"),
+            int(bits, 2).to_bytes(len(bits) // 8, "big").replace(b"\xff", b"\xff\0"),
+            b"\xff\xd9",
+        ]
+    )
+
+
+@pytest.mark.parametrize("cache_bytes", [0, 10**6])
+def test_a_lossless_jpeg_is_not_decoded_at_a_reduced_scale(texture, tmp_path, cache_bytes):
+    """libjpeg ignores the scale for these, and would write past the end of the smaller array."""
+    pixels, resize = texture(64, 72), ops.Resize((16, 16))
+    (tmp_path / "a.jpg").write_bytes(encoded := lossless_jpeg(pixels))
+    decode = ops.Decode(cache_bytes=cache_bytes)
+    for _ in range(2):
+        assert np.array_equal(through([decode, resize], encoded), resize({"image": pixels}, None)["image"])
+    assert np.array_equal(through([decode], encoded), pixels)
+    assert len(readers.file(tmp_path, [("a.jpg", 0)], skip_broken=True)) == 1
