@@ -195,13 +195,18 @@ def test_a_dead_rank_ends_the_job_with_a_message(tmp_path):
 
 
 @pytest.mark.slow
-def test_two_torchrun_nodes_restart_after_a_killed_worker(tmp_path):
+def test_two_torchrun_nodes_restart_after_a_killed_worker(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")  # as docs/cluster.md says
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1", "--max-restarts=3"]
     torchrun += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--local-addr=127.0.0.1"]
     settings = {"trouble": {"signals": ["SIGKILL"], "rank": 1, "step": 7}, "save_every": 2, "strategy": "ddp"}
     agents = [script(tmp_path, torchrun, num_nodes=2, devices=1, **settings) for _ in range(2)]
-    for status, errors in map(finish, agents):
-        assert status == 0, errors
+    try:
+        for status, errors in map(finish, agents):
+            assert status == 0, errors
+    finally:
+        for agent in agents:
+            agent.terminate()
     assert_same_as_unbroken(tmp_path, 6, save_every=2, **FORKED_RANKS)
 
 
