@@ -136,7 +136,7 @@ def main() -> None:
     parser.add_argument("folder")
     parser.add_argument("--recipes", nargs="+", default=["photos", "small", "arrays"], help="photos, small or arrays")
     parser.add_argument("--seconds", type=float, default=1, help="the timed part of each turn")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--only-dali", action="store_true", help="leave out the other peers for files")
     options = parser.parse_args()
 

@@ -42,7 +42,7 @@ class BatchBuilder:
         # For each row that was written straight into `_images`, the scaling that is still to be applied.
         self._scalings: dict[int, Scaling | None] = {}
         self._lock = threading.Lock()
-        self._generators = loader.planned_generators(rows)
+        self._generators = loader.planned_generators(rows) if self.num_rows else []
 
     def load(self, group: range) -> None:
         loader, epoch = self._loader, self._rows.epoch
@@ -78,7 +78,8 @@ class BatchBuilder:
             batch, scaling = loader.arrays.gather(rows.indices, loader.allocate), None
         else:
             batch = loader.arrays.gather(rows.indices, loader.allocate, temporary="image")
-            images, scaling = loader.plan.on_stack(batch["image"], self._generators)
+            # The generators are made here, to keep that work out of the consumer's thread.
+            images, scaling = loader.plan.on_stack(batch["image"], loader.planned_generators(rows))
             if loader.stage is None or images.dtype != np.uint8:
                 batch["image"], scaling = self._written(images, scaling), None
             else:

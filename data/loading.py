@@ -160,10 +160,11 @@ class Loader:
 
     def _default_threads(self, schedule: Schedule) -> int:
         arrays = self.arrays
-        if arrays is not None:
-            small = arrays.in_memory and arrays.row_bytes * schedule.batch_size < _SMALL_BATCH_BYTES
-            return 0 if small and self.plan is None else 1
-        return default_threads(schedule.num_shards)
+        if arrays is None:
+            return default_threads(schedule.num_shards)
+        if self.plan is not None:  # Each thread takes a whole batch, and holds the GIL for about half of that time.
+            return min(2, default_threads(schedule.num_shards))
+        return 0 if arrays.in_memory and arrays.row_bytes * schedule.batch_size < _SMALL_BATCH_BYTES else 1
 
     def _failure(self, op_position: int | None, index: int, error: Exception) -> RuntimeError:
         step, sample = self.name_step(op_position), self.name_sample(index)
