@@ -39,6 +39,8 @@ _PROGRAM = (
 _JOB_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 _FLAGS = {"optimize": "-O", "dont_write_bytecode": "-B", "ignore_environment": "-E", "no_user_site": "-s"}
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM")
+# Otherwise glibc gives each image's memory back, and the next one faults it in again. Its own tuning ends at these.
+_MALLOC_SETTINGS = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
 
 
 class CannotStartError(Exception):
@@ -143,6 +145,7 @@ class _Worker:
         flags += [flag for name, flag in _FLAGS.items() for _ in range(getattr(sys.flags, name))]
         environment = {
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # An op that uses JAX must leave the GPU's memory to training.
+            **_MALLOC_SETTINGS,
             **os.environ,
             **dict.fromkeys(_THREAD_VARIABLES, "1"),
             WORKER_VARIABLE: str(number),
